@@ -1,0 +1,44 @@
+cmake_minimum_required(VERSION 3.20)
+project(clique LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+set(HOST ${CMAKE_SOURCE_DIR}/kernels/clique_kernels/host)
+set(LAYOUT ${CMAKE_SOURCE_DIR}/proto/clique_proto/layout.py)
+add_custom_command(
+  OUTPUT ${CMAKE_BINARY_DIR}/layout.h
+  COMMAND Python::Interpreter -P ${LAYOUT} ${CMAKE_BINARY_DIR}/layout.h
+  DEPENDS ${LAYOUT})
+add_custom_target(layout DEPENDS ${CMAKE_BINARY_DIR}/layout.h)
+include_directories(${CMAKE_BINARY_DIR})
+add_compile_options(-O3 -Wall -Wextra -ffp-contract=off)
+
+file(GLOB SOURCES CONFIGURE_DEPENDS ${HOST}/*.cpp)
+list(REMOVE_ITEM SOURCES ${HOST}/loops.cpp)
+nanobind_add_module(_host NOMINSIZE ${SOURCES})
+add_dependencies(_host layout)
+target_link_libraries(_host PRIVATE Python::NumPy Threads::Threads)
+
+# loops.cpp is compiled once for each instruction set; dispatch.cpp picks one at run time.
+function(add_loops name)
+  add_library(loops_${name} OBJECT ${HOST}/loops.cpp)
+  add_dependencies(loops_${name} layout)
+  target_compile_definitions(loops_${name} PRIVATE CLIQUE_ISA=${name})
+  target_compile_options(loops_${name} PRIVATE -Wno-psabi ${ARGN})
+  target_link_libraries(_host PRIVATE loops_${name})
+endfunction()
+
+add_loops(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_loops(avx2 -mavx2 -mf16c)
+  add_loops(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c)
+endif()
+
+install(TARGETS _host LIBRARY DESTINATION clique_kernels)

@@ -1,0 +1,227 @@
+"""The control block's layout, defined once for Python, C++ and CUDA.
+
+A control block is a `Header` and then one `RankBlock` for each rank. `c_header()` renders the same
+definitions as C++; the build runs this file as a script, so it imports nothing of ours.
+Any change here needs a new `VERSION`.
+"""
+
+import ctypes
+import enum
+import sys
+from ctypes import c_char, c_uint8, c_uint32, c_uint64
+from pathlib import Path
+from typing import Any
+
+VERSION = 1
+MAX_RANKS = 64
+INLINE_BYTES = 2000
+EXPORT_ROWS = 256
+# Words that different parties write are kept this far apart: CPUs fetch cache lines in pairs.
+_LINE = 128
+
+
+class Collective(enum.IntEnum):
+    REFUSED = 0
+    INIT = 1
+    BARRIER = 2
+    ALL_REDUCE = 3
+
+
+class Device(enum.IntEnum):
+    CPU = 0
+    CUDA = 1
+
+
+class DType(enum.IntEnum):
+    NONE = 0
+    BOOL = 1
+    INT8 = 2
+    UINT8 = 3
+    INT16 = 4
+    UINT16 = 5
+    INT32 = 6
+    UINT32 = 7
+    INT64 = 8
+    UINT64 = 9
+    FLOAT16 = 10
+    BFLOAT16 = 11
+    FLOAT32 = 12
+    FLOAT64 = 13
+    COMPLEX64 = 14
+    COMPLEX128 = 15
+
+
+class Op(enum.IntEnum):
+    NONE = 0
+    SUM = 1
+    PROD = 2
+    MIN = 3
+    MAX = 4
+    AVG = 5
+    AND = 6
+    OR = 7
+    XOR = 8
+
+
+class State(enum.IntEnum):
+    ACTIVE = 0
+    CLOSING = 1  # makes no more calls, but its GPU work may still run
+    LEFT = 2
+    DEAD = 3
+
+
+class Failure(enum.IntEnum):
+    NONE = 0
+    LOST = 1
+    TIMEOUT = 2
+    MISMATCH = 3
+    ABORTED = 4
+
+
+_Field = tuple[str, Any]
+
+
+def _lines(*groups: list[_Field]) -> list[_Field]:
+    """Lay out each group of fields on cache lines of its own."""
+    fields: list[_Field] = []
+    for index, group in enumerate(groups):
+        used = ctypes.sizeof(type("Group", (ctypes.Structure,), {"_fields_": group}))
+        assert used % 8 == 0, "a group must fill whole 64-bit words"
+        fields += group
+        if used % _LINE:
+            fields.append((f"pad{index}", c_uint64 * (-used % _LINE // 8)))
+    return fields
+
+
+class Signature(ctypes.Structure):
+    """What a rank says that it is doing. All ranks' signatures for a call must be equal."""
+
+    _fields_ = (
+        ("call", c_uint64),
+        ("count", c_uint64),
+        ("digest", c_uint64),  # of whatever else must agree
+        ("collective", c_uint8),
+        ("device", c_uint8),
+        ("dtype", c_uint8),
+        ("op", c_uint8),
+        ("root", c_uint8),
+        ("captured", c_uint8),
+        ("unused", c_uint8 * 2),
+    )
+
+
+class Slot(ctypes.Structure):
+    """One step's message. The first 16 bytes of data share a cache line with their flag."""
+
+    _fields_ = _lines(
+        [
+            ("step", c_uint64),  # released after everything else is written
+            ("signature", Signature),
+            ("unused", c_uint64),
+            ("data", c_uint8 * INLINE_BYTES),
+        ]
+    )
+
+
+class Report(ctypes.Structure):
+    """One party's account of a failure. It is written once, `kind` last."""
+
+    _fields_ = (
+        ("kind", c_uint32),
+        ("reporter", c_uint32),
+        ("ranks", c_uint64),  # the culprits, as a bit mask
+        ("waited_ns", c_uint64),
+        ("mine", Signature),  # for GPU work, only `call` is known, and holds the ticket
+        ("theirs", Signature),
+        ("text", c_char * 1024),
+    )
+
+
+class Export(ctypes.Structure):
+    """A row of a rank's handle table."""
+
+    _fields_ = (("buffer", c_uint64), ("handle", c_uint8 * 64))  # buffer 0: the row is empty
+
+
+class Gate(ctypes.Structure):
+    """A stream waits until either half is set."""
+
+    _fields_ = (("passed", c_uint32), ("forced", c_uint32))
+
+
+class Header(ctypes.Structure):
+    _fields_ = _lines(
+        [
+            ("version", c_uint32),
+            ("size", c_uint32),
+            ("halt", c_uint32),  # set once some report is complete
+            ("verdict", c_uint32),  # 1 + the index of the report that all ranks go by
+        ],
+        [("sleeping", c_uint32), ("unused", c_uint32)],  # the futex of waiting ranks
+        [("rounds", c_uint64)],  # how often ranks have met at the gates
+        [("daemon_report", Report)],
+    )
+
+
+class RankBlock(ctypes.Structure):
+    _fields_ = _lines(
+        [("slots", Slot * 2)],
+        [("waiting_since_ns", c_uint64)],  # CLOCK_MONOTONIC; 0 unless asleep in a step
+        [
+            ("state", c_uint32),
+            ("acknowledged", c_uint32),  # saw the failure, and has no GPU work in flight
+            ("refused", c_uint64),  # 1 + the last call that raised for its arguments
+            ("timeout_ns", c_uint64),
+            ("life", c_uint32),  # a robust futex: the kernel marks it when the rank dies
+            ("unused", c_uint32),
+        ],
+        [
+            ("arrive", Gate),  # `passed` is the ticket of the call that the stream waits in
+            ("release", Gate),
+            ("stuck", c_uint64),  # round and ticket of a kernel that has spun for long
+        ],
+        [("host_report", Report), ("device_report", Report)],
+        [("exports", Export * EXPORT_ROWS)],
+    )
+
+
+def block_bytes(size: int) -> int:
+    return rank_offset(size)
+
+
+def rank_offset(rank: int) -> int:
+    return ctypes.sizeof(Header) + rank * ctypes.sizeof(RankBlock)
+
+
+def ranks_in(mask: int) -> tuple[int, ...]:
+    return tuple(rank for rank in range(MAX_RANKS) if mask >> rank & 1)
+
+
+_C_NAMES = {c_char: "char", c_uint8: "u8", c_uint32: "u32", c_uint64: "u64"}
+
+
+def _c_field(name: str, kind: Any) -> str:
+    if issubclass(kind, ctypes.Array):
+        return _c_field(f"{name}[{kind._length_}]", kind._type_)
+    return f"  {_C_NAMES.get(kind, kind.__name__)} {name};"
+
+
+def c_header() -> str:
+    """These definitions as a C++ header that needs no other header."""
+    lines = ["#pragma once", "namespace clique {"]
+    for bits, name in ((8, "char"), (16, "short"), (32, "int"), (64, "long long")):
+        lines += [f"using u{bits} = unsigned {name};", f"using i{bits} = signed {name};"]
+    lines += [f"constexpr u32 kMaxRanks = {MAX_RANKS};"]
+    lines += [f"constexpr u32 kInlineBytes = {INLINE_BYTES};"]
+    for codes in (Collective, Device, DType, Op, State, Failure):
+        members = ", ".join(f"{code.name} = {code.value}" for code in codes)
+        lines += [f"namespace {codes.__name__} {{ enum : u8 {{ {members} }}; }}"]
+    for struct in (Signature, Slot, Report, Export, Gate, Header, RankBlock):
+        name = struct.__name__
+        lines += [f"struct {name} {{", *(_c_field(*field[:2]) for field in struct._fields_), "};"]
+        lines += [f"static_assert(sizeof({name}) == {ctypes.sizeof(struct)});"]
+    return "\n".join([*lines, "}", ""])
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).write_text(c_header())

@@ -1,0 +1,58 @@
+"""The daemon's sockets, and how packets and descriptors travel on the lease."""
+
+import array
+import os
+import re
+import socket
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from clique_proto.layout import MAX_RANKS
+
+PROTOCOL_VERSION = 1
+SYSTEM_DIR = "/run/clique"
+GRPC_SOCKET = "grpc.sock"
+LEASE_SOCKET = "lease.sock"
+MAX_PACKET = 8192
+MAX_NAME = 1024
+_MAX_FDS = MAX_RANKS + 1
+
+
+@contextmanager
+def socket_path(directory: str, name: str) -> Iterator[str]:
+    """A path to a socket that fits `sun_path` and a gRPC target, whatever the directory is."""
+    plain = os.path.join(os.path.abspath(directory), name)
+    if re.fullmatch(r"[\w./-]{1,100}", plain, re.ASCII):
+        yield plain
+        return
+    fd = os.open(directory, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{fd}/{name}"
+    finally:
+        os.close(fd)
+
+
+def send(sock: socket.socket, packet: bytes, fds: Sequence[int] = ()) -> None:
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
+    sock.sendmsg([packet], rights, socket.MSG_NOSIGNAL)
+
+
+def receive(sock: socket.socket) -> tuple[bytes, list[int]]:
+    """One packet and its descriptors, which the caller must close. Raises at the end."""
+    fds = array.array("i")
+    space = socket.CMSG_SPACE(_MAX_FDS * fds.itemsize)
+    packet, ancillary, flags, _ = sock.recvmsg(MAX_PACKET, space, socket.MSG_CMSG_CLOEXEC)
+    for level, kind, data in ancillary:
+        if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
+            fds.frombytes(data)
+    if packet and not flags & (socket.MSG_TRUNC | socket.MSG_CTRUNC):
+        return packet, list(fds)
+    close_all(fds)
+    if not packet:
+        raise ConnectionResetError("the other side closed the lease")
+    raise OSError("a lease packet was cut short: it is too long, or too many files are open")
+
+
+def close_all(fds: Iterable[int]) -> None:
+    for fd in fds:
+        os.close(fd)

@@ -1,0 +1,76 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class LeaseRequest(_message.Message):
+    __slots__ = ("hello", "attach", "resume", "put_handle", "get_handle", "drop_handle")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    ATTACH_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
+    PUT_HANDLE_FIELD_NUMBER: _ClassVar[int]
+    GET_HANDLE_FIELD_NUMBER: _ClassVar[int]
+    DROP_HANDLE_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    attach: Attach
+    resume: Resume
+    put_handle: PutHandle
+    get_handle: GetHandle
+    drop_handle: DropHandle
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., put_handle: _Optional[_Union[PutHandle, _Mapping]] = ..., get_handle: _Optional[_Union[GetHandle, _Mapping]] = ..., drop_handle: _Optional[_Union[DropHandle, _Mapping]] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("protocol_version", "layout_version")
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    protocol_version: int
+    layout_version: int
+    def __init__(self, protocol_version: _Optional[int] = ..., layout_version: _Optional[int] = ...) -> None: ...
+
+class Attach(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Resume(_message.Message):
+    __slots__ = ("clique", "name", "rank", "size")
+    CLIQUE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    clique: int
+    name: bytes
+    rank: int
+    size: int
+    def __init__(self, clique: _Optional[int] = ..., name: _Optional[bytes] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+
+class PutHandle(_message.Message):
+    __slots__ = ("handle",)
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    handle: int
+    def __init__(self, handle: _Optional[int] = ...) -> None: ...
+
+class GetHandle(_message.Message):
+    __slots__ = ("handle",)
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    handle: int
+    def __init__(self, handle: _Optional[int] = ...) -> None: ...
+
+class DropHandle(_message.Message):
+    __slots__ = ("handle",)
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    handle: int
+    def __init__(self, handle: _Optional[int] = ...) -> None: ...
+
+class LeaseReply(_message.Message):
+    __slots__ = ("error", "token", "watched_ranks", "answered")
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    WATCHED_RANKS_FIELD_NUMBER: _ClassVar[int]
+    ANSWERED_FIELD_NUMBER: _ClassVar[int]
+    error: str
+    token: bytes
+    watched_ranks: _containers.RepeatedScalarFieldContainer[int]
+    answered: bool
+    def __init__(self, error: _Optional[str] = ..., token: _Optional[bytes] = ..., watched_ranks: _Optional[_Iterable[int]] = ..., answered: bool = ...) -> None: ...
