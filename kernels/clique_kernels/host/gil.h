@@ -1,0 +1,33 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "steps.h"
+
+namespace clique {
+
+// Holds on to the GIL until a wait turns out to be long, and takes it back at the end of its scope.
+class LazyGilRelease final : public Waiter {
+ public:
+  ~LazyGilRelease() { acquire(); }
+
+  void before_blocking() override {
+    if (!saved_) saved_ = PyEval_SaveThread();
+  }
+
+  void check_interrupt() override {
+    acquire();
+    if (PyErr_CheckSignals()) throw nanobind::python_error();
+    before_blocking();
+  }
+
+ private:
+  void acquire() {
+    if (saved_) PyEval_RestoreThread(saved_);
+    saved_ = nullptr;
+  }
+
+  PyThreadState* saved_ = nullptr;
+};
+
+}  // namespace clique

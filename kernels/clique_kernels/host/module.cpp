@@ -1,0 +1,105 @@
+// The extension's Python interface. `_host.pyi` describes it.
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "member.h"
+
+using namespace clique;
+using namespace nb::literals;
+
+namespace {
+
+void reduce_with(const std::string& name, u8 dtype, u8 op, const std::vector<uintptr_t>& sources,
+                 uintptr_t target, size_t bytes) {
+  for (const InstructionSet& set : instruction_sets()) {
+    const Loop loop = set.name == name ? set.find(dtype, op) : nullptr;
+    if (!loop) continue;
+    u8* const out = reinterpret_cast<u8*>(target);
+    return loop(reinterpret_cast<const u8* const*>(sources.data()), sources.size(), &out, 1, bytes);
+  }
+  throw nb::value_error("no such loop");
+}
+
+void raise_flag(void* flag) { store_release(*static_cast<u32*>(flag), 1); }
+
+PyObject* halted_type;
+
+void translate(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Halted&) {
+    PyErr_SetNone(halted_type);
+  }
+}
+
+}  // namespace
+
+NB_MODULE(_host, module) {
+  nb::set_leak_warnings(false);  // daemon threads may hold a Member at exit
+  halted_type = PyErr_NewException("clique_kernels._host.Halted", nullptr, nullptr);
+  module.attr("Halted") = nb::handle(halted_type);
+  nb::register_exception_translator(translate);
+
+  module.def("register_names", register_names);
+  module.def("reduce_with", reduce_with);
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const InstructionSet& set : instruction_sets()) names.push_back(set.name);
+    return names;
+  });
+  module.attr("RAISE_FLAG") = reinterpret_cast<uintptr_t>(raise_flag);
+
+  nb::class_<Member>(module, "Member")
+      .def(nb::init<nb::handle, u32, u32, u64>())
+      .def("configure", &Member::configure)
+      .def("take", [](Member& self) { return self.turns.take(); })
+      .def("skip", [](Member& self, u64 call) { self.turns.skip(call); })
+      .def("begin", &Member::begin)
+      .def("finish", [](Member& self, u64 call) { self.turns.finish(call); })
+      .def("exchange", &Member::exchange)
+      .def("all_reduce", &Member::all_reduce)
+      .def("quick_all_reduce", &Member::quick_all_reduce, "x"_a.none(), "op"_a.none(),
+           "out"_a.none())
+      .def("abort", &Member::abort)
+      .def("disown", &Member::disown)
+      .def("halted", [](Member& self) { return self.block.halted(); })
+      .def("idle", [](Member& self) { return self.turns.idle(); })
+      .def("next_call", [](Member& self) { return self.turns.taken(); })
+      .def("verdict",
+           [](Member& self) -> nb::object {
+             const Report* report = self.block.verdict();
+             if (!report) return nb::none();
+             return nb::bytes(reinterpret_cast<const char*>(report), sizeof *report);
+           })
+      .def("state",
+           [](Member& self, u32 rank) {
+             return load_acquire(self.block.ranks[rank % self.block.size].state);
+           })
+      .def("set_state",
+           [](Member& self, u32 state) {
+             store_release(self.block.me.state, state);
+             self.block.wake_sleepers();
+           })
+      .def("set_timeout", [](Member& self, u64 ns) { store_release(self.block.me.timeout_ns, ns); })
+      .def("acknowledge", [](Member& self) { store_release(self.block.me.acknowledged, 1); })
+      .def("all_acknowledged",
+           [](Member& self) {
+             for (u32 rank = 0; rank < self.block.size; ++rank) {
+               const RankBlock& peer = self.block.ranks[rank];
+               if (!load_acquire(peer.acknowledged) && load_acquire(peer.state) < State::LEFT)
+                 return false;
+             }
+             return true;
+           })
+      .def("watch",
+           [](Member& self, Watchdog::Pidfds pidfds) {
+             self.watchdog = std::make_unique<Watchdog>(self.block, std::move(pidfds));
+           })
+      .def("watch_device",
+           [](Member& self) {
+             if (self.watchdog) self.watchdog->watch_device();
+           })
+      .def("stop_watching", [](Member& self) { self.watchdog.reset(); })
+      .def_ro("host_bytes", &Member::host_bytes);
+}

@@ -1,0 +1,57 @@
+// The one way in which ranks meet on the host. In a step every rank posts a message and waits for
+// all the others', so no rank is ever more than one step ahead, and two buffers a rank suffice:
+// what was posted for step s stays readable until its reader posts step s + 1.
+#pragma once
+
+#include <cstddef>
+
+#include "block.h"
+
+namespace clique {
+
+// Thrown when the clique has failed, or this rank has closed. Block::verdict says which.
+struct Halted {};
+
+// What the embedding program does about waits.
+class Waiter {
+ public:
+  virtual void before_blocking() {}
+  virtual void check_interrupt() {}  // may throw
+};
+
+// The longest sleep: it bounds how late a rank sees what nobody wakes it for.
+constexpr u64 kNapNs = 10'000'000;
+
+class Steps {
+ public:
+  Steps(Block& block, u64 first) : block(block), step_(first) {}
+
+  // Messages longer than kInlineBytes go through the arena: two boxes for each rank.
+  void use_arena(u8* arena, size_t box_bytes) { arena_ = arena, box_bytes_ = box_bytes; }
+
+  // Where to write the next step's message, and where to read the last step's.
+  u8* outbox(size_t bytes) const { return box(block.rank, step_ + 1, bytes); }
+  const u8* inbox(u32 rank, size_t bytes) const { return box(rank, step_, bytes); }
+
+  // Posts the outbox and waits until every rank has posted for the same call.
+  void step(const Signature& call, Waiter& waiter);
+
+  Block& block;
+  u32 spins = 0;  // looks at the peers before the first yield
+
+ private:
+  u8* box(u32 rank, u64 step, size_t bytes) const {
+    if (bytes <= kInlineBytes) return block.ranks[rank].slots[step & 1].data;
+    return arena_ + (2 * rank + (step & 1)) * box_bytes_;
+  }
+  u64 still_missing(u64 ranks, const Signature& call);
+  void wait_long(u64 missing, const Signature& call, Waiter& waiter);
+  void give_up_if_hopeless(u64 missing, const Signature& call, u64 waited_ns);
+  [[noreturn]] void mismatch(u32 peer, Signature mine, Signature theirs);
+
+  u64 step_;
+  u8* arena_ = nullptr;
+  size_t box_bytes_ = 0;
+};
+
+}  // namespace clique

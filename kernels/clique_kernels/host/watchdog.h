@@ -1,0 +1,38 @@
+// A thread that notices deaths and times out the gates. It needs neither the daemon nor the GIL,
+// which a rank blocked in a CUDA call may hold.
+#pragma once
+
+#include <atomic>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "block.h"
+
+namespace clique {
+
+class Watchdog {
+ public:
+  using Pidfds = std::vector<std::pair<u32, int>>;  // rank, descriptor
+
+  // Borrows the descriptors.
+  Watchdog(Block& block, Pidfds pidfds);
+  ~Watchdog();
+
+  // From now on also looks at the control block every few milliseconds, on behalf of GPU work.
+  void watch_device();
+
+ private:
+  void run();
+  void check_gates();
+  void nudge();
+
+  Block& block_;
+  const Pidfds pidfds_;
+  const int event_;
+  std::atomic<bool> stopping_ = false, device_ = false;
+  u64 round_ = 0, since_ns_ = 0;  // the round at which this rank's stream was first seen waiting
+  std::thread thread_;
+};
+
+}  // namespace clique
