@@ -1,0 +1,3 @@
+from clique_daemon._main import main
+
+main()

@@ -1,0 +1,137 @@
+"""The lease socket: who is calling, whether they still live, and their descriptors."""
+
+import asyncio
+import logging
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from clique_daemon._registry import Lease, RefusedError, Registry
+from clique_proto import layout
+from clique_proto import lease as wire
+from clique_proto.v1.lease_pb2 import Hello, LeaseReply, LeaseRequest
+
+log = logging.getLogger(__name__)
+_CREDENTIALS = struct.Struct("iII")
+
+
+class _Connection:
+    def __init__(self, sock: socket.socket, registry: Registry, open_: set["_Connection"]) -> None:
+        self._sock = sock
+        self._registry = registry
+        self._open = open_
+        self._lease: Lease | None = None
+        self._loop = asyncio.get_running_loop()
+        sock.setblocking(False)
+        self._loop.add_reader(sock, self._on_packet)
+        open_.add(self)
+
+    def close(self) -> None:
+        """Hang up, and leave the rank's clique as it is."""
+        self._open.remove(self)
+        self._loop.remove_reader(self._sock)
+        self._sock.close()
+        if self._lease and self._lease.pidfd is not None:
+            self._loop.remove_reader(self._lease.pidfd)
+            os.close(self._lease.pidfd)
+
+    def _end(self) -> None:
+        try:
+            if self._lease:
+                self._registry.end_lease(self._lease)
+        finally:
+            self.close()
+
+    def _on_packet(self) -> None:
+        fds: list[int] = []
+        try:
+            packet, fds = wire.receive(self._sock)
+            try:
+                reply, attached = self._answer(LeaseRequest.FromString(packet), fds)
+            except RefusedError as error:
+                reply, attached = LeaseReply(error=str(error)), []
+            reply.answered = True
+            wire.send(self._sock, reply.SerializeToString(), attached)
+        except (OSError, DecodeError):
+            self._end()
+        finally:
+            wire.close_all(fds)
+
+    def _answer(self, request: LeaseRequest, fds: list[int]) -> tuple[LeaseReply, list[int]]:
+        """Removes from `fds` the descriptors that it keeps."""
+        kind = request.WhichOneof("request")
+        lease = self._lease
+        if lease is None:
+            if kind != "hello":
+                raise RefusedError("a lease starts with Hello")
+            return self._greet(request.hello, fds), []
+        handles = lease.user.handles
+        if kind == "attach" and lease.clique:
+            members = lease.clique.members
+            pidfds = {rank: m.pidfd for rank, m in members.items() if m.pidfd is not None}
+            return LeaseReply(watched_ranks=pidfds), [lease.clique.control.fd, *pidfds.values()]
+        if kind == "get_handle":
+            fd = handles.get(request.get_handle.handle)
+            return LeaseReply(), [] if fd is None else [fd]
+        if kind == "put_handle" and fds:
+            handles.put(request.put_handle.handle, lease, fds.pop())
+        elif kind == "drop_handle":
+            handles.drop(request.drop_handle.handle, lease)
+        elif kind == "resume" and fds:
+            place = request.resume
+            self._registry.resume(lease, place.clique, place.name, place.rank, place.size, fds[0])
+        else:
+            raise RefusedError(f"unexpected request: {kind}")
+        return LeaseReply(), []
+
+    def _greet(self, hello: Hello, fds: list[int]) -> LeaseReply:
+        theirs = (hello.protocol_version, hello.layout_version)
+        if theirs != (wire.PROTOCOL_VERSION, layout.VERSION):
+            raise RefusedError(
+                f"the client has protocol {theirs[0]} and layout {theirs[1]}, "
+                f"the daemon protocol {wire.PROTOCOL_VERSION} and layout {layout.VERSION}"
+            )
+        credentials = self._sock.getsockopt(
+            socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
+        )
+        _, uid, _ = _CREDENTIALS.unpack(credentials)
+        pidfd = None
+        if fds:
+            # The end of the socket alone would miss a death while a forked child holds it open.
+            self._loop.add_reader(fds[-1], self._end)
+            pidfd = fds.pop()
+        self._lease = self._registry.open_lease(uid, pidfd)
+        return LeaseReply(token=self._lease.token)
+
+
+@contextmanager
+def serve_leases(directory: Path, registry: Registry) -> Iterator[None]:
+    loop = asyncio.get_running_loop()
+    connections: set[_Connection] = set()
+
+    def accept() -> None:
+        try:
+            _Connection(listener.accept()[0], registry, connections)
+        except OSError as error:
+            log.warning("cannot accept a lease: %s", error)
+
+    (directory / wire.LEASE_SOCKET).unlink(missing_ok=True)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        with wire.socket_path(str(directory), wire.LEASE_SOCKET) as path:
+            listener.bind(path)
+            os.chmod(path, 0o666)  # the directory decides who gets in
+        listener.listen(socket.SOMAXCONN)
+        listener.setblocking(False)
+        loop.add_reader(listener, accept)
+        try:
+            yield
+        finally:
+            loop.remove_reader(listener)
+            (directory / wire.LEASE_SOCKET).unlink(missing_ok=True)
+            for connection in list(connections):
+                connection.close()

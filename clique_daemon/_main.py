@@ -1,0 +1,77 @@
+"""The `cliqued` command."""
+
+import fcntl
+import logging
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from clique_proto.lease import SYSTEM_DIR
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.command()
+def cliqued(
+    directory: Annotated[
+        Path, typer.Option("--dir", envvar="CLIQUE_DIR", help="Where to put the sockets.")
+    ] = Path(SYSTEM_DIR),
+    idle_exit: Annotated[
+        float,
+        typer.Option(
+            envvar="CLIQUE_IDLE_EXIT",
+            min=0,
+            help="Exit after this many seconds without a client; 0 is never.",
+        ),
+    ] = 0,
+    detach: Annotated[
+        bool,
+        typer.Option(envvar="CLIQUE_DETACH", help="Go to the background once serving."),
+    ] = False,
+) -> None:
+    """Introduce this node's ranks to each other, and watch them."""
+    logging.basicConfig(level=logging.INFO, format="cliqued: %(message)s")
+    try:
+        directory = directory.absolute()
+        _claim(directory)
+        on_ready = _detach() if detach else lambda: None
+        from clique_daemon._server import run  # gRPC must not be loaded before the fork
+
+        run(directory, idle_exit, on_ready)
+    except OSError as error:
+        sys.exit(f"cliqued: cannot serve in {directory}: {error}")
+
+
+def _claim(directory: Path) -> None:
+    """Lock the directory for this process's life: gRPC would take over a live socket silently."""
+    directory.mkdir(mode=0o755, parents=True, exist_ok=True)
+    lock = os.open(directory / "daemon.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        sys.exit(f"cliqued: another daemon is already running in {directory}")
+
+
+def _detach() -> Callable[[], object]:
+    """Go on in a session of its own. The parent exits when the returned function is called."""
+    read, write = os.pipe()
+    if os.fork():
+        os.close(write)
+        os._exit(0 if os.read(read, 1) else 1)
+    os.close(read)
+    os.setsid()
+    os.chdir("/")
+
+    def release_parent() -> None:
+        with open(write, "wb") as pipe:
+            pipe.write(b"\n")
+
+    return release_parent
+
+
+def main() -> None:
+    app(prog_name="cliqued")
