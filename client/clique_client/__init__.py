@@ -1,0 +1,35 @@
+"""Collectives for the processes of one machine, through each other's memory.
+
+    import clique_client as clique
+
+    with clique.init() as comm:
+        comm.all_reduce(gradients, "avg")
+
+What this module exports is the whole public interface.
+"""
+
+from clique_client._communicator import Communicator, init, unique_id
+from clique_client._errors import (
+    AbortedError,
+    CliqueError,
+    CollectiveTimeoutError,
+    DaemonError,
+    MismatchError,
+    PeerLostError,
+    UnsupportedError,
+)
+from clique_client._work import Work
+
+__all__ = [
+    "AbortedError",
+    "CliqueError",
+    "CollectiveTimeoutError",
+    "Communicator",
+    "DaemonError",
+    "MismatchError",
+    "PeerLostError",
+    "UnsupportedError",
+    "Work",
+    "init",
+    "unique_id",
+]

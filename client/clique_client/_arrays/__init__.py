@@ -1,0 +1,49 @@
+"""Glue for each array library: all that the rest of the client sees of an array is a `View`."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from clique_client._arrays import cupy, dlpack, protocols, torch
+from clique_client._arrays.view import View
+
+__all__ = ["View", "stream_handle", "view"]
+
+_adapters: dict[type, Callable[[Any], View]] = {np.ndarray: protocols.from_numpy}
+
+
+def view(array: object) -> View:
+    if adapter := _adapters.get(type(array)):
+        return adapter(array)
+    if isinstance(array, np.ndarray):
+        return protocols.from_numpy(array)
+    # Whoever holds such an array has imported its library, so this need not.
+    for library, name, adapter in (("torch", "Tensor", torch.view), ("cupy", "ndarray", cupy.view)):
+        if isinstance(array, getattr(sys.modules.get(library), name, ())):
+            _adapters[type(array)] = adapter
+            return adapter(array)
+    if hasattr(array, "__cuda_array_interface__"):
+        return protocols.from_cuda_interface(array)
+    try:
+        return protocols.from_buffer(array)
+    except (TypeError, BufferError):
+        if hasattr(array, "__dlpack__"):
+            return dlpack.view(array)
+    raise TypeError(
+        f"expected an array (NumPy, CuPy, torch, DLPack, a buffer or __cuda_array_interface__), "
+        f"got {type(array).__name__}"
+    )
+
+
+def stream_handle(stream: Any) -> int:
+    """The driver's handle for a stream of any library."""
+    if isinstance(stream, int) and not isinstance(stream, bool) and stream >= 0:
+        return stream
+    for attribute in ("ptr", "cuda_stream"):
+        if isinstance(handle := getattr(stream, attribute, None), int):
+            return handle
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    raise TypeError(f"stream must be a CUDA stream or its handle, got {stream!r}")

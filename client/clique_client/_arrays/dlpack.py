@@ -1,0 +1,73 @@
+"""Anything with `__dlpack__`. NumPy cannot read these for us: it takes no bfloat16 and no GPU."""
+
+import ctypes
+from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
+from typing import Any
+
+import numpy as np
+
+from clique_client._arrays.view import View
+
+_CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
+_READ_ONLY, _COPIED = 1, 2
+_LEGACY_STREAM = 1
+_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+
+_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_name = ctypes.PYFUNCTYPE(c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_uint64),
+        ("device_type", c_int32),
+        ("device_id", c_int32),
+        ("ndim", c_int32),
+        ("code", c_uint8),
+        ("bits", c_uint8),
+        ("lanes", c_uint16),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("byte_offset", c_uint64),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (("version_and_owner", c_uint64 * 3), ("flags", c_uint64), ("tensor", _Tensor))
+
+
+def view(array: Any) -> View:
+    kind, device = array.__dlpack_device__()
+    if kind not in (_CPU, _CUDA, _PINNED, _MANAGED):
+        raise TypeError(f"arrays on DLPack device type {kind} are not supported")
+    on_gpu = kind in (_CUDA, _MANAGED)
+    options = {"stream": _LEGACY_STREAM} if on_gpu else {}
+    try:
+        capsule = array.__dlpack__(max_version=(1, 0), **options)
+    except TypeError:
+        capsule = array.__dlpack__(**options)
+    # The capsule is never marked as used, so it owns the tensor for as long as the view holds it.
+    name = _name(capsule)
+    if name == b"dltensor_versioned":
+        managed = _Versioned.from_address(_pointer(capsule, name))
+        tensor, writable = managed.tensor, not managed.flags & (_READ_ONLY | _COPIED)
+    else:
+        tensor, writable = _Tensor.from_address(_pointer(capsule, b"dltensor")), True
+    if tensor.code not in _KINDS or tensor.lanes != 1:
+        raise TypeError(f"DLPack type {tensor.code} with {tensor.lanes} lanes is not supported")
+    dtype = np.dtype(f"{_KINDS[tensor.code]}{tensor.bits}".replace("bool8", "bool"))
+    strides = None
+    if tensor.strides:
+        strides = tuple(stride * dtype.itemsize for stride in tensor.strides[: tensor.ndim])
+    return View(
+        capsule,
+        tensor.data + tensor.byte_offset,
+        tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else (),
+        strides,
+        dtype,
+        writable,
+        device if on_gpu else None,
+        producer=_LEGACY_STREAM if on_gpu else None,
+    )

@@ -1,0 +1,1 @@
+"""Runs calls on GPU arrays. Start at `engine.py`."""

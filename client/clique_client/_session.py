@@ -1,0 +1,114 @@
+"""A rank's membership of one clique: what both engines build on."""
+
+import contextlib
+import ctypes
+import fcntl
+import mmap
+import os
+import struct
+from collections.abc import Callable, Iterator
+
+from clique_client._setup.join import Membership
+from clique_kernels import _host
+from clique_proto.layout import State
+from clique_proto.lease import close_all
+
+# Where call numbers, steps and epochs start. Nothing depends on it: tests start near a wrap.
+FIRST_COUNT = 0
+_NUMBER = struct.Struct("Q")
+
+
+class Session:
+    def __init__(self, membership: Membership, rank: int, timeout: float) -> None:
+        self.rank = rank
+        self.size = len(membership.processes)
+        self.clique = membership.clique
+        self.processes = membership.processes
+        self.control = membership.control
+        self.first_count = FIRST_COUNT
+        self.member = _host.Member(self.control, rank, self.size, FIRST_COUNT)
+        self._lease = membership.lease
+        self._pidfds = membership.pidfds
+        self.set_timeout(timeout)
+        self.member.watch(list(self._pidfds.items()))
+
+    def set_timeout(self, seconds: float) -> None:
+        self.timeout = seconds
+        self.member.set_timeout(round(seconds * 1e9))
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        """One step of the current call. Every rank must give a message of the same length."""
+        joined, length = self.member.exchange(message), len(message)
+        return [joined[rank * length : (rank + 1) * length] for rank in range(self.size)]
+
+    def first_complaint(self, complaint: str | None) -> str | None:
+        """One step, after which all ranks know whether something went wrong on any."""
+        for rank, text in enumerate(self.exchange((complaint or "").encode()[:400].ljust(400))):
+            if text.strip():
+                return f"rank {rank}: {text.decode(errors='replace').strip()}"
+        return None
+
+    @contextlib.contextmanager
+    def trade(self, fd: int | None) -> Iterator[Callable[[int], int | None]]:
+        """Offer a descriptor, or none, and get a function that fetches a rank's.
+
+        Takes over `fd`. What is fetched is open until the end of the block. The block must end
+        with a step, so that no descriptor is withdrawn before all ranks have it.
+        """
+        with contextlib.ExitStack() as stack:
+            handle = 0
+            if fd is not None:
+                stack.callback(os.close, fd)
+                handle = self._lease.offer(fd)
+                stack.callback(self._lease.withdraw, handle)
+            handles = [_NUMBER.unpack(raw)[0] for raw in self.exchange(_NUMBER.pack(handle))]
+
+            def fetch(rank: int) -> int | None:
+                if rank == self.rank or not handles[rank]:
+                    return fd if rank == self.rank else None
+                fetched = self._lease.fetch(handles[rank], self.timeout, self.check)
+                stack.callback(os.close, fetched)
+                return fetched
+
+            yield fetch
+
+    def share_memory(self, nbytes: int) -> mmap.mmap:
+        """Zeroed host memory that all ranks map. Part of the current call."""
+        with self.trade(_sealed_memfd(nbytes) if self.rank == 0 else None) as fetch:
+            fd = fetch(0)
+            assert fd is not None
+            memory = mmap.mmap(fd, nbytes)
+            self.exchange(b"")
+        return memory
+
+    def check(self) -> None:
+        if self.member.halted():
+            raise _host.Halted
+
+    def leave(self) -> None:
+        self.member.set_state(State.LEFT)
+        self.member.stop_watching()
+        self._lease.close()
+        close_all(self._pidfds.values())
+
+    def disown(self) -> None:
+        """In a forked child: let go of the parent's place without touching it."""
+        self.member.disown()
+        self._lease.disown()
+        close_all(self._pidfds.values())
+
+
+def address_of(memory: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+def _sealed_memfd(nbytes: int) -> int:
+    """It takes no room in /dev/shm, and no rank can shrink it under the others' mappings."""
+    fd = os.memfd_create("clique", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.ftruncate(fd, nbytes)
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd

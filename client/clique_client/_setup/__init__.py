@@ -1,0 +1,1 @@
+"""From the launcher's variables to a mapped control block."""

@@ -1,0 +1,89 @@
+"""Finds this node's daemon, and starts a private one where there is none."""
+
+import fcntl
+import os
+import socket
+import stat
+import subprocess
+import sys
+from dataclasses import dataclass
+
+from clique_client._errors import DaemonError
+from clique_proto.lease import LEASE_SOCKET, SYSTEM_DIR, socket_path
+
+_IDLE_EXIT_SECONDS = "60"
+
+
+@dataclass(frozen=True)
+class Daemon:
+    directory: str
+    private: bool
+    patience: float  # how many seconds it may take to come up
+    remedy: str
+
+    @classmethod
+    def find(cls) -> "Daemon":
+        if directory := os.environ.get("CLIQUE_DIR"):
+            remedy = f"start one with `cliqued --dir {directory}`, or unset CLIQUE_DIR"
+            return cls(os.path.abspath(directory), False, 2, remedy)
+        if os.path.isdir(SYSTEM_DIR):
+            return cls(SYSTEM_DIR, False, 30, "start the system's cliqued, or set CLIQUE_DIR")
+        runtime = os.environ.get("XDG_RUNTIME_DIR", "")
+        if not (os.path.isdir(runtime) and os.stat(runtime).st_uid == os.geteuid()):
+            runtime = os.environ.get("TMPDIR") or "/tmp"
+        directory = os.path.abspath(f"{runtime}/clique-{os.geteuid()}")
+        return cls(directory, True, 30, f"see {directory}/daemon.log")
+
+    def connect(self) -> socket.socket:
+        """One try. Raises OSError if nobody answers, after starting a private daemon."""
+        if self.private:
+            self._make_private_directory()
+        sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        try:
+            sock.settimeout(self.patience)
+            with socket_path(self.directory, LEASE_SOCKET) as path:
+                sock.connect(path)
+        except OSError:
+            sock.close()
+            if self.private:
+                self._start()
+            raise
+        return sock
+
+    def unreachable(self, cause: object) -> DaemonError:
+        return DaemonError(f"no daemon answers in {self.directory} ({cause}): {self.remedy}")
+
+    def _make_private_directory(self) -> None:
+        try:
+            os.makedirs(self.directory, 0o700, exist_ok=True)
+            found = os.lstat(self.directory)
+        except OSError as error:
+            raise DaemonError(f"cannot make a directory for a private daemon: {error}") from error
+        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
+            raise DaemonError(
+                f"{self.directory} must be a directory of this user's with mode 0700: "
+                "remove it, or set CLIQUE_DIR"
+            )
+
+    def _start(self) -> None:
+        """Of the ranks that miss the daemon together, the one that gets the lock starts it."""
+        with open(f"{self.directory}/daemon.log", "ab") as log:
+            try:
+                fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return
+            path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
+            try:
+                subprocess.run(
+                    [sys.executable, "-Pm", "clique_daemon", "--dir", self.directory, "--detach"],
+                    env={"CLIQUE_IDLE_EXIT": _IDLE_EXIT_SECONDS, **os.environ, "PYTHONPATH": path},
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                    timeout=self.patience,
+                )
+            except subprocess.TimeoutExpired as error:
+                raise self.unreachable("it did not start in time") from error
+            finally:
+                fcntl.flock(log, fcntl.LOCK_UN)  # the daemon shares this open file

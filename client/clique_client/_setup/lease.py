@@ -1,0 +1,157 @@
+"""A rank's lease: its connection to the daemon, kept up across the daemon's restarts."""
+
+import contextlib
+import os
+import secrets
+import select
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from clique_client._errors import DaemonError
+from clique_client._setup.daemon import Daemon
+from clique_proto import layout
+from clique_proto import lease as wire
+from clique_proto.v1 import lease_pb2 as messages
+from clique_proto.v1.lease_pb2 import LeaseReply, LeaseRequest
+
+_RETRY_SECONDS = 0.02
+_REATTACH_SECONDS = 0.2
+
+
+class Lease:
+    """Methods that raise OSError do so when the daemon is away."""
+
+    def __init__(self, daemon: Daemon, seconds: float) -> None:
+        self._daemon = daemon
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
+        self._offered: dict[int, int] = {}
+        deadline = time.monotonic() + seconds
+        while True:
+            try:
+                self._sock, self.token = self._connect()
+                return
+            except OSError as error:
+                if time.monotonic() > deadline or isinstance(error, PermissionError):
+                    raise daemon.unreachable(error) from None
+                time.sleep(_RETRY_SECONDS)
+
+    def attach(self) -> tuple[int, dict[int, int]]:
+        """The control block's descriptor and the ranks' pidfds, which the caller must close."""
+        reply, fds = self._ask(LeaseRequest(attach=messages.Attach()))
+        return fds[0], dict(zip(reply.watched_ranks, fds[1:], strict=True))
+
+    def keep(self, place: messages.Resume, control_fd: int) -> None:
+        """From now on, go back to the daemon whenever it restarts. Borrows the descriptor."""
+        arguments = (place, os.dup(control_fd))
+        threading.Thread(
+            target=self._keep, args=arguments, name="clique-lease", daemon=True
+        ).start()
+
+    def offer(self, fd: int) -> int:
+        """Have the daemon serve a descriptor, borrowed until `withdraw`. Returns its handle."""
+        handle = secrets.randbits(63) + 1
+        with self._lock, contextlib.suppress(OSError):  # the next daemon will be given it
+            self._offered[handle] = fd
+            self._put(handle)
+        return handle
+
+    def withdraw(self, handle: int) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            del self._offered[handle]
+            self._ask(LeaseRequest(drop_handle=messages.DropHandle(handle=handle)))
+
+    def fetch(self, handle: int, seconds: float, check: Callable[[], None]) -> int:
+        """A peer's descriptor, waiting out a restart of the daemon unless `check` raises."""
+        deadline = time.monotonic() + min(seconds, 30)
+        while True:
+            with contextlib.suppress(OSError):
+                _, fds = self._ask(LeaseRequest(get_handle=messages.GetHandle(handle=handle)))
+                if fds:
+                    return fds[0]
+            if time.monotonic() > deadline:
+                raise self._daemon.unreachable("a peer's memory could not be fetched")
+            check()
+            time.sleep(_RETRY_SECONDS)
+
+    def close(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            self._closed.set()
+            with self._sock:
+                self._sock.shutdown(socket.SHUT_RDWR)  # wakes the keeper
+
+    def disown(self) -> None:
+        """In a forked child: drop this copy of the socket, and leave the parent's alone."""
+        self._sock.close()
+
+    def _connect(self) -> tuple[socket.socket, bytes]:
+        hello = messages.Hello(
+            protocol_version=wire.PROTOCOL_VERSION, layout_version=layout.VERSION
+        )
+        with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as always:
+            sock = on_failure.enter_context(self._daemon.connect())
+            pidfds: list[int] = []
+            always.callback(wire.close_all, pidfds)
+            with contextlib.suppress(OSError, AttributeError):  # no pidfds before Linux 5.3
+                pidfds.append(os.pidfd_open(os.getpid()))
+            reply, _ = _ask(sock, LeaseRequest(hello=hello), pidfds)
+            sock.settimeout(30)
+            on_failure.pop_all()
+        return sock, reply.token
+
+    def _ask(self, request: LeaseRequest, fds: Sequence[int] = ()) -> tuple[LeaseReply, list[int]]:
+        with self._lock:
+            return _ask(self._sock, request, fds)
+
+    def _put(self, handle: int) -> None:
+        request = LeaseRequest(put_handle=messages.PutHandle(handle=handle))
+        self._ask(request, [self._offered[handle]])
+
+    def _keep(self, place: messages.Resume, control_fd: int) -> None:
+        try:
+            while True:
+                self._wait_for_hangup()
+                if self._closed.wait(_REATTACH_SECONDS):
+                    return
+                with contextlib.suppress(OSError, DaemonError):
+                    self._resume(place, control_fd)
+        finally:
+            os.close(control_fd)
+
+    def _wait_for_hangup(self) -> None:
+        with self._lock:
+            if self._closed.is_set():
+                return
+            watched = self._sock.dup()  # its number cannot be reused while this polls it
+        with watched:
+            poll = select.poll()
+            poll.register(watched, select.POLLRDHUP)
+            poll.poll()
+
+    def _resume(self, place: messages.Resume, control_fd: int) -> None:
+        sock, token = self._connect()
+        with self._lock:
+            if self._closed.is_set():
+                sock.close()
+                return
+            self._sock.close()
+            self._sock, self.token = sock, token
+            self._ask(LeaseRequest(resume=place), [control_fd])
+            for handle in self._offered:
+                self._put(handle)
+
+
+def _ask(
+    sock: socket.socket, request: LeaseRequest, fds: Sequence[int]
+) -> tuple[LeaseReply, list[int]]:
+    wire.send(sock, request.SerializeToString(), fds)
+    try:
+        packet, received = wire.receive(sock)
+    except TimeoutError:  # a late reply would be taken for the next request's, so this is final
+        raise DaemonError("the daemon accepts connections but does not answer") from None
+    reply = LeaseReply.FromString(packet)
+    if reply.error:
+        raise DaemonError(f"the daemon refused: {reply.error}")
+    return reply, received

@@ -1,0 +1,68 @@
+"""Turns the control block's failure report into the exception that every rank raises."""
+
+from collections.abc import Callable, Sequence
+
+from clique_client._errors import (
+    AbortedError,
+    CliqueError,
+    CollectiveTimeoutError,
+    MismatchError,
+    PeerLostError,
+)
+from clique_proto.layout import Collective, Device, DType, Failure, Op, Report, Signature, ranks_in
+
+TICKET_BIT = 1 << 31
+
+
+def ticket(call: int) -> int:
+    """What GPU work knows of its call's number. Never 0, which is an empty flag."""
+    return call % TICKET_BIT | TICKET_BIT
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) != 1)} {', '.join(map(str, ranks))}"
+
+
+def describe(call: Signature) -> str:
+    if call.collective == Collective.REFUSED:
+        return f"call {call.call}, which it refused for its arguments"
+    details = []
+    if call.dtype:
+        details.append(f"{call.count} x {DType(call.dtype).name.lower()}")
+    if call.op:
+        details.append(Op(call.op).name.lower())
+    details.append(Device(call.device).name.lower())
+    if call.captured:
+        details.append("in a graph")
+    return f"call {call.call}, {Collective(call.collective).name.lower()}({', '.join(details)})"
+
+
+def to_error(report: Report, by_ticket: Callable[[int], Signature | None]) -> CliqueError:
+    """`by_ticket` looks up the calls that a report from GPU work knows only by their tickets."""
+
+    def call(signature: Signature) -> str:
+        from_gpu = signature.device == Device.CUDA and not signature.collective
+        if not from_gpu:
+            return describe(signature)
+        known = by_ticket(signature.call)
+        return describe(known) if known else f"GPU call {signature.call % TICKET_BIT}"
+
+    culprits = ranks_in(report.ranks)
+    who = name_ranks(culprits)
+    if report.kind == Failure.LOST and report.mine.call:
+        return PeerLostError(f"{who} left the clique before {call(report.mine)}", culprits)
+    if report.kind == Failure.LOST:
+        return PeerLostError(f"{who} died, or exited without closing", culprits)
+    if report.kind == Failure.TIMEOUT:
+        return CollectiveTimeoutError(
+            f"{who} did not arrive at {call(report.mine)}: "
+            f"rank {report.reporter} waited {report.waited_ns / 1e9:.3g} s",
+            culprits,
+        )
+    if report.kind == Failure.MISMATCH:
+        return MismatchError(
+            f"rank {report.reporter} made {call(report.mine)}, but {who} made {call(report.theirs)}"
+        )
+    if report.kind == Failure.ABORTED:
+        return AbortedError(f"{who} aborted the clique: {report.text.decode(errors='replace')}")
+    return AbortedError("the clique's control block has been overwritten")

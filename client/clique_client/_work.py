@@ -1,0 +1,19 @@
+"""The handle of a call made with `async_op=True`."""
+
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Work(Generic[T]):
+    """A call that may still be running. Its arrays must be left alone until `wait`."""
+
+    def __init__(self, finish: Callable[[], object], result: T) -> None:
+        self._finish = finish
+        self._result = result
+
+    def wait(self) -> T:
+        """The call's result. On the GPU this orders the current stream, and does not block."""
+        self._finish()
+        return self._result
