@@ -1,0 +1,29 @@
+"""The table of commands, and how their errors reach the user."""
+
+import sys
+
+import typer
+
+from clique_client._cli.bench.command import bench
+from clique_client._cli.messages import CommandError, say
+from clique_client._cli.run import run
+
+_app = typer.Typer(
+    help="Collectives for the processes of one machine, on the GPU or the host.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+# Options end at the first word of CMD, so its own flags reach it with or without `--`.
+_app.command(context_settings={"allow_interspersed_args": False})(run)
+_app.command()(bench)
+
+
+def run_app() -> None:
+    """Dispatch `sys.argv`; a `CommandError` becomes one line and its exit status."""
+    try:
+        _app(prog_name="clique")
+    except CommandError as error:
+        say(str(error))
+        sys.exit(error.status)

@@ -1,0 +1,1 @@
+"""`clique bench`. `command` plans a sweep and launches `rank`, which checks, times and prints."""

@@ -1,0 +1,36 @@
+"""`clique run`: the command line of the launcher."""
+
+from typing import Annotated
+
+import typer
+
+from clique_client._cli.launcher import DEFAULT_GRACE, launch
+from clique_client._cli.messages import USAGE_STATUS, CommandError
+from clique_client._cli.options import Mps, Ranks
+
+
+def run(
+    ranks: Ranks,
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="-- CMD", help="What every rank runs.")
+    ] = None,
+    mps: Mps = False,
+    grace: Annotated[
+        float,
+        typer.Option(
+            envvar="CLIQUE_GRACE",
+            metavar="SECONDS",
+            help="How long ranks may go on after one fails, or after a signal to stop. "
+            "With 'inf', survivors that regroup run to their end.",
+        ),
+    ] = DEFAULT_GRACE,
+) -> None:
+    """Start N ranks of a command, with torchrun's variables."""
+    if not command:
+        raise CommandError(
+            "no command to run; put one last, as in: clique run -n 2 -- python train.py",
+            USAGE_STATUS,
+        )
+    if not grace >= 0:  # Also refuses NaN.
+        raise CommandError(f"--grace must be 0 or more seconds, or inf, not {grace}", USAGE_STATUS)
+    raise typer.Exit(launch(command, ranks, mps=mps, grace=grace))
