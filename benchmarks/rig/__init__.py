@@ -1,0 +1,1 @@
+"""What the benchmarks share: starting jobs, data, peers, timing and tables."""

@@ -1,0 +1,110 @@
+"""A benchmark is one script with two roles: the driver, and the ranks that it starts."""
+
+import contextlib
+import json
+import math
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from clique_client._cli.gpus import why_no_gpu
+from clique_client._cli.launcher import DEFAULT_GRACE, launch
+from clique_client._cli.messages import CommandError
+from clique_client._cli.sessions import Sessions
+
+_SCRATCH = "CLIQUE_BENCHMARK_SCRATCH"
+_DAEMON_WAIT = 30.0
+
+
+def main(driver: Callable[[], int], rank: Callable[[], int]) -> None:
+    """Play this process's role, and exit with its status."""
+    try:
+        sys.exit(rank() if _SCRATCH in os.environ else driver())
+    except CommandError as error:
+        sys.exit(f"{Path(sys.argv[0]).name}: {error}")
+
+
+def require_gpu() -> None:
+    """Stop with the reason unless there is a GPU."""
+    if obstacle := why_no_gpu():
+        raise CommandError(f"this needs a GPU, but {obstacle}")
+
+
+def scratch() -> Path:
+    """A directory that the driver and its ranks share."""
+    return Path(os.environ[_SCRATCH])
+
+
+@contextlib.contextmanager
+def own_daemon() -> Iterator[None]:
+    """Give the jobs started inside the block a running daemon and a scratch directory."""
+    with tempfile.TemporaryDirectory(prefix="clique-") as directory, Sessions() as sessions:
+        sockets = Path(directory, "daemon")
+        sockets.mkdir(mode=0o700)
+        command = [sys.executable, "-m", "clique_daemon", "--dir", str(sockets)]
+        pid = sessions.start(command, os.environ)
+        deadline = time.monotonic() + _DAEMON_WAIT
+        while not all((sockets / name).exists() for name in ("grpc.sock", "lease.sock")):
+            if sessions.returncode(pid) is not None or time.monotonic() > deadline:
+                raise CommandError("the daemon did not start")
+            time.sleep(0.01)
+        os.environ.update({"CLIQUE_DIR": str(sockets), _SCRATCH: directory})
+        yield
+
+
+def run_ranks(size: int, *, mps: bool = False) -> int:
+    """Run this script, with the same flags, as the ranks of a job."""
+    # Killing an MPS client with work in flight can wedge the server and its other clients.
+    return launch(_this_script(), size, mps=mps, grace=math.inf if mps else DEFAULT_GRACE)
+
+
+def run_mpi_ranks(size: int, mpirun: str) -> int:
+    """Like `run_ranks`, under Open MPI's launcher and with its best settings for one machine."""
+    crowded = size > len(os.sched_getaffinity(0))
+    os.environ.update(
+        # Open MPI allocates a temporary for each large call. Kept in the heap, it is not faulted
+        # in afresh every time.
+        MALLOC_MMAP_MAX_="0",
+        MALLOC_TRIM_THRESHOLD_=str(1 << 32),
+        OMPI_MCA_pml="ob1",
+        OMPI_MCA_btl="self,vader",
+        OMPI_MCA_mpi_yield_when_idle=str(int(crowded)),
+        OMP_NUM_THREADS="1",
+    )
+    # Ranks pin only their main thread, since Gloo's helper threads need cores of their own.
+    flags = ["-n", str(size), "--oversubscribe", "--bind-to", "none", "--allow-run-as-root"]
+    with Sessions() as sessions:
+        pid = sessions.start([mpirun, *flags, *_this_script()], os.environ)
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        return 0 if sessions.returncode(pid) == 0 else 1
+
+
+def find_mpirun() -> str | None:
+    """The mpirun beside this Python, which belongs to its `openmpi` package, else that on PATH."""
+    return shutil.which("mpirun", path=Path(sys.executable).parent) or shutil.which("mpirun")
+
+
+def leave_note(rank: int, note: dict[str, Any]) -> None:
+    """Hand a rank's findings to the driver."""
+    (scratch() / f"note-{rank}.json").write_text(json.dumps(note))
+
+
+def take_notes(size: int) -> list[dict[str, Any]]:
+    """What each rank of the last job left, in rank order."""
+    notes = []
+    for rank in range(size):
+        path = scratch() / f"note-{rank}.json"
+        if not path.exists():
+            raise CommandError(f"rank {rank} ended before it had measured everything")
+        notes.append(json.loads(path.read_text()))
+        path.unlink()
+    return notes
+
+
+def _this_script() -> list[str]:
+    return [sys.executable, *sys.argv]

@@ -1,0 +1,134 @@
+"""Tables that put each figure beside its target, and the same as JSON."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from clique_client._cli.sizes import format_size
+
+_CELL = 31
+
+
+@dataclasses.dataclass(frozen=True)
+class Figure:
+    """One way of one contender at one size. Times and `wrong` are those of the worst rank."""
+
+    contender: str
+    way: str
+    median_us: float
+    p99_us: float
+    samples: int
+    wrong: int
+    note: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """All contenders at one size."""
+
+    size: int
+    figures: list[Figure]
+    target: float | None
+
+    def best(self, contender: str) -> Figure | None:
+        """The contender's fastest way, if it ran."""
+        own = [figure for figure in self.figures if figure.contender == contender]
+        return min(own, key=lambda figure: figure.median_us, default=None)
+
+    @property
+    def ratio(self) -> float | None:
+        """The best peer's time over Clique's: above 1, Clique is faster."""
+        peers = [figure.median_us for figure in self.figures if figure.contender != "clique"]
+        ours = self.best("clique")
+        return min(peers) / ours.median_us if peers and ours else None
+
+    @property
+    def verdict(self) -> str:
+        """Capitals mark a loss."""
+        if wrong := [figure.contender for figure in self.figures if figure.wrong]:
+            return f"WRONG: {', '.join(dict.fromkeys(wrong))}"
+        if self.ratio is None:
+            return "no peer"
+        if self.target is not None and self.ratio < self.target:
+            return "MISSED"
+        if self.ratio < 1:
+            return "SLOWER" if self.target is None else "met, but SLOWER"
+        return "faster" if self.target is None else "met"
+
+    def record(self) -> dict[str, Any]:
+        """The row for a JSON file, with every way of every contender."""
+        return {
+            "bytes": self.size,
+            "ratio": self.ratio,
+            "target": self.target,
+            "verdict": self.verdict,
+            "figures": [dataclasses.asdict(figure) for figure in self.figures],
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """A figure that has no peer, and the limit that it should stay within, if it has one."""
+
+    name: str
+    value: float
+    unit: str
+    limit: float | None
+    detail: str = ""
+
+    @property
+    def verdict(self) -> str:
+        """Capitals mark a miss."""
+        if self.limit is None:
+            return ""
+        return "met" if self.value <= self.limit else "MISSED"
+
+
+def comparison_head(title: str, columns: Sequence[str]) -> str:
+    """The lines above the rows of a comparison."""
+    names = "".join(f"{name:>{_CELL}}" for name in columns)
+    return (
+        f"\n{title}\n"
+        "microseconds a call on the slowest rank, median (p99); ratio = best peer / clique\n"
+        f"{'size':>8}{names}{'ratio':>8}{'target':>8}"
+    )
+
+
+def comparison_row(row: Row, columns: Sequence[str]) -> str:
+    """One line of a comparison. Where a contender has several ways, it names the fastest."""
+    cells = []
+    for contender in columns:
+        figure = row.best(contender)
+        if figure is None:
+            cells.append("not run")
+            continue
+        several = sum(other.contender == contender for other in row.figures) > 1
+        times = f"{_number(figure.median_us)} ({_number(figure.p99_us)})"
+        cells.append(f"{figure.way}: {times}" if several else times)
+    ratio, target = ("-" if value is None else f"{value:.2f}" for value in (row.ratio, row.target))
+    line = "".join(f" {cell:>{_CELL - 1}}" for cell in cells)
+    return f"{format_size(row.size):>8}{line}{ratio:>8}{target:>8}  {row.verdict}"
+
+
+def show_readings(title: str, readings: Sequence[Reading], json_file: Path | None) -> None:
+    """Print the readings, and write them to the file if there is one."""
+    width = max(len(reading.name) for reading in readings)
+    print(f"\n{title}\n{'':{width}} {'measured':>12} {'target':>9}")
+    for each in readings:
+        value = f"{_number(each.value)} {each.unit}"
+        limit = "-" if each.limit is None else f"{each.limit:g} {each.unit}"
+        print(f"{each.name:{width}} {value:>12} {limit:>9}  {each.verdict:6}  {each.detail}")
+    records = [dataclasses.asdict(each) | {"verdict": each.verdict} for each in readings]
+    write_json(json_file, {"title": title, "readings": records})
+
+
+def write_json(path: Path | None, document: dict[str, Any]) -> None:
+    """Write the document, if a file was asked for."""
+    if path is not None:
+        path.write_text(json.dumps(document, indent=2) + "\n")
+
+
+def _number(value: float) -> str:
+    return f"{value:,.{2 if value < 10 else 1 if value < 100 else 0}f}"
