@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-_MAX_RANKS = 64
+from clique_proto.layout import MAX_RANKS
 
 Ranks = Annotated[
     int,
-    typer.Option("-n", "--ranks", min=1, max=_MAX_RANKS, metavar="N", help="Number of ranks."),
+    typer.Option("-n", "--ranks", min=1, max=MAX_RANKS, metavar="N", help="Number of ranks."),
 ]
 Mps = Annotated[
     bool,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable
 from typing import Protocol
 
@@ -43,7 +44,7 @@ class _AllReduce:
     def __init__(self, comm: Communicator, device: Device, series: Series) -> None:
         self._comm = comm
         self._device = device
-        self._op = series.op
+        self._op = sys.intern(series.op)  # As a literal in a user's program would be.
         self._offset = 0
         longest = max(series.counts)
         values = functools.partial(

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -23,7 +22,11 @@ _UFUNCS: dict[str, np.ufunc] = {
 
 def numpy_type(name: str) -> np.dtype[Any]:
     """The type of that name, bfloat16 included."""
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes  # Takes over a second to import with some versions of NumPy.
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 def random_values(rank: int, count: int, dtype: np.dtype[Any]) -> Array:
@@ -48,7 +51,7 @@ def reduce_in_rank_order(inputs: Iterable[Array], op: str) -> Array:
     """Combine the ranks' arrays one after another; 16-bit floats do so in float32."""
     arrays = iter(inputs)
     first = next(arrays)
-    narrow = first.dtype in (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
+    narrow = first.dtype.name in ("float16", "bfloat16")
     total: Array = first.astype(np.float32 if narrow else first.dtype)
     ranks = 1
     for array in arrays:
