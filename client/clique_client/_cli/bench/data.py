@@ -26,7 +26,8 @@ def numpy_type(name: str) -> np.dtype[Any]:
         return np.dtype(name)
     import ml_dtypes  # Takes over a second to import with some versions of NumPy.
 
-    return np.dtype(ml_dtypes.bfloat16)
+    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return bfloat16
 
 
 def random_values(rank: int, count: int, dtype: np.dtype[Any]) -> Array:

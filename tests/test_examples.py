@@ -1,0 +1,21 @@
+"""The examples, run as their docstrings say."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_digits_ends_with_the_weights_of_one_process(device):
+    launcher = [sys.executable, "-m", "clique_client", "run", "-n", "4", "--"]
+    example = [sys.executable, str(EXAMPLES / "digits.py"), "--device", device]
+    result = subprocess.run([*launcher, *example], capture_output=True, text=True, timeout=150)
+    assert result.returncode == 0, result.stderr
+    assert f"ranks: 4, device: {device}" in result.stdout
+    assert float(re.search(r"accuracy: (\S+)%", result.stdout)[1]) > 90
+    assert float(re.search(r"largest difference (\S+)", result.stdout)[1]) < 1e-4
