@@ -262,7 +262,7 @@ def test_a_detached_process_is_spared():
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["-n", "0", "--", "true"], "64"),
+        (["-n", "0", "--", "true"], "ranks"),
         (["-n", "65", "--", "true"], "64"),
         (["-n", "two", "--", "true"], "ranks"),
         (["-n", "2"], "no command"),
