@@ -23,7 +23,13 @@ class LazyGilRelease final : public Waiter {
 
  private:
   void acquire() {
-    if (saved_) PyEval_RestoreThread(saved_);
+    try {
+      if (saved_) PyEval_RestoreThread(saved_);
+    } catch (...) {
+      // An interpreter that is exiting ends its daemon threads here, by unwinding them. That
+      // would abort the process on reaching a destructor, so the thread sleeps instead.
+      for (;;) pause();
+    }
     saved_ = nullptr;
   }
 

@@ -36,6 +36,7 @@ void Steps::step(const Signature& call, Waiter& waiter) {
   Slot& slot = block.me.slots[++step_ & 1];
   slot.signature = call;
   store_release(slot.step, step_);
+  unfinished_ = true;
 
   u64 missing = still_missing(block.peers, call);
   for (u32 spin = 0; missing && spin < spins; ++spin) {
@@ -43,6 +44,7 @@ void Steps::step(const Signature& call, Waiter& waiter) {
     missing = still_missing(missing, call);
   }
   if (missing) wait_long(missing, call, waiter);
+  unfinished_ = false;
   block.wake_sleepers();
 }
 

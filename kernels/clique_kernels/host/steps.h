@@ -30,7 +30,11 @@ class Steps {
   void use_arena(u8* arena, size_t box_bytes) { arena_ = arena, box_bytes_ = box_bytes; }
 
   // Where to write the next step's message, and where to read the last step's.
-  u8* outbox(size_t bytes) const { return box(block.rank, step_ + 1, bytes); }
+  u8* outbox(size_t bytes) const {
+    // After a step that failed, a late peer may still be reading this box, and would succeed.
+    if (unfinished_) throw Halted{};
+    return box(block.rank, step_ + 1, bytes);
+  }
   const u8* inbox(u32 rank, size_t bytes) const { return box(rank, step_, bytes); }
 
   // Posts the outbox and waits until every rank has posted for the same call.
@@ -50,6 +54,7 @@ class Steps {
   [[noreturn]] void mismatch(u32 peer, Signature mine, Signature theirs);
 
   u64 step_;
+  bool unfinished_ = false;
   u8* arena_ = nullptr;
   size_t box_bytes_ = 0;
 };
