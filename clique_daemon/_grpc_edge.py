@@ -9,7 +9,7 @@ from pathlib import Path
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from clique_daemon._registry import RefusedError, Registry
+from clique_daemon._registry import RefusedError, Registry, UnknownTokenError
 from clique_proto.lease import GRPC_SOCKET, socket_path
 from clique_proto.v1 import clique_pb2_grpc
 from clique_proto.v1.clique_pb2 import JoinReply, JoinRequest
@@ -26,6 +26,8 @@ class _Service(clique_pb2_grpc.CliqueServicer):
         reply: asyncio.Future[JoinReply] = loop.create_future()
         try:
             lease = self._registry.join(request, reply.set_result)
+        except UnknownTokenError as error:
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(error))
         except RefusedError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         timer = loop.call_later(request.timeout_seconds, self._registry.time_out, lease)

@@ -18,6 +18,7 @@ from clique_proto.v1.lease_pb2 import Hello, LeaseReply, LeaseRequest
 
 log = logging.getLogger(__name__)
 _CREDENTIALS = struct.Struct("iII")
+_ACCEPT_RETRY_SECONDS = 0.5
 
 
 class _Connection:
@@ -118,7 +119,14 @@ def serve_leases(directory: Path, registry: Registry) -> Iterator[None]:
         try:
             _Connection(listener.accept()[0], registry, connections)
         except OSError as error:
+            # Out of descriptors, the listener stays readable, and trying on would burn a core.
             log.warning("cannot accept a lease: %s", error)
+            loop.remove_reader(listener)
+            loop.call_later(_ACCEPT_RETRY_SECONDS, listen)
+
+    def listen() -> None:
+        if listener.fileno() >= 0:
+            loop.add_reader(listener, accept)
 
     (directory / wire.LEASE_SOCKET).unlink(missing_ok=True)
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
@@ -127,7 +135,7 @@ def serve_leases(directory: Path, registry: Registry) -> Iterator[None]:
             os.chmod(path, 0o666)  # the directory decides who gets in
         listener.listen(socket.SOMAXCONN)
         listener.setblocking(False)
-        loop.add_reader(listener, accept)
+        listen()
         try:
             yield
         finally:

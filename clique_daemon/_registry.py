@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from clique_daemon._control import ControlBlock
 from clique_daemon._handles import HandleCache
-from clique_proto.layout import MAX_RANKS
+from clique_proto.layout import MAX_RANKS, block_bytes
 from clique_proto.lease import MAX_NAME
 from clique_proto.v1.clique_pb2 import Formed, JoinReply, JoinRequest, NotFormed
 
@@ -18,6 +18,10 @@ log = logging.getLogger(__name__)
 
 class RefusedError(Exception):
     """A request that breaks the protocol. Nothing has changed."""
+
+
+class UnknownTokenError(RefusedError):
+    """The lease has ended, or was with an earlier daemon."""
 
 
 @dataclass(eq=False)
@@ -79,8 +83,11 @@ class Registry:
         user = lease.user
         self.give_up(lease)
         if clique := lease.clique:
-            if clique.control.bury(lease.rank):
-                log.warning("rank %d of clique %r is lost", lease.rank, clique.name)
+            try:
+                if clique.control.bury(lease.rank):
+                    log.warning("rank %d of clique %r is lost", lease.rank, clique.name)
+            except OSError as error:
+                log.warning("the control block of clique %r is unusable: %s", clique.name, error)
             del clique.members[lease.rank]
             if not clique.members:
                 user.cliques.pop(clique.id).control.close()
@@ -95,7 +102,7 @@ class Registry:
         """Calls `answer` once, when the clique forms or cannot."""
         lease = self._leases.get(request.token)
         if lease is None:
-            raise RefusedError("the token belongs to no lease")
+            raise UnknownTokenError("the token belongs to no lease")
         _check_place(lease, request.name, request.rank, request.size)
         if not request.timeout_seconds > 0:
             raise RefusedError("the timeout must be positive")
@@ -129,6 +136,8 @@ class Registry:
     ) -> None:
         """Take back a rank of a clique that an earlier daemon formed. Borrows the descriptor."""
         _check_place(lease, name, rank, size)
+        if os.fstat(control_fd).st_size != block_bytes(size):
+            raise RefusedError(f"that is not the control block of {size} ranks")
         clique = lease.user.cliques.get(clique_id)
         if clique is None:
             clique = Clique(clique_id, name, ControlBlock(os.dup(control_fd), size))
