@@ -33,10 +33,7 @@ class Call:
 def all_reduce(x: object, op: object, out: object) -> Call:
     source = _arrays.view(x)
     dtype, code = _numbers.reduction(source.dtype, op)
-    if out is None:
-        target = _writable(source, "x")
-    else:
-        target = _output(out, source, source.shape)
+    target = _writable(source, "x") if out is None else _output(out, source, source.shape)
     result = x if out is None else out
     return Call(
         Collective.ALL_REDUCE, source.device, dtype, code, source.count, source, target, result
@@ -89,6 +86,7 @@ def _output(out: object, source: View, shape: tuple[int, ...]) -> View:
     if target.device != source.device:
         raise ValueError("out and x are on different devices")
     if target.same_elements(source):
+        source.writable = True  # x may be a read-only view of out
         return source
     if target.overlaps(source):
         raise ValueError("out overlaps x without being the same elements")

@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import Any, Literal, Self, TypeVar, overload
 
 from clique_client import _arrays, _calls
-from clique_client._dispatcher import CLOSED, Dispatcher
+from clique_client._dispatcher import CLOSED, FORKED, Dispatcher
 from clique_client._errors import CliqueError
 from clique_client._session import Session
 from clique_client._setup.join import join
@@ -190,7 +190,7 @@ class Communicator:
         return dispatcher
 
     def _after_fork(self) -> None:
-        self._unusable = "the communicator belongs to the process that this one was forked from"
+        self._unusable = FORKED
         self._let_go()
 
 

@@ -3,7 +3,9 @@
 import atexit
 import copy
 import dataclasses
+import functools
 import os
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 CLOSED = "the communicator is closed"
+FORKED = "the communicator belongs to the process that this one was forked from"
 
 # Every dispatcher that has not finished leaving, with what to tell its communicator after a fork.
 _present: dict["Dispatcher", Callable[[], None]] = {}
@@ -43,7 +46,7 @@ class Dispatcher:
         self._closing = False
         _present[self] = on_fork
         try:
-            self.host = self._perform(self._member.take(), self._start_host)
+            self.host = self._perform_next(self._start_host)
         except BaseException:
             self.close()
             raise
@@ -54,15 +57,10 @@ class Dispatcher:
             return self._submit_to_gpu(call, stream, async_op)
         if stream is not None:
             raise self.refuse(ValueError("stream= is for GPU arrays, and this call is on the host"))
-        if not async_op:
-            self._perform(self._member.take(), self.host.run, call)
-            return call.result
-        with self._lock:
-            self._worker = self._worker or Worker()
-            number = self._member.take()
-            future = self._worker.submit(lambda: self._perform(number, self.host.run, call))
-            self._last_async = future
-        return Work(future.result, call.result)
+        if async_op:
+            return Work(functools.partial(_await, self._queue(call), os.getpid()), call.result)
+        self._perform_next(self.host.run, call)
+        return call.result
 
     def refuse(self, error: Exception) -> Exception:
         """A refused call takes its number, so a peer that made it is not paired with the next."""
@@ -125,6 +123,20 @@ class Dispatcher:
         self._member.begin(number, Collective.INIT, 0, 0, 0, 0, False, 0, 0)
         return HostEngine(self.session)
 
+    def _queue(self, call: Call) -> Future[None]:
+        with self._lock:
+            if self._closing:
+                raise CliqueError(CLOSED)
+            try:
+                self._worker = self._worker or Worker()
+                number = self._member.take()
+                future = self._worker.submit(lambda: self._perform(number, self.host.run, call))
+                self._last_async = future
+            except BaseException as error:
+                self._abort(error)
+                raise
+        return future
+
     def _submit_to_gpu(self, call: Call, stream: object, async_op: bool) -> Any:
         assert call.device is not None
         try:
@@ -133,7 +145,7 @@ class Dispatcher:
             handle = call.current_stream() if stream is None else _arrays.stream_handle(stream)
         except Exception as error:
             raise self.refuse(error) from error.__cause__
-        order_current_stream = self._perform(self._member.take(), gpu.run, call, handle, async_op)
+        order_current_stream = self._perform_next(gpu.run, call, handle, async_op)
         if not order_current_stream:
             return call.result
 
@@ -151,24 +163,47 @@ class Dispatcher:
             self.gpu = self.gpu or GpuEngine(self.session, driver.runtime(device))
             return self.gpu
 
+    def _perform_next(self, run: Callable[..., T], *arguments: object) -> T:
+        try:
+            return self._perform(self._member.take(), run, *arguments)
+        except CliqueError:
+            raise
+        except BaseException as error:
+            # A signal's handler may raise just after `take`, and later calls would wait for good.
+            self._abort(error)
+            raise
+
     def _perform(self, number: int, run: Callable[..., T], *arguments: object) -> T:
         try:
             return run(number, *arguments)
         except Halted:
             raise self.failure() from None
         except BaseException as error:
-            # The call is half made, so no later one could be paired.
-            reason = f"{type(error).__name__} in the middle of a call: {error}"
-            self._member.abort(reason.encode(errors="replace").decode().removesuffix(": "))
+            self._abort(error)
             raise
         finally:
             self._member.finish(number)
+
+    def _abort(self, error: BaseException) -> None:
+        """The call is half made, so no later one could be paired."""
+        reason = f"{type(error).__name__} in the middle of a call: {error}"
+        self._member.abort(reason.encode(errors="replace").decode().removesuffix(": "))
+
+
+def _await(future: Future[None], pid: int) -> None:
+    if os.getpid() != pid:
+        raise CliqueError(FORKED)
+    future.result()
 
 
 @atexit.register
 def _leave_all() -> None:
     """Peers may need this process's queued work, so it lives until that is done or has failed."""
+    uncaught = getattr(sys, "last_value", None)
     for dispatcher in list(_present):
+        # A process that is ending on Ctrl-C or an error must not wait for a peer first.
+        if uncaught is not None and not dispatcher._member.idle():
+            dispatcher._abort(uncaught)
         dispatcher.close()
     for dispatcher in list(_present):
         if dispatcher._last_async:

@@ -30,7 +30,12 @@ class Session:
         self._lease = membership.lease
         self._pidfds = membership.pidfds
         self.set_timeout(timeout)
-        self.member.watch(list(self._pidfds.items()))
+        try:
+            self.member.watch(list(self._pidfds.items()))
+        except BaseException as error:
+            self.member.abort(f"cannot start its watchdog: {error!r}")
+            self.leave()
+            raise
 
     def set_timeout(self, seconds: float) -> None:
         self.timeout = seconds

@@ -28,7 +28,7 @@ def view(array: object) -> View:
         return protocols.from_cuda_interface(array)
     try:
         return protocols.from_buffer(array)
-    except (TypeError, BufferError):
+    except (TypeError, ValueError, BufferError):
         if hasattr(array, "__dlpack__"):
             return dlpack.view(array)
     raise TypeError(

@@ -38,6 +38,13 @@ class _Versioned(ctypes.Structure):
     _fields_ = (("version_and_owner", c_uint64 * 3), ("flags", c_uint64), ("tensor", _Tensor))
 
 
+def _export(array: Any, options: dict[str, int]) -> Any:
+    try:
+        return array.__dlpack__(max_version=(1, 0), **options)
+    except TypeError:
+        return array.__dlpack__(**options)
+
+
 def view(array: Any) -> View:
     kind, device = array.__dlpack_device__()
     if kind not in (_CPU, _CUDA, _PINNED, _MANAGED):
@@ -45,9 +52,9 @@ def view(array: Any) -> View:
     on_gpu = kind in (_CUDA, _MANAGED)
     options = {"stream": _LEGACY_STREAM} if on_gpu else {}
     try:
-        capsule = array.__dlpack__(max_version=(1, 0), **options)
-    except TypeError:
-        capsule = array.__dlpack__(**options)
+        capsule = _export(array, options)
+    except BufferError as error:
+        raise TypeError(f"this {type(array).__name__} cannot be shared: {error}") from error
     # The capsule is never marked as used, so it owns the tensor for as long as the view holds it.
     name = _name(capsule)
     if name == b"dltensor_versioned":

@@ -28,6 +28,13 @@ from clique_proto.v1.lease_pb2 import Resume
 # A channel must not inherit the backoff of another that met a daemon on its way out.
 _CHANNEL_OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
 _ANSWER_SECONDS = 5
+_RESTART_SECONDS = 30
+# The last is what a new daemon says of its predecessor's token.
+_DAEMON_GONE = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.CANCELLED,
+    grpc.StatusCode.UNAUTHENTICATED,
+)
 
 
 @dataclass(frozen=True)
@@ -42,9 +49,9 @@ class Membership:
 def join(place: Place, timeout: float) -> Membership:
     daemon = Daemon.find()
     deadline = time.monotonic() + timeout
-    seconds = timeout
+    seconds, patience = timeout, daemon.patience
     while True:
-        lease = Lease(daemon, daemon.patience)
+        lease = Lease(daemon, patience, max(seconds, _ANSWER_SECONDS))
         try:
             return _join(daemon, lease, place, seconds)
         except BaseException as error:
@@ -54,7 +61,9 @@ def join(place: Place, timeout: float) -> Membership:
                 raise
             if seconds <= 0:
                 raise daemon.unreachable(error) from None
-        time.sleep(0.05)  # the daemon is restarting, and the other ranks join again too
+        # The daemon is restarting, and the other ranks join again too.
+        patience = min(seconds, _RESTART_SECONDS)
+        time.sleep(0.05)
 
 
 def _join(daemon: Daemon, lease: Lease, place: Place, seconds: float) -> Membership:
@@ -92,7 +101,7 @@ def _call(daemon: Daemon, lease: Lease, place: Place, seconds: float) -> JoinRep
         try:
             reply: JoinReply = CliqueStub(channel).Join(request, timeout=seconds + _ANSWER_SECONDS)
         except grpc.RpcError as error:
-            if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+            if error.code() in _DAEMON_GONE:
                 raise ConnectionError(error.details()) from None
             raise DaemonError(f"joining through {path} failed: {error.details()}") from None
     return reply

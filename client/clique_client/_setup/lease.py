@@ -18,20 +18,23 @@ from clique_proto.v1.lease_pb2 import LeaseReply, LeaseRequest
 
 _RETRY_SECONDS = 0.02
 _REATTACH_SECONDS = 0.2
+_ANSWER_SECONDS = 30
 
 
 class Lease:
     """Methods that raise OSError do so when the daemon is away."""
 
-    def __init__(self, daemon: Daemon, seconds: float) -> None:
+    def __init__(self, daemon: Daemon, patience: float, timeout: float) -> None:
+        """Waits `patience` seconds for a daemon to be there, and `timeout` for a busy one."""
         self._daemon = daemon
         self._lock = threading.RLock()
         self._closed = threading.Event()
         self._offered: dict[int, int] = {}
-        deadline = time.monotonic() + seconds
+        self._keeper_fds: list[int] = []
+        deadline = time.monotonic() + patience
         while True:
             try:
-                self._sock, self.token = self._connect()
+                self._sock, self.token = self._connect(min(timeout, _ANSWER_SECONDS))
                 return
             except OSError as error:
                 if time.monotonic() > deadline or isinstance(error, PermissionError):
@@ -45,10 +48,14 @@ class Lease:
 
     def keep(self, place: messages.Resume, control_fd: int) -> None:
         """From now on, go back to the daemon whenever it restarts. Borrows the descriptor."""
-        arguments = (place, os.dup(control_fd))
-        threading.Thread(
-            target=self._keep, args=arguments, name="clique-lease", daemon=True
-        ).start()
+        fd = self._dup(control_fd)
+        try:
+            threading.Thread(
+                target=self._keep, args=(place, fd), name="clique-lease", daemon=True
+            ).start()
+        except RuntimeError:
+            self._release(fd)
+            raise
 
     def offer(self, fd: int) -> int:
         """Have the daemon serve a descriptor, borrowed until `withdraw`. Returns its handle."""
@@ -83,21 +90,32 @@ class Lease:
                 self._sock.shutdown(socket.SHUT_RDWR)  # wakes the keeper
 
     def disown(self) -> None:
-        """In a forked child: drop this copy of the socket, and leave the parent's alone."""
+        """In a forked child: drop these copies of descriptors, and leave the parent's alone."""
         self._sock.close()
+        wire.close_all(self._keeper_fds)
 
-    def _connect(self) -> tuple[socket.socket, bytes]:
+    def _dup(self, fd: int) -> int:
+        """A copy for the keeper. A forked child has no keeper, so `disown` must know of it."""
+        copy = os.dup(fd)
+        self._keeper_fds.append(copy)
+        return copy
+
+    def _release(self, fd: int) -> None:
+        self._keeper_fds.remove(fd)
+        os.close(fd)
+
+    def _connect(self, seconds: float = _ANSWER_SECONDS) -> tuple[socket.socket, bytes]:
         hello = messages.Hello(
             protocol_version=wire.PROTOCOL_VERSION, layout_version=layout.VERSION
         )
         with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as always:
-            sock = on_failure.enter_context(self._daemon.connect())
+            sock = on_failure.enter_context(self._daemon.connect(seconds))
             pidfds: list[int] = []
             always.callback(wire.close_all, pidfds)
             with contextlib.suppress(OSError, AttributeError):  # no pidfds before Linux 5.3
                 pidfds.append(os.pidfd_open(os.getpid()))
             reply, _ = _ask(sock, LeaseRequest(hello=hello), pidfds)
-            sock.settimeout(30)
+            sock.settimeout(_ANSWER_SECONDS)
             on_failure.pop_all()
         return sock, reply.token
 
@@ -118,17 +136,19 @@ class Lease:
                 with contextlib.suppress(OSError, DaemonError):
                     self._resume(place, control_fd)
         finally:
-            os.close(control_fd)
+            self._release(control_fd)
 
     def _wait_for_hangup(self) -> None:
         with self._lock:
             if self._closed.is_set():
                 return
-            watched = self._sock.dup()  # its number cannot be reused while this polls it
-        with watched:
+            watched = self._dup(self._sock.fileno())  # a number that `close` cannot free for reuse
+        try:
             poll = select.poll()
             poll.register(watched, select.POLLRDHUP)
             poll.poll()
+        finally:
+            self._release(watched)
 
     def _resume(self, place: messages.Resume, control_fd: int) -> None:
         sock, token = self._connect()
