@@ -1,1 +1,1 @@
-"""Clique's inner loops: CUDA sources in `cuda/`, and the extension `_host`. All of it is internal."""
+"""Clique's inner loops: the CUDA sources and the extension `_host`. All of it is internal."""

@@ -158,7 +158,7 @@ class Header(ctypes.Structure):
             ("verdict", c_uint32),  # 1 + the index of the report that all ranks go by
         ],
         [("sleeping", c_uint32), ("unused", c_uint32)],  # the futex of waiting ranks
-        [("rounds", c_uint64)],  # how often ranks have met at the gates
+        [("rounds", c_uint64)],  # changes each time that ranks have met at the gates
         [("daemon_report", Report)],
     )
 

@@ -17,3 +17,4 @@ class GpuCounters:
     imports_closed: int = 0
     shared_bytes: int = 0
     device_bytes: int = 0
+    host_fallback: int = 0

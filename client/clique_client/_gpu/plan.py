@@ -1,0 +1,131 @@
+"""How calls run on the GPU: pure functions of what all ranks share."""
+
+import enum
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+from clique_kernels import shapes
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+
+class Meet(enum.Enum):
+    SPIN = "kernels spin"
+    GATES = "streams wait at gates and rank 0 works for all"
+    EVENTS = "ranks meet on the host and rank 0 works for all"
+
+
+class Algorithm(enum.Enum):
+    PUSH = "push"
+    ONE_SHOT = "one-shot"
+    TWO_SHOT = "two-shot"  # meets and moves in one kernel
+    MOVE = "two-shot between two meetings"
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where a rank is."""
+
+    process: int
+    gpu: bytes  # the UUID: device numbers differ between processes
+    mps: bool
+    multiprocessors: int
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The largest message, in bytes, for each algorithm that spins."""
+
+    push: int
+    one_shot: int
+    two_shot: int
+
+
+@dataclass(frozen=True)
+class Route:
+    meet: Meet
+    algorithm: Algorithm
+    reason: str
+
+
+@dataclass(frozen=True)
+class Placement:
+    seats: tuple[Seat, ...]
+
+    @cached_property
+    def groups(self) -> list[list[int]]:
+        """The ranks of each CUDA context: they can use each other's pointers and events."""
+        groups: dict[tuple[int, bytes], list[int]] = {}
+        for rank, seat in enumerate(self.seats):
+            groups.setdefault((seat.process, seat.gpu), []).append(rank)
+        return list(groups.values())
+
+    @cached_property
+    def spin_blocks(self) -> int:
+        """The largest grid that may spin. All ranks' together leave half of a GPU free, for the
+        kernels that a late rank has to run before it can arrive."""
+        share = min(seat.multiprocessors // (2 * self._sharers[seat.gpu]) for seat in self.seats)
+        return max(min(share, shapes.MAX_BLOCKS), 1)
+
+    @cached_property
+    def push_blocks(self) -> int:
+        return self.limits.push // shapes.PUSH_BLOCK_BYTES
+
+    @cached_property
+    def limits(self) -> Limits:
+        size = len(self.seats)
+        if len(self._sharers) == 1:
+            push, one_shot, two_shot = 128 * KIB // size, 1 * MIB // size, 4 * MIB
+        else:
+            # Published crossovers for NVLink. They have not been measured here.
+            push, one_shot, two_shot = 64 * KIB // size, min(2 * MIB // size, 512 * KIB), 8 * MIB
+        push_blocks = max(min(push // shapes.PUSH_BLOCK_BYTES, self.spin_blocks), 1)
+        one_shot = min(one_shot, self.spin_blocks * shapes.TILE_BYTES)
+        return Limits(push_blocks * shapes.PUSH_BLOCK_BYTES, one_shot, two_shot)
+
+    @cached_property
+    def _sharers(self) -> Counter[bytes]:
+        return Counter(seat.gpu for seat in self.seats)
+
+    def meet(self, captured: bool) -> tuple[Meet, str]:
+        size = len(self.seats)
+        if len(self.groups) == 1:
+            if captured and size > 1:
+                return Meet.SPIN, "the ranks are threads, and a replay runs no host code"
+            return Meet.EVENTS, "the ranks are threads of one process, and may share a stream"
+        if len(self.groups) < size:
+            return Meet.GATES, "some ranks are threads of one process"
+        if len(self._sharers) == size:
+            return Meet.SPIN, "each rank has a GPU of its own"
+        if all(seat.mps or self._sharers[seat.gpu] == 1 for seat in self.seats):
+            return Meet.SPIN, "the ranks share a GPU under MPS"
+        return Meet.GATES, "processes that share a GPU without MPS are time-sliced"
+
+    def route(self, nbytes: int, captured: bool) -> Route:
+        meet, reason = self.meet(captured)
+        if meet is not Meet.SPIN or nbytes > self.limits.two_shot:
+            return Route(meet, Algorithm.MOVE, reason)
+        if nbytes <= self.limits.push:
+            return Route(meet, Algorithm.PUSH, reason)
+        if nbytes <= self.limits.one_shot:
+            return Route(meet, Algorithm.ONE_SHOT, reason)
+        return Route(meet, Algorithm.TWO_SHOT, reason)
+
+    def blocks(self, algorithm: Algorithm, nbytes: int) -> int:
+        """The grid for a message. For a kernel that spins it is the same on every rank."""
+        if algorithm is Algorithm.PUSH:
+            return max(-(-nbytes // shapes.PUSH_BLOCK_BYTES), 1)
+        if algorithm is Algorithm.ONE_SHOT:
+            return min(-(-nbytes // (shapes.THREADS * shapes.PACK_BYTES)), self.spin_blocks)
+        tiles = max(-(-nbytes // shapes.TILE_BYTES), 1)
+        return min(tiles, self.spin_blocks if algorithm is Algorithm.TWO_SHOT else 1 << 16)
+
+
+def share(nbytes: int, part: int, parts: int) -> tuple[int, int]:
+    """The start and length of one rank's slice, cut at whole tiles where the message is long."""
+    grain = shapes.TILE_BYTES if nbytes >= parts * shapes.TILE_BYTES else 256
+    length = -(-nbytes // (parts * grain)) * grain
+    start = min(part * length, nbytes)
+    return start, min(length, nbytes - start)

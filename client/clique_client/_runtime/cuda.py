@@ -1,0 +1,296 @@
+"""The CUDA runtime: a thin layer over the driver. Streams, events and memory are plain integers."""
+
+import ctypes
+import functools
+import threading
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from clique_client._errors import CliqueError, UnsupportedError
+from clique_kernels import _host, compiler
+from clique_kernels.launch import Kernels
+from clique_proto.layout import DType, Op
+
+_Attribute = cu.CUdevice_attribute
+_Pointer = cu.CUpointer_attribute
+_FD = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+_RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+_ANY_BIT = int(cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_AND)
+_BUFFER_ID = [_Pointer.CU_POINTER_ATTRIBUTE_BUFFER_ID]
+_HANDLE_BYTES = 64
+_OLDEST_ARCHITECTURE = 70  # the first with a memory model
+
+
+class DeviceError(CliqueError):
+    """A driver call failed."""
+
+
+def _call(function: Any, *arguments: object) -> Any:
+    """The driver call's first result."""
+    status, *results = function(*arguments)
+    if status:
+        raise DeviceError(f"{function.__name__} failed with {status.name}")
+    return results[0] if results else None
+
+
+# Graphs refer to loaded kernels, so each program is loaded once and never unloaded.
+_loading = threading.Lock()
+
+
+@functools.cache
+def _load(device: int, program: compiler.Program, architecture: int) -> Kernels:
+    return Kernels(program, architecture)
+
+
+class Driver:
+    def __init__(self) -> None:
+        try:
+            _call(cu.cuInit, 0)
+        except (DeviceError, RuntimeError) as error:
+            raise UnsupportedError(f"CUDA is not usable in this process: {error}") from error
+        self.runtime = functools.cache(CudaRuntime)
+
+    def device_count(self) -> int:
+        return int(_call(cu.cuDeviceGetCount))
+
+    def current_device(self) -> int:
+        status, device = cu.cuCtxGetDevice()
+        return 0 if status else int(device)
+
+    def device_of(self, address: int) -> int:
+        if not address:
+            return self.current_device()
+        status, device = cu.cuPointerGetAttribute(
+            _Pointer.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address
+        )
+        if status:
+            raise ValueError(f"{address:#x} is not an address in GPU memory")
+        return int(device)
+
+
+@dataclass(frozen=True)
+class Capture:
+    """A graph that a stream is being captured into."""
+
+    id: int
+    graph: Any
+
+
+class _Scope:
+    """Makes a context current. Other threads' captures, and this one's, forbid nothing inside."""
+
+    __slots__ = ("_context", "_mode", "_pushed")
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def __enter__(self) -> None:
+        self._pushed = int(cu.cuCtxGetCurrent()[1]) != int(self._context)
+        if self._pushed:
+            _call(cu.cuCtxPushCurrent, self._context)
+        self._mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1]
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._mode is not None:
+            cu.cuThreadExchangeStreamCaptureMode(self._mode)
+        if self._pushed:
+            cu.cuCtxPopCurrent()
+
+
+class CudaRuntime:
+    """One device. Every method but `selected` must be called inside `selected()`."""
+
+    def __init__(self, device: int) -> None:
+        self.device = device
+        handle = _call(cu.cuDeviceGet, device)
+
+        def attribute(name: str) -> int:
+            status, value = cu.cuDeviceGetAttribute(
+                getattr(_Attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle
+            )
+            return 0 if status else int(value)  # an older driver does not know the newer ones
+
+        self.architecture = sum(
+            scale * attribute(f"COMPUTE_CAPABILITY_{part}")
+            for scale, part in ((10, "MAJOR"), (1, "MINOR"))
+        )
+        if self.architecture < _OLDEST_ARCHITECTURE:
+            raise UnsupportedError(f"GPU {device} is older than compute capability 7.0")
+        uuid = _call(cu.cuDeviceGetUuid, handle)
+        self.uuid = ctypes.string_at(uuid.getPtr(), 16)
+        self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
+        self.mps = bool(attribute("MPS_ENABLED"))
+        self._context = _call(cu.cuDevicePrimaryCtxRetain, handle)
+        self.kernels = functools.cache(self._reduction_kernels)
+
+    def selected(self) -> _Scope:
+        return _Scope(self._context)
+
+    def synchronize(self) -> None:
+        _call(cu.cuCtxSynchronize)
+
+    def common_kernels(self) -> Kernels:
+        with _loading:
+            return _load(self.device, compiler.COMMON, self.architecture)
+
+    def _reduction_kernels(self, dtype: DType, op: Op) -> Kernels:
+        with _loading:
+            return _load(self.device, compiler.reduction(dtype, op), self.architecture)
+
+    # Streams and events
+
+    def create_stream(self) -> int:
+        return int(_call(cu.cuStreamCreate, int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+    def destroy_stream(self, stream: int) -> None:
+        _call(cu.cuStreamDestroy, stream)
+
+    def synchronize_stream(self, stream: int) -> None:
+        _call(cu.cuStreamSynchronize, stream)
+
+    def create_event(self) -> int:
+        return int(_call(cu.cuEventCreate, int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
+
+    def destroy_event(self, event: int) -> None:
+        cu.cuEventDestroy(event)
+
+    def record(self, event: int, stream: int) -> None:
+        _call(cu.cuEventRecord, event, stream)
+
+    def wait(self, stream: int, event: int) -> None:
+        _call(cu.cuStreamWaitEvent, stream, event, 0)
+
+    def done(self, event: int) -> bool:
+        """Also true once the context has broken, since nothing more will run in it."""
+        return bool(cu.cuEventQuery(event)[0] != cu.CUresult.CUDA_ERROR_NOT_READY)
+
+    def synchronize_event(self, event: int) -> None:
+        _call(cu.cuEventSynchronize, event)
+
+    def write_word(self, stream: int, address: int, value: int) -> None:
+        """Store 32 bits once the stream's earlier work is visible."""
+        _call(cu.cuStreamWriteValue32, stream, address, value, 0)
+
+    def wait_for_any_bit(self, stream: int, address: int) -> None:
+        """Hold the stream, and no multiprocessor, while 64 bits are zero."""
+        _call(cu.cuStreamWaitValue64, stream, address, 2**64 - 1, _ANY_BIT)
+
+    # Graphs
+
+    def capture(self, stream: int) -> Capture | None:
+        if not stream or not _call(cu.cuStreamIsCapturing, stream):
+            return None
+        status, _, number, graph, *_ = cu.cuStreamGetCaptureInfo(stream)
+        if status or not int(graph):
+            raise DeviceError("the stream's capture has already failed")
+        return Capture(int(number), graph)
+
+    def flag_when_destroyed(self, capture: Capture, address: int) -> None:
+        """Set a host word when the graph, its executables and their launches are all gone."""
+        no_sync = int(cu.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
+        move = int(cu.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE)
+        marker = _call(cu.cuUserObjectCreate, address, cu.CUhostFn(_host.RAISE_FLAG), 1, no_sync)
+        _call(cu.cuGraphRetainUserObject, capture.graph, marker, 1, move)
+
+    # Memory
+
+    def fill(self, address: int, value: int, words: int, stream: int) -> None:
+        _call(cu.cuMemsetD32Async, address, value, words, stream)
+
+    def read(self, address: int, nbytes: int, stream: int) -> bytearray:
+        """Waits for the stream."""
+        data = bytearray(nbytes)
+        _call(cu.cuMemcpyDtoHAsync, data, address, nbytes, stream)
+        self.synchronize_stream(stream)
+        return data
+
+    def pin(self, address: int, nbytes: int) -> int:
+        """Page-lock host memory. Returns the address that the GPU knows it by."""
+        flags = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
+        _call(cu.cuMemHostRegister, address, nbytes, flags)
+        return int(_call(cu.cuMemHostGetDevicePointer, address, 0))
+
+    def unpin(self, address: int) -> None:
+        cu.cuMemHostUnregister(address)
+
+    # Memory that is shared by descriptor, and lives while anybody holds or maps it
+
+    def granularity(self) -> int:
+        least = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        return int(_call(cu.cuMemGetAllocationGranularity, self._properties(), least))
+
+    def allocate_shareable(self, nbytes: int) -> int:
+        """A descriptor for new device memory."""
+        memory = _call(cu.cuMemCreate, nbytes, self._properties(), 0)
+        try:
+            return int(_call(cu.cuMemExportToShareableHandle, memory, _FD, 0))
+        finally:
+            cu.cuMemRelease(memory)
+
+    def reserve(self, nbytes: int) -> int:
+        return int(_call(cu.cuMemAddressReserve, nbytes, 0, 0, 0))
+
+    def unreserve(self, address: int, nbytes: int) -> None:
+        cu.cuMemAddressFree(address, nbytes)
+
+    def map(self, address: int, nbytes: int, fd: int) -> None:
+        access = cu.CUmemAccessDesc()
+        access.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        access.location.id = self.device
+        access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        memory = _call(cu.cuMemImportFromShareableHandle, fd, _FD)
+        try:
+            _call(cu.cuMemMap, address, nbytes, 0, memory, 0)
+        finally:
+            cu.cuMemRelease(memory)
+        try:
+            _call(cu.cuMemSetAccess, address, nbytes, [access], 1)
+        except DeviceError:
+            self.unmap(address, nbytes)
+            raise
+
+    def unmap(self, address: int, nbytes: int) -> None:
+        cu.cuMemUnmap(address, nbytes)
+
+    def _properties(self) -> Any:
+        properties = cu.CUmemAllocationProp()
+        properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = self.device
+        properties.requestedHandleTypes = _FD
+        return properties
+
+    # Other libraries' allocations, shared by IPC handle
+
+    def buffer_id(self, address: int) -> int:
+        """Unique to the allocation for the life of the process; 0 where there is none."""
+        status, values = cu.cuPointerGetAttributes(1, _BUFFER_ID, address)
+        return 0 if status else int(values[0])
+
+    def export(self, address: int) -> tuple[int, bytes] | None:
+        """The start of the allocation and its handle, if memory of its kind has handles."""
+        status, capable = cu.cuPointerGetAttribute(
+            _Pointer.CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, address
+        )
+        if status or not capable:
+            return None
+        base = int(_call(cu.cuMemGetAddressRange, address))
+        status, handle = cu.cuIpcGetMemHandle(base)
+        return None if status else (base, ctypes.string_at(handle.getPtr(), _HANDLE_BYTES))
+
+    def open_handle(self, data: bytes) -> int:
+        handle = cu.CUipcMemHandle()
+        ctypes.memmove(handle.getPtr(), data, _HANDLE_BYTES)
+        flags = int(cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+        return int(_call(cu.cuIpcOpenMemHandle, handle, flags))
+
+    def close_handle(self, address: int) -> None:
+        cu.cuIpcCloseMemHandle(address)

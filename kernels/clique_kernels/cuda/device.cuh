@@ -1,0 +1,96 @@
+// Every vendor-specific instruction. The scope is the system: peers may be on other GPUs.
+#pragma once
+
+#include "layout.h"
+
+namespace clique {
+
+// Sixteen bytes: what a thread moves in one access.
+struct alignas(16) Pack {
+  u32 words[4];
+};
+
+// Sees everything written before the store_release of the value that it returns.
+__device__ inline u64 load_acquire(const u64* word) {
+  u64 value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+
+// Publishes what this thread has written, and what others wrote before a __syncthreads with it.
+__device__ inline void store_release(u64* word, u64 value) {
+  asm volatile("st.release.sys.global.u64 [%0], %1;" : : "l"(word), "l"(value) : "memory");
+}
+
+__device__ inline void store_release(u32* word, u32 value) {
+  asm volatile("st.release.sys.global.u32 [%0], %1;" : : "l"(word), "r"(value) : "memory");
+}
+
+// Reads and writes that are never cached or torn, and that order nothing else.
+template <class T>
+__device__ inline T load_relaxed(const T* word) {
+  return *static_cast<const volatile T*>(word);
+}
+
+template <class T>
+__device__ inline void store_relaxed(T* word, T value) {
+  *static_cast<volatile T*>(word) = value;
+}
+
+// The same for a pack, of which only each half is sure not to be torn.
+__device__ inline Pack load_relaxed(const Pack* from) {
+  u64 low, high;
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(low), "=l"(high)
+               : "l"(from)
+               : "memory");
+  return {{u32(low), u32(low >> 32), u32(high), u32(high >> 32)}};
+}
+
+__device__ inline void store_relaxed(Pack* to, Pack pack) {
+  const u64 low = pack.words[0] | u64(pack.words[1]) << 32;
+  const u64 high = pack.words[2] | u64(pack.words[3]) << 32;
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};"
+               :
+               : "l"(to), "l"(low), "l"(high)
+               : "memory");
+}
+
+// Ordinary accesses to data that is used once, and so not worth a place in the L1 cache.
+__device__ inline Pack load_data(const void* from) {
+  Pack pack;
+  asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pack.words[0]), "=r"(pack.words[1]), "=r"(pack.words[2]), "=r"(pack.words[3])
+               : "l"(from)
+               : "memory");
+  return pack;
+}
+
+__device__ inline void store_data(void* to, Pack pack) {
+  asm volatile("st.global.cg.v4.u32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(to), "r"(pack.words[0]), "r"(pack.words[1]), "r"(pack.words[2]),
+                 "r"(pack.words[3])
+               : "memory");
+}
+
+__device__ inline u64 now_ns() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+__device__ inline float half_to_float(u16 half) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+  return value;
+}
+
+// Rounds to nearest even.
+__device__ inline u16 float_to_half(float value) {
+  u16 half;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
+  return half;
+}
+
+}  // namespace clique

@@ -1,0 +1,43 @@
+// Kernels of one block that go before and after `move`.
+#include "spin.cuh"
+
+namespace clique {
+
+struct Attendance {
+  Meeting meeting;
+  u64 at_gates;  // the ranks whose streams wait to be released; 0 if the gates are not in use
+};
+
+// Spins until every rank's stream has got here.
+extern "C" __global__ void meet(const __grid_constant__ Attendance call) {
+  const Meeting& meeting = call.meeting;
+  const bool sound = barrier<Purpose::kBeforePeerWrites>(meeting, next_barrier_epoch(meeting));
+  if (threadIdx.x == 0) meeting.space(meeting.rank).stop = !sound;
+}
+
+// Runs on the rank that works for all, once the others are through their gates or events. A
+// failure forces the gates, so being through does not mean that they came.
+extern "C" __global__ void admit(const __grid_constant__ Attendance call) {
+  const Meeting& meeting = call.meeting;
+  const u32 rank = threadIdx.x;
+  u32 ticket = meeting.ticket;
+  if (call.at_gates && rank < meeting.size) ticket = load_relaxed(&meeting.block(rank).arrive.passed);
+  const bool halted = meeting.halted();
+  if (ticket && ticket != meeting.ticket && !halted)
+    meeting.fail(Failure::MISMATCH, 1ull << rank, 0, ticket);
+  const bool stop = __syncthreads_or(halted || ticket != meeting.ticket);
+  if (rank == 0) meeting.space(meeting.rank).stop = stop;
+}
+
+// Shuts the arrival gates for the next round, and only then lets the waiting streams go.
+extern "C" __global__ void dismiss(const __grid_constant__ Attendance call) {
+  const Meeting& meeting = call.meeting;
+  const u32 rank = threadIdx.x;
+  if (rank < meeting.size) store_relaxed(&meeting.block(rank).arrive.passed, 0u);
+  if (rank == 0) store_relaxed(&meeting.control->rounds, now_ns());
+  __syncthreads();
+  if (rank < meeting.size && call.at_gates >> rank & 1)
+    store_release(&meeting.block(rank).release.passed, 1);
+}
+
+}  // namespace clique

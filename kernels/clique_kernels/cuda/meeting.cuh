@@ -1,0 +1,60 @@
+// What every kernel knows of its clique. `launch.py` packs these arguments and sets the sizes.
+#pragma once
+
+#include "device.cuh"
+
+namespace clique {
+
+// The start of each rank's workspace, which all ranks map. A block only ever uses the parts with
+// its own index, so neither the layout nor the epochs depend on a call's size. Every part is
+// doubled, and the epoch's parity picks the copy: a peer is never more than one epoch ahead.
+struct Workspace {
+  u32 barrier_epochs[MAX_BLOCKS];
+  u32 push_epochs[MAX_BLOCKS];
+  u32 probe[2][kMaxRanks];
+  u32 stop;  // the call that is running has failed: its kernels must write nothing
+  u32 reporting;
+  alignas(4096) u64 flags[2][MAX_BLOCKS][kMaxRanks];
+  Pack pads[2][MAX_BLOCKS][PACKS][THREADS];
+  // Then the inboxes: see push.cu.
+};
+static_assert(sizeof(Workspace) == WORKSPACE_BYTES);
+
+struct Meeting {
+  Header* control;  // in host memory, so slow to read
+  u8* workspaces;
+  u64 stride;
+  u32 rank, size;
+  u32 ticket;  // names the call: a flag that does not carry it opens nothing
+  u32 unused;
+
+  __device__ Workspace& space(u32 of) const {
+    return *reinterpret_cast<Workspace*>(workspaces + of * stride);
+  }
+  __device__ RankBlock& block(u32 of) const { return reinterpret_cast<RankBlock*>(control + 1)[of]; }
+  __device__ bool halted() const { return load_relaxed(&control->halt); }
+
+  // Fails the clique. Of the threads that try, the first writes the report.
+  __device__ void fail(u32 kind, u64 culprits, u64 waited_ns = 0, u32 their_ticket = 0) const {
+    if (atomicExch(&space(rank).reporting, 1)) return;
+    Report& report = block(rank).device_report;
+    report.reporter = rank;
+    report.ranks = culprits;
+    report.waited_ns = waited_ns;
+    report.mine.call = ticket;
+    report.theirs.call = their_ticket;
+    report.mine.device = report.theirs.device = Device::CUDA;
+    store_release(&report.kind, kind);
+    store_release(&control->halt, 1);
+  }
+};
+
+// The arguments of a kernel that touches no array but its own rank's.
+struct LocalCall {
+  Meeting meeting;
+  const u8* source;
+  u8* target;
+  u64 bytes;
+};
+
+}  // namespace clique

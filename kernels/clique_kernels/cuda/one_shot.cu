@@ -1,0 +1,40 @@
+// All-reduce for medium messages, with one barrier: each rank copies its data to its pad, and
+// combines everybody's pads.
+#include "numbers.cuh"
+#include "packs.cuh"
+#include "spin.cuh"
+
+namespace clique {
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+one_shot(const __grid_constant__ LocalCall call) {
+  const Meeting& meeting = call.meeting;
+  const u32 epoch = next_barrier_epoch(meeting);
+  const auto offset = [](u32 pack) {
+    return ((pack * gridDim.x + blockIdx.x) * THREADS + threadIdx.x) * sizeof(Pack);
+  };
+  const auto pad = [&](u32 rank, u32 pack) {
+    return &meeting.space(rank).pads[epoch & 1][blockIdx.x][pack][threadIdx.x];
+  };
+
+  Pack packs[PACKS] = {};
+#pragma unroll
+  for (u32 pack = 0; pack < PACKS; ++pack)
+    if (offset(pack) < call.bytes)
+      packs[pack] = load_partial(call.source + offset(pack), call.bytes - offset(pack));
+#pragma unroll
+  for (u32 pack = 0; pack < PACKS; ++pack)
+    if (offset(pack) < call.bytes) store_data(pad(meeting.rank, pack), packs[pack]);
+
+  if (!barrier<Purpose::kAfterWrites>(meeting, epoch)) return;
+
+  combine(meeting.size, packs, [&](u32 rank, u32 pack) {
+    return offset(pack) < call.bytes ? load_data(pad(rank, pack)) : Pack{};
+  });
+#pragma unroll
+  for (u32 pack = 0; pack < PACKS; ++pack)
+    if (offset(pack) < call.bytes)
+      store_partial(call.target + offset(pack), call.bytes - offset(pack), packs[pack]);
+}
+
+}  // namespace clique

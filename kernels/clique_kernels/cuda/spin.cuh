@@ -1,0 +1,95 @@
+// Spins that end, whatever the peers do.
+#pragma once
+
+#include "meeting.cuh"
+
+namespace clique {
+
+// Block 0 is part of every call, so the sum of its two epochs numbers the waits alike on all
+// ranks, whichever algorithms they take. Ranks stuck in one round with different tickets have
+// replayed different graphs.
+__device__ __noinline__ bool hopeless(const Meeting& meeting, u32 peer, u32 round, u64 waited_ns,
+                                      bool* seen_gone) {
+  if (meeting.halted()) return true;
+  const u64 mine = u64(round) << 32 | meeting.ticket;
+  if (blockIdx.x == 0) {
+    store_relaxed(&meeting.block(meeting.rank).stuck, mine);
+    const u64 theirs = load_relaxed(&meeting.block(peer).stuck);
+    if (theirs && theirs >> 32 == round && theirs != mine) {
+      meeting.fail(Failure::MISMATCH, 1ull << peer, 0, u32(theirs));
+      return true;
+    }
+  }
+  // The peer may have signalled just before it left, so the flag is read again in between.
+  if (*seen_gone) {
+    meeting.fail(Failure::LOST, 1ull << peer);
+    return true;
+  }
+  *seen_gone = load_relaxed(&meeting.block(peer).state) >= State::LEFT;
+
+  // Block 0 goes first, because it can name all the absent ranks.
+  const u64 head_start_ns = blockIdx.x == 0 ? 0 : 50'000'000;
+  if (waited_ns < load_relaxed(&meeting.block(meeting.rank).timeout_ns) + head_start_ns)
+    return false;
+  u64 absent = 1ull << peer;
+#pragma unroll 1
+  for (u32 rank = 0; blockIdx.x == 0 && rank < meeting.size; ++rank)
+    if (load_relaxed(&meeting.block(rank).stuck) != mine) absent |= 1ull << rank;
+  meeting.fail(Failure::TIMEOUT, absent, waited_ns);
+  return true;
+}
+
+// One thread's wait. It looks at the control block rarely, and not at all if the wait is short.
+class Patience {
+ public:
+  // `epoch` is the one waited for; `other_epoch` is this block's epoch of the other kind.
+  __device__ bool exhausted(const Meeting& meeting, u32 peer, u32 epoch, const u32& other_epoch) {
+    if (++polls_ % 512 != 128) return false;
+    const u64 now = now_ns();
+    if (!start_ns_ || now < start_ns_) start_ns_ = now;
+    bool seen_gone = gone_ == peer;
+    const bool over = hopeless(meeting, peer, epoch + other_epoch, now - start_ns_, &seen_gone);
+    if (seen_gone) gone_ = peer;
+    return over;
+  }
+
+ private:
+  u32 polls_ = 0, gone_ = kMaxRanks;
+  u64 start_ns_ = 0;
+};
+
+enum class Purpose {
+  kAfterWrites,      // peers will read what this block has written
+  kBeforePeerWrites  // this block has written nothing, and goes on to write peers' arrays
+};
+
+// Meets the block of this index on every rank. False, in all threads, if the clique has failed.
+// Flags are compared for equality, so epochs may wrap.
+template <Purpose purpose>
+__device__ inline bool barrier(const Meeting& meeting, u32 epoch) {
+  Workspace& mine = meeting.space(meeting.rank);
+  const u32 peer = threadIdx.x;
+  bool sound = true;
+  if (purpose == Purpose::kAfterWrites) __syncthreads();
+  if (peer < meeting.size && peer != meeting.rank) {
+    const u64 word = u64(epoch) << 32 | meeting.ticket;
+    u64* const theirs = &meeting.space(peer).flags[epoch & 1][blockIdx.x][meeting.rank];
+    // What earlier kernels of the stream wrote is visible already, and needs no release.
+    if (purpose == Purpose::kAfterWrites) store_release(theirs, word);
+    else store_relaxed(theirs, word);
+    Patience patience;
+    while (sound && load_acquire(&mine.flags[epoch & 1][blockIdx.x][peer]) != word)
+      sound = !patience.exhausted(meeting, peer, epoch, mine.push_epochs[blockIdx.x]);
+  } else if (purpose == Purpose::kBeforePeerWrites && threadIdx.x == blockDim.x - 1) {
+    sound = !meeting.halted();  // in another warp, so the slow read overlaps the wait
+  }
+  sound = __syncthreads_and(sound);
+  if (threadIdx.x == 0) mine.barrier_epochs[blockIdx.x] = epoch;
+  return sound;
+}
+
+__device__ inline u32 next_barrier_epoch(const Meeting& meeting) {
+  return meeting.space(meeting.rank).barrier_epochs[blockIdx.x] + 1;
+}
+
+}  // namespace clique

@@ -1,0 +1,25 @@
+"""Sizes that the CUDA kernels are compiled with, and that planning must respect."""
+
+from clique_proto.layout import MAX_RANKS
+
+PACK_BYTES = 16
+THREADS = 512
+PACKS = 2  # that a thread has in flight from each source
+TILE_BYTES = THREADS * PACKS * PACK_BYTES
+PUSH_THREADS = 128
+PUSH_BLOCK_BYTES = PUSH_THREADS * PACK_BYTES
+MEET_THREADS = 2 * MAX_RANKS  # one for each rank, and spare warps to read the failure record
+MAX_BLOCKS = 64  # of a kernel that spins
+MAX_MOVES = 16
+MAX_POINTERS = 2 * MAX_RANKS
+MAX_AXES = 32
+
+# Offsets in `Workspace` (meeting.cuh).
+EPOCHS_BYTES = 2 * 4 * MAX_BLOCKS
+PROBE_OFFSET = EPOCHS_BYTES
+WORKSPACE_BYTES = 4096 + 2 * MAX_BLOCKS * (8 * MAX_RANKS + TILE_BYTES)
+
+
+def inbox_bytes(push_blocks: int, size: int) -> int:
+    """What follows `Workspace`: two copies of every writer's data, each doubled by tickets."""
+    return push_blocks * 2 * size * 2 * PUSH_BLOCK_BYTES

@@ -1,0 +1,26 @@
+"""A rank that runs every kernel, on arrays that end where their allocations do."""
+
+import gpu_tools as gpu
+import pytest
+
+import clique_client as clique
+import reference
+from clique_client._runtime import cuda_driver
+
+gpu.cupy().cuda.set_allocator(None)
+for spin in (False, True):
+    with pytest.MonkeyPatch.context() as patch, clique.init(timeout=60) as comm:
+        # The sanitizer does not run under MPS. Time-sliced ranks can spin too, only slowly.
+        patch.setattr(cuda_driver().runtime(0), "mps", spin)
+        comm.barrier(device="cuda")
+        for nbytes in gpu.BYTES.values():
+            for dtype, extra in (("float32", 0), ("uint8", 3)):
+                count = nbytes // reference.np.dtype(dtype).itemsize + extra
+                x = gpu.mine(comm, count, dtype)
+                gpu.check(comm, comm.all_reduce(x))
+                comm.all_reduce(x[1:])
+                comm.all_reduce(x[::-2] if comm.rank else x[: (count + 1) // 2])
+        assert ("kernels spin" in comm.explain(x)) == spin
+        comm.synchronize()
+        comm.barrier()
+print("checked")

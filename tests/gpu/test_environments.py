@@ -1,0 +1,140 @@
+"""Settings that a process has from its start, and what is left after its end."""
+
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import gpu_tools as gpu
+import pytest
+
+import clique_client as clique
+import harness
+import reference
+
+pytestmark = pytest.mark.gpu
+
+
+def nvidia_smi(query):
+    command = ["nvidia-smi", f"--query-gpu={query}", "--format=csv,noheader,nounits", "--id=0"]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+@pytest.mark.parametrize("kind", ["processes", "mps", "threads"])
+def test_blocking_launches(kind):
+    with gpu.placed(kind, 2, lambda _: {"CUDA_LAUNCH_BLOCKING": "1"}) as start:
+        start().run(gpu.check_every_algorithm)
+
+
+def test_devices_are_known_by_uuid_and_no_home_is_needed():
+    names = ["0", nvidia_smi("uuid")]
+
+    def env(rank):
+        return {"CUDA_VISIBLE_DEVICES": names[rank], "CLIQUE_CACHE_DIR": "/dev/null/cache"}
+
+    def rank(comm):
+        x = comm.all_reduce(gpu.mine(comm, gpu.COUNTS[2]))
+        gpu.check(comm, x)
+        return comm.explain(x)
+
+    with gpu.placed("processes", 2, env) as start:
+        assert all("share a GPU" in path for path in start().run(rank))
+
+
+def test_torchs_expandable_segments_are_staged():
+    if not pytest.importorskip("torch").version.cuda:
+        pytest.skip("needs a CUDA build of torch")
+
+    def rank(comm):
+        import torch
+
+        x = torch.from_numpy(reference.data(comm.rank, gpu.COUNTS[3])).cuda()
+        result = comm.all_reduce(x).clone().cpu().numpy()
+        reference.assert_same_bits(result, reference.expected(comm.size, x.numel()))
+        return comm.stats()["staged_calls"]
+
+    def env(rank):
+        return {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{rank == 1}"}
+
+    with gpu.placed("processes", 2, env) as start:
+        assert start().run(rank) == [0, 1]
+
+
+def test_closing_and_dying_give_back_gpu_memory_descriptors_and_threads():
+    names = [clique.unique_id() for _ in range(8)]
+
+    def held():
+        cupy = gpu.cupy()
+        cupy.get_default_memory_pool().free_all_blocks()
+        free, total = cupy.cuda.runtime.memGetInfo()
+        return total - free, len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
+
+    def rank(number):
+        from clique_client._dispatcher import _present
+
+        for index, name in enumerate(names):
+            with clique.init(name, rank=number, size=2) as comm:
+                gpu.check_every_algorithm(comm)
+                if index == len(names) - 1:
+                    comm.barrier()
+                    if number == 1:
+                        harness.die()
+                    with pytest.raises(clique.PeerLostError):
+                        comm.barrier()
+            harness.eventually(lambda: not _present)
+            if index == 0:
+                before = held()
+        harness.eventually(lambda: all(now <= b for now, b in zip(held(), before, strict=True)))
+
+    with gpu.placed("processes", 2) as start:
+        ranks = start()
+        ranks.start_raw(rank)
+        ranks.results(deaths=[1])
+
+
+def test_a_process_that_exits_after_its_last_call_finishes_its_queued_work(tmp_path):
+    script = tmp_path / "job.py"
+    script.write_text(
+        textwrap.dedent("""
+        import os
+        import clique_client as clique
+        import gpu_tools as gpu
+
+        comm = clique.init()
+        gpu.keep_busy(0)
+        x = comm.all_reduce(gpu.mine(comm, gpu.COUNTS[2]))
+        if os.fork() == 0:
+            os._exit(0)
+        os.wait()
+        gpu.keep_busy(0.5 * comm.rank)
+        comm.all_reduce(x, "max")
+        if comm.rank == 1:
+            comm.synchronize()
+            gpu.check(comm, x)
+            print("right")
+        """)
+    )
+    done = run_job(2, sys.executable, script)
+    assert (done.returncode, done.stdout) == (0, "right\n"), done.stderr
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_memcheck_is_clean():
+    job = Path(__file__).with_name("memcheck_job.py")
+    done = run_job(2, "compute-sanitizer", "--error-exitcode=9", sys.executable, job)
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
+    assert done.stdout.count("ERROR SUMMARY: 0 errors") == done.stdout.count("checked") == 2
+
+
+def run_job(size, *command):
+    launcher = [sys.executable, "-m", "clique_client", "run", "-n", str(size), "--"]
+    path = os.pathsep.join([os.path.dirname(__file__), os.environ["PYTHONPATH"]])
+    return subprocess.run(
+        [*launcher, *command],
+        env={**os.environ, "PYTHONPATH": path},
+        capture_output=True,
+        text=True,
+        timeout=150,
+    )

@@ -1,0 +1,168 @@
+"""IPC handles, their caches, and staging where there are none."""
+
+import gc
+
+import gpu_tools as gpu
+import numpy as np
+import pytest
+
+import harness
+import reference
+from clique_proto.layout import EXPORT_ROWS
+
+pytestmark = gpu.on(("processes", 2), ("mps", 2))
+COUNT = gpu.COUNTS[2]
+
+
+def unpooled(count, dtype="float32", allocator=None):
+    """An array in an allocation of its own, which is freed with it."""
+    cupy = gpu.cupy()
+    with cupy.cuda.using_allocator(allocator or cupy.cuda.memory._malloc):
+        return cupy.empty(count, dtype)
+
+
+def refill(comm, x, round):
+    gpu.write(x, reference.data(comm.rank, x.size, x.dtype, round))
+    return x
+
+
+@pytest.mark.parametrize("reallocating", [{1}, {0, 1}], ids=["one", "all"])
+def test_an_address_that_comes_back_is_a_cache_miss(ranks, reallocating):
+    def rank(comm):
+        x, addresses = unpooled(COUNT), []
+        for round in range(6):
+            if comm.rank in reallocating:
+                del x
+                x = unpooled(COUNT)
+            addresses.append(x.data.ptr)
+            gpu.check(comm, comm.all_reduce(refill(comm, x, round)), round)
+            comm.synchronize()
+        return addresses, comm.stats()
+
+    addresses, stats = ranks.run(rank)[1]
+    assert len(set(addresses)) < len(addresses)
+    assert (stats["export_misses"], stats["staged_calls"]) == (6, 0)
+
+
+def test_arrays_at_different_offsets_of_one_block_share_a_handle(ranks):
+    def rank(comm):
+        host = reference.data(7, 4 * COUNT)
+        block = unpooled(host.size)
+        gpu.write(block, host)
+        for round in range(3):
+            start = round * (COUNT + 64) + 4 * comm.rank
+            comm.all_reduce(refill(comm, block[start : start + COUNT], round))
+            host[start : start + COUNT] = reference.expected(comm.size, COUNT, round=round)
+        reference.assert_same_bits(gpu.download(block), host)
+        return comm.stats()["export_misses"], comm.stats()["export_hits"]
+
+    assert ranks.run(rank) == [(1, 2)] * 2
+
+
+def test_ten_times_the_capacity_stays_bounded_and_every_mapping_is_closed_once(ranks):
+    def rank(comm):
+        comm.barrier(device="cuda")
+        del comm._dispatcher.gpu._executor.exposure.exports._free_rows[8:]
+        arrays = [unpooled(COUNT) for _ in range(80)]
+        for round in range(len(arrays)):
+            gpu.check(comm, comm.all_reduce(refill(comm, arrays[round], round)), round)
+            assert comm.stats()["exports"] <= 8 < EXPORT_ROWS
+        comm.synchronize()
+        harness.eventually(lambda: comm.stats()["imports"] <= 8)
+        comm.barrier()
+        del arrays
+        harness.eventually(lambda: comm.stats()["imports"] == comm.stats()["exports"] == 0)
+        comm.barrier()
+        return comm.stats()
+
+    stats = ranks.run(rank)[0]
+    assert (stats["imports_opened"], stats["imports_closed"], stats["staged_calls"]) == (80, 80, 0)
+
+
+def test_a_live_graph_keeps_its_handles_and_the_rest_is_staged(ranks):
+    def rank(comm):
+        with gpu.new_stream():
+            comm.barrier(device="cuda")
+            del comm._dispatcher.gpu._executor.exposure.exports._free_rows[2:]
+            *captured, other = (refill(comm, unpooled(COUNT), 0) for _ in range(3))
+            graph = gpu.capture(comm, lambda: [comm.all_reduce(x) for x in captured])
+            gpu.check(comm, comm.all_reduce(other))
+            assert comm.stats()["staged_calls"] == 1
+            graph.launch()
+            for x in captured:
+                gpu.check(comm, x)
+            del graph
+            gc.collect()
+            harness.eventually(lambda: not comm._dispatcher.gpu._ledger.graphs)
+            gpu.check(comm, comm.all_reduce(refill(comm, other, 1)), 1)
+            return comm.stats()["staged_calls"]
+
+    assert ranks.run(rank) == [1, 1]
+
+
+@pytest.mark.parametrize("unexportable", [{1}, {0, 1}], ids=["one", "all"])
+def test_memory_that_cannot_be_exported_is_staged(ranks, unexportable):
+    def rank(comm):
+        allocator = gpu.cupy().cuda.malloc_async if comm.rank in unexportable else None
+        for count in (COUNT, 9_000_001):  # the second takes several rounds
+            x = refill(comm, unpooled(count, allocator=allocator), 0)
+            gpu.check(comm, comm.all_reduce(x))
+        gpu.keep_busy(0)
+        gpu.cupy().cuda.runtime.deviceSynchronize()
+        return comm.stats()["staged_calls"], "cannot be exported" in comm.explain(x)
+
+    assert ranks.run(rank) == [(2, True) if r in unexportable else (0, False) for r in range(2)]
+
+
+def test_a_handle_that_a_peer_cannot_open_is_staged(ranks):
+    def rank(comm):
+        comm.barrier(device="cuda")
+        runtime = comm._dispatcher.gpu._runtime
+        with pytest.MonkeyPatch.context() as patch:
+            if comm.rank == 1:
+                export = runtime.export
+                patch.setattr(runtime, "export", lambda address: (export(address)[0], bytes(64)))
+            x = unpooled(COUNT)
+            for round in range(2):
+                gpu.check(comm, comm.all_reduce(refill(comm, x, round)), round)
+        return comm.stats()["staged_calls"]
+
+    assert ranks.run(rank)[1] == 2
+
+
+def test_peer_access_that_does_not_work_sends_all_ranks_through_host_memory(ranks):
+    def rank(comm):
+        from clique_client._runtime.cuda import CudaRuntime
+
+        real = CudaRuntime.map
+
+        def map_other_memory(runtime, address, nbytes, fd):
+            with open(runtime.allocate_shareable(nbytes), "rb", buffering=0) as other:
+                real(runtime, address, nbytes, other.fileno())
+
+        with pytest.MonkeyPatch.context() as patch:
+            if comm.rank == 1:
+                patch.setattr(CudaRuntime, "map", map_other_memory)
+            gpu.check_every_algorithm(comm)
+        return comm.stats(), comm.explain(gpu.mine(comm, COUNT))
+
+    for stats, path in ranks.run(rank):
+        assert (stats["host_fallback"], stats["device_bytes"]) == (1, 0)
+        assert stats["shared_bytes"] <= 16 << 20
+        assert "through host memory" in path and "does not work" in path
+
+
+def test_an_array_of_over_four_gibibytes(ranks):
+    def rank(comm):
+        piece = 1 << 20
+        x = unpooled((1 << 32) + 3 * piece, "uint8")
+        starts = [0, (1 << 31) - piece // 2, (1 << 32) - piece // 2, x.size - piece]
+        for round, start in enumerate(starts):
+            refill(comm, x[start : start + piece], round)
+        comm.all_reduce(x)
+        for round, start in enumerate(starts):
+            gpu.check(comm, x[start : start + piece], round)
+        comm.synchronize()
+        return np.array([comm.stats()["device_bytes"], comm.stats()["shared_bytes"]])
+
+    assert all((held <= [64 << 20, 16 << 20]).all() for held in ranks.run(rank))
