@@ -51,9 +51,8 @@ _LAUNCHERS = (
     _SRUN,
 )
 
-# Counted for each rank and size: threads of one process may be different ranks, and a clique of
-# one, in which every process is rank 0, must not put the job's rank 0 ahead of the others.
-_unnamed_inits: defaultdict[tuple[int, int], Iterator[int]] = defaultdict(itertools.count)
+# Counted for each rank, because threads of one process may be different ranks.
+_unnamed_inits: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
 
 
 def find_place(name: object, rank: object, size: object, env: Mapping[str, str]) -> Place:
@@ -77,7 +76,9 @@ def find_place(name: object, rank: object, size: object, env: Mapping[str, str])
     if not 0 <= rank < size:
         raise ValueError(f"rank must be from 0 to {size - 1}, got {rank}")
     if name is None:
-        name = f"{_job(env, launcher)}#{next(_unnamed_inits[rank, size])}"
+        # Every process is rank 0 of a clique of one: counting it would put the job's rank 0 ahead.
+        number = "alone" if size == 1 else next(_unnamed_inits[rank])
+        name = f"{_job(env, launcher)}#{number}"
     return Place(_encode(name), rank, size)
 
 
