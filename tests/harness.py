@@ -2,13 +2,15 @@
 
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
+import textwrap
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import cloudpickle
@@ -161,3 +163,34 @@ def daemon(directory, *flags):
                     process.terminate()
         finally:
             process.kill()
+
+
+def caught(function, *arguments, **options):
+    """The exception that the call must raise, without its traceback."""
+    try:
+        result = function(*arguments, **options)
+    except BaseException as error:
+        return error.with_traceback(None)
+    raise AssertionError(f"it returned {result!r} and raised nothing")
+
+
+def script(source, *arguments, prefix=(), env=None):
+    """Runs Python source in a fresh interpreter, and returns the finished process."""
+    return subprocess.run(
+        [*prefix, sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)],
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+
+
+def holdings(pid="self"):
+    """A process's descriptors and its shared mappings of Clique's, by what they refer to."""
+    found = []
+    for fd in os.listdir(f"/proc/{pid}/fd"):
+        with suppress(FileNotFoundError):
+            found.append(re.sub(r":\[\d+\]", "", os.readlink(f"/proc/{pid}/fd/{fd}")))
+    with open(f"/proc/{pid}/maps") as maps:
+        found += re.findall(r"/dev/shm/clique\S*|/memfd:clique\S*", maps.read())
+    return sorted(found)

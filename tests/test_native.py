@@ -1,0 +1,89 @@
+"""The host protocol's memory order, which x86 hides: under ThreadSanitizer, and on aarch64."""
+
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from clique_proto import layout
+
+HOST = Path(__file__).parents[1] / "kernels" / "clique_kernels" / "host"
+DRIVER = Path(__file__).parent / "native" / "driver.cpp"
+FLAGS = ["-std=c++20", "-pthread", "-ffp-contract=off", "-DCLIQUE_ISA=baseline", "-Wno-psabi"]
+PROTOCOL = ["block.cpp", "steps.cpp", "all_reduce.cpp", DRIVER.name]
+
+
+def need(*programs):
+    for program in programs:
+        if not shutil.which(program):
+            pytest.skip(f"needs {program}")
+
+
+def run(command, directory):
+    return subprocess.run(command, cwd=directory, capture_output=True, text=True, timeout=150)
+
+
+def copy_sources(directory):
+    shutil.copytree(HOST, directory, dirs_exist_ok=True)
+    shutil.copy(DRIVER, directory)
+    (directory / "layout.h").write_text(layout.c_header())
+    return directory
+
+
+def compile_all(compiler, sources, directory):
+    with ThreadPoolExecutor(2) as pool:
+        for done in pool.map(lambda name: run([*compiler, *FLAGS, "-c", name], directory), sources):
+            assert done.returncode == 0, done.stderr
+
+
+def link(compiler, directory):
+    done = run([*compiler, "-pthread", *directory.glob("*.o"), "-o", "driver"], directory)
+    assert done.returncode == 0, done.stderr
+
+
+TSAN = ["g++", "-fsanitize=thread"]
+# Older runtimes cannot start under the wider address randomisation of newer kernels.
+UNRANDOMISED = ["setarch", "-R"]
+
+
+@pytest.fixture(scope="module")
+def sanitized(tmp_path_factory):
+    need("g++", "setarch")
+    directory = copy_sources(tmp_path_factory.mktemp("tsan"))
+    (directory / "empty.cpp").write_text("int main() {}")
+    if any(
+        run(c, directory).returncode for c in ([*TSAN, "empty.cpp"], [*UNRANDOMISED, "./a.out"])
+    ):
+        pytest.skip("ThreadSanitizer does not run here")
+    compile_all(TSAN, ["loops.cpp", *PROTOCOL], directory)
+    return directory
+
+
+def test_flag_is_never_visible_before_its_data(sanitized):
+    link(TSAN, sanitized)
+    done = run([*UNRANDOMISED, "./driver"], sanitized)
+    assert (done.returncode, done.stdout) == (0, "exact\n"), done.stderr
+
+
+@pytest.mark.parametrize("order", ["__ATOMIC_ACQUIRE", "__ATOMIC_RELEASE"])
+def test_sanitizer_objects_to_a_weaker_order(sanitized, tmp_path, order):
+    shutil.copytree(sanitized, tmp_path, dirs_exist_ok=True)
+    atomics = tmp_path / "atomics.h"
+    atomics.write_text(atomics.read_text().replace(order, "__ATOMIC_RELAXED"))
+    # The linker keeps one copy of each inline function, so every user is compiled again.
+    compile_all(TSAN, PROTOCOL, tmp_path)
+    link(TSAN, tmp_path)
+    done = run(["env", "TSAN_OPTIONS=halt_on_error=1", *UNRANDOMISED, "./driver"], tmp_path)
+    assert "ThreadSanitizer: data race" in done.stderr
+
+
+def test_host_sources_build_and_run_on_aarch64(tmp_path):
+    compiler = ["aarch64-linux-gnu-g++", "-O1", "-Wall", "-Wextra", "-Werror"]
+    need(compiler[0], "qemu-aarch64")
+    sources = ["loops.cpp", "dispatch.cpp", "watchdog.cpp", *PROTOCOL]
+    compile_all(compiler, sources, copy_sources(tmp_path))
+    link([*compiler, "-static"], tmp_path)
+    done = run(["qemu-aarch64", "./driver"], tmp_path)
+    assert (done.returncode, done.stdout) == (0, "exact\n"), done.stderr
