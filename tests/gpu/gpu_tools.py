@@ -120,6 +120,7 @@ def _busy_kernel():
 
 def keep_busy(seconds, blocks=1, threads=1):
     """Occupy the current stream. The first use loads a kernel, which may wait for the GPU."""
+    cupy().cuda.runtime.setDevice(0)  # a new thread has no context
     _busy_kernel()((blocks,), (threads,), (np.int64(seconds * 1e9),))
 
 

@@ -24,6 +24,10 @@ from clique_proto.layout import Device, Signature
 _TICK_SECONDS = 0.2
 _CLOSING_TICK_SECONDS = 0.02
 
+# Engines with a peer in this process. While one has a graph, no janitor frees anything: a free
+# waits for the GPU and holds up launches, so a replay would spin for one that cannot be queued.
+_among_threads: set["GpuEngine"] = set()
+
 
 class GpuEngine:
     def __init__(self, session: Session, runtime: CudaRuntime) -> None:
@@ -38,6 +42,8 @@ class GpuEngine:
         self._on_closed: Callable[[], None] | None = None
         self._exiting = False
         self._wake = threading.Event()
+        if session.processes.count(session.processes[session.rank]) > 1:
+            _among_threads.add(self)
         self._janitor = threading.Thread(target=self._tend, name="clique-janitor", daemon=True)
         self._janitor.start()
         session.member.watch_device()
@@ -90,7 +96,7 @@ class GpuEngine:
                     time.sleep(min(waited / 16, 5e-3))
         # Replays are on streams that only the caller knows. With other ranks in this context, a
         # wait for all of it could include their next replay, which waits for this rank's.
-        if self._ledger.graphs and self._session.processes.count(self._own_process) == 1:
+        if self._ledger.graphs and self not in _among_threads:
             worker = Worker()
             waiting = worker.submit(self._synchronize_device)
             worker.stop()
@@ -126,10 +132,6 @@ class GpuEngine:
         if self._ledger.queued or self._ledger.graphs:
             with contextlib.suppress(Exception):
                 self._synchronize_device()
-
-    @property
-    def _own_process(self) -> int:
-        return self._session.processes[self._session.rank]
 
     def _queue(
         self, call: Call, signature: Signature, stream: int, capture: Capture | None
@@ -183,7 +185,10 @@ class GpuEngine:
                 with self._lock:
                     self._ledger.sweep()
                     settled = self._ledger.settled()
+                if any(engine._ledger.graphs for engine in tuple(_among_threads)):
+                    continue
                 if closing and settled:
+                    _among_threads.discard(self)
                     self._cleanup.close()
                     self._ledger.close()
                     self._executor = self._on_closed = None

@@ -57,8 +57,7 @@ class Driver:
         return int(_call(cu.cuDeviceGetCount))
 
     def current_device(self) -> int:
-        status, device = cu.cuCtxGetDevice()
-        return 0 if status else int(device)
+        return int(_call(cu.cuCtxGetDevice)) if int(_call(cu.cuCtxGetCurrent)) else 0
 
     def device_of(self, address: int) -> int:
         if not address:

@@ -11,8 +11,7 @@ struct Attendance {
 // Spins until every rank's stream has got here.
 extern "C" __global__ void meet(const __grid_constant__ Attendance call) {
   const Meeting& meeting = call.meeting;
-  const bool sound = barrier<Purpose::kBeforePeerWrites>(meeting, next_barrier_epoch(meeting));
-  if (threadIdx.x == 0) meeting.space(meeting.rank).stop = !sound;
+  barrier<Purpose::kBeforePeerWrites>(meeting, next_barrier_epoch(meeting));
 }
 
 // Runs on the rank that works for all, once the others are through their gates or events. A
@@ -22,11 +21,8 @@ extern "C" __global__ void admit(const __grid_constant__ Attendance call) {
   const u32 rank = threadIdx.x;
   u32 ticket = meeting.ticket;
   if (call.at_gates && rank < meeting.size) ticket = load_relaxed(&meeting.block(rank).arrive.passed);
-  const bool halted = meeting.halted();
-  if (ticket && ticket != meeting.ticket && !halted)
+  if (rank < meeting.size && !meeting.halted() && ticket != meeting.ticket)
     meeting.fail(Failure::MISMATCH, 1ull << rank, 0, ticket);
-  const bool stop = __syncthreads_or(halted || ticket != meeting.ticket);
-  if (rank == 0) meeting.space(meeting.rank).stop = stop;
 }
 
 // Shuts the arrival gates for the next round, and only then lets the waiting streams go.

@@ -12,7 +12,8 @@ struct Workspace {
   u32 barrier_epochs[MAX_BLOCKS];
   u32 push_epochs[MAX_BLOCKS];
   u32 probe[2][kMaxRanks];
-  u32 stop;  // the call that is running has failed: its kernels must write nothing
+  u32 clearances[MAX_BLOCKS];  // block 0 tells each block whether the clique is sound
+  u32 stop;                    // a kernel of this rank has seen the clique fail
   u32 reporting;
   alignas(4096) u64 flags[2][MAX_BLOCKS][kMaxRanks];
   Pack pads[2][MAX_BLOCKS][PACKS][THREADS];
@@ -21,7 +22,8 @@ struct Workspace {
 static_assert(sizeof(Workspace) == WORKSPACE_BYTES);
 
 struct Meeting {
-  Header* control;  // in host memory, so slow to read
+  // In host memory. A read takes a microsecond and reads of one word queue up, so few threads look.
+  Header* control;
   u8* workspaces;
   u64 stride;
   u32 rank, size;
@@ -32,10 +34,19 @@ struct Meeting {
     return *reinterpret_cast<Workspace*>(workspaces + of * stride);
   }
   __device__ RankBlock& block(u32 of) const { return reinterpret_cast<RankBlock*>(control + 1)[of]; }
-  __device__ bool halted() const { return load_relaxed(&control->halt); }
+  __device__ bool stopped() const { return load_relaxed(&space(rank).stop); }
+  __device__ void stop() const { store_relaxed(&space(rank).stop, 1u); }
+
+  // Looks at the failure record itself, and leaves the answer where `stopped` finds it.
+  __device__ bool halted() const {
+    if (!load_relaxed(&control->halt)) return false;
+    stop();
+    return true;
+  }
 
   // Fails the clique. Of the threads that try, the first writes the report.
   __device__ void fail(u32 kind, u64 culprits, u64 waited_ns = 0, u32 their_ticket = 0) const {
+    stop();
     if (atomicExch(&space(rank).reporting, 1)) return;
     Report& report = block(rank).device_report;
     report.reporter = rank;

@@ -39,14 +39,18 @@ __device__ __noinline__ bool hopeless(const Meeting& meeting, u32 peer, u32 roun
   return true;
 }
 
-// One thread's wait. It looks at the control block rarely, and not at all if the wait is short.
+// One thread's wait. A short one never looks at the control block. In a long one the first warp
+// of the grid looks often and the others rarely, in case that warp has finished.
 class Patience {
  public:
   // `epoch` is the one waited for; `other_epoch` is this block's epoch of the other kind.
   __device__ bool exhausted(const Meeting& meeting, u32 peer, u32 epoch, const u32& other_epoch) {
     if (++polls_ % 512 != 128) return false;
+    if (meeting.stopped()) return true;
     const u64 now = now_ns();
-    if (!start_ns_ || now < start_ns_) start_ns_ = now;
+    if (!start_ns_ || now < start_ns_) start_ns_ = looked_ns_ = now;
+    if ((blockIdx.x || threadIdx.x >= warpSize) && now - looked_ns_ < 10'000'000) return false;
+    looked_ns_ = now;
     bool seen_gone = gone_ == peer;
     const bool over = hopeless(meeting, peer, epoch + other_epoch, now - start_ns_, &seen_gone);
     if (seen_gone) gone_ = peer;
@@ -55,8 +59,28 @@ class Patience {
 
  private:
   u32 polls_ = 0, gone_ = kMaxRanks;
-  u64 start_ns_ = 0;
+  u64 start_ns_ = 0, looked_ns_ = 0;
 };
+
+// For one warp of each block: whether the clique was sound when this kernel started. Block 0 reads
+// the failure record for all, and each block takes its answer away.
+__device__ inline bool cleared(const Meeting& meeting, u32 epoch) {
+  enum : u32 { kUnknown, kSound, kHalted };
+  Workspace& mine = meeting.space(meeting.rank);
+  const u32 lane = threadIdx.x % warpSize;
+  if (blockIdx.x == 0) {
+    const bool halted = meeting.halted();
+    for (u32 block = 1 + lane; block < gridDim.x; block += warpSize)
+      store_relaxed(&mine.clearances[block], u32(halted ? kHalted : kSound));
+    return !halted;
+  }
+  if (lane) return true;
+  u32 answer;
+  for (Patience patience; (answer = load_relaxed(&mine.clearances[blockIdx.x])) == kUnknown;)
+    if (patience.exhausted(meeting, meeting.rank, epoch, mine.push_epochs[blockIdx.x])) return false;
+  store_relaxed(&mine.clearances[blockIdx.x], u32(kUnknown));
+  return answer == kSound;
+}
 
 enum class Purpose {
   kAfterWrites,      // peers will read what this block has written
@@ -80,8 +104,8 @@ __device__ inline bool barrier(const Meeting& meeting, u32 epoch) {
     Patience patience;
     while (sound && load_acquire(&mine.flags[epoch & 1][blockIdx.x][peer]) != word)
       sound = !patience.exhausted(meeting, peer, epoch, mine.push_epochs[blockIdx.x]);
-  } else if (purpose == Purpose::kBeforePeerWrites && threadIdx.x == blockDim.x - 1) {
-    sound = !meeting.halted();  // in another warp, so the slow read overlaps the wait
+  } else if (purpose == Purpose::kBeforePeerWrites && threadIdx.x >= blockDim.x - warpSize) {
+    sound = cleared(meeting, epoch);  // in another warp, so the slow read overlaps the wait
   }
   sound = __syncthreads_and(sound);
   if (threadIdx.x == 0) mine.barrier_epochs[blockIdx.x] = epoch;

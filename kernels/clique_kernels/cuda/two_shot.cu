@@ -75,7 +75,7 @@ two_shot(const __grid_constant__ Moves call) {
 // For ranks that meet in other kernels, before and after. It never spins, so it may fill the GPU.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
 move(const __grid_constant__ Moves call) {
-  if (!call.meeting.space(call.meeting.rank).stop) move_all(call);
+  if (!call.meeting.stopped()) move_all(call);
 }
 
 }  // namespace clique
