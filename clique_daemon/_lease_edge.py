@@ -11,7 +11,8 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from clique_daemon._registry import Lease, RefusedError, Registry
+from clique_daemon._model import Lease, RefusedError
+from clique_daemon._registry import Registry
 from clique_proto import layout
 from clique_proto import lease as wire
 from clique_proto.v1.lease_pb2 import Hello, LeaseReply, LeaseRequest
@@ -84,8 +85,7 @@ class _Connection:
         elif kind == "drop_handle":
             handles.drop(request.drop_handle.handle, lease)
         elif kind == "resume" and fds:
-            place = request.resume
-            self._registry.resume(lease, place.clique, place.name, place.rank, place.size, fds[0])
+            self._registry.resume(lease, request.resume, fds[0])
         else:
             raise RefusedError(f"unexpected request: {kind}")
         return LeaseReply(), []

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from clique_proto.lease import SYSTEM_DIR
+from clique_proto.lease import EXIT_TRY_AGAIN, SYSTEM_DIR
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -53,15 +53,19 @@ def _claim(directory: Path) -> None:
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        sys.exit(f"cliqued: another daemon is already running in {directory}")
+        print(f"cliqued: another daemon is already running in {directory}", file=sys.stderr)
+        sys.exit(EXIT_TRY_AGAIN)
 
 
 def _detach() -> Callable[[], object]:
     """Go on in a session of its own. The parent exits when the returned function is called."""
     read, write = os.pipe()
-    if os.fork():
+    if child := os.fork():
         os.close(write)
-        os._exit(0 if os.read(read, 1) else 1)
+        if os.read(read, 1):
+            os._exit(0)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        os._exit(status if status > 0 else EXIT_TRY_AGAIN)
     os.close(read)
     os.setsid()
     os.chdir("/")

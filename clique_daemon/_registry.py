@@ -4,62 +4,24 @@ import logging
 import os
 import secrets
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from clique_daemon._control import ControlBlock
-from clique_daemon._handles import HandleCache
+from clique_daemon._model import (
+    Answer,
+    Clique,
+    Joiner,
+    Lease,
+    RefusedError,
+    UnknownTokenError,
+    User,
+)
+from clique_daemon._regroup import Regrouping
 from clique_proto.layout import MAX_RANKS, block_bytes
-from clique_proto.lease import MAX_NAME
-from clique_proto.v1.clique_pb2 import Formed, JoinReply, JoinRequest, NotFormed
+from clique_proto.lease import MAX_NAME, printable
+from clique_proto.v1.clique_pb2 import Formed, JoinReply, JoinRequest, NotFormed, ShrinkRequest
+from clique_proto.v1.lease_pb2 import Resume
 
 log = logging.getLogger(__name__)
-
-
-class RefusedError(Exception):
-    """A request that breaks the protocol. Nothing has changed."""
-
-
-class UnknownTokenError(RefusedError):
-    """The lease has ended, or was with an earlier daemon."""
-
-
-@dataclass(eq=False)
-class Lease:
-    """One rank's connection."""
-
-    user: "User"
-    pidfd: int | None
-    token: bytes = field(default_factory=lambda: secrets.token_bytes(16))
-    rank: int = 0
-    joining: bytes | None = None
-    clique: "Clique | None" = None
-
-
-@dataclass(eq=False)
-class Clique:
-    id: int
-    name: bytes
-    control: ControlBlock
-    members: dict[int, Lease] = field(default_factory=dict)
-
-
-@dataclass
-class _Joiner:
-    lease: Lease
-    request: JoinRequest
-    answer: Callable[[JoinReply], object]
-
-
-@dataclass(eq=False)
-class User:
-    """Names, cliques and handles mean something only among the ranks of one user."""
-
-    uid: int
-    leases: int = 0
-    forming: dict[bytes, dict[int, _Joiner]] = field(default_factory=dict)
-    cliques: dict[int, Clique] = field(default_factory=dict)
-    handles: HandleCache = field(default_factory=HandleCache)
 
 
 class Registry:
@@ -85,10 +47,12 @@ class Registry:
         if clique := lease.clique:
             try:
                 if clique.control.bury(lease.rank):
-                    log.warning("rank %d of clique %r is lost", lease.rank, clique.name)
+                    log.warning("rank %d of clique %s is lost", lease.rank, printable(clique.name))
             except OSError as error:
-                log.warning("the control block of clique %r is unusable: %s", clique.name, error)
+                log.warning("the control block of clique %x is unusable: %s", clique.id, error)
             del clique.members[lease.rank]
+            if clique.regrouping:
+                clique.regrouping.drop(lease.rank)
             if not clique.members:
                 user.cliques.pop(clique.id).control.close()
         user.handles.drop_all(lease)
@@ -98,26 +62,51 @@ class Registry:
         del self._leases[lease.token]
         self._last_lease_end = time.monotonic()
 
-    def join(self, request: JoinRequest, answer: Callable[[JoinReply], object]) -> Lease:
-        """Calls `answer` once, when the clique forms or cannot."""
-        lease = self._leases.get(request.token)
-        if lease is None:
+    def lease(self, token: bytes) -> Lease:
+        if token not in self._leases:
             raise UnknownTokenError("the token belongs to no lease")
-        _check_place(lease, request.name, request.rank, request.size)
-        if not request.timeout_seconds > 0:
-            raise RefusedError("the timeout must be positive")
+        return self._leases[token]
 
-        waiting = lease.user.forming.setdefault(request.name, {})
+    def join(self, request: JoinRequest, answer: Answer) -> Lease:
+        """Calls `answer` once, when the clique forms or cannot."""
+        lease = self.lease(request.token)
+        _check_place(lease, request.name, request.rank, request.size)
+        _check_timeout(request.timeout_seconds)
+        user, joiner = lease.user, Joiner(lease, request, answer)
+        if request.again and any(_catch_up(joiner, clique) for clique in user.cliques.values()):
+            return lease
+
+        waiting = user.forming.setdefault(request.name, {})
         if conflict := _conflict(request, waiting):
-            answer(self._disband(lease.user, request.name, NotFormed.MISMATCH, [], conflict))
+            answer(self._disband(user, request.name, NotFormed.MISMATCH, [], conflict))
             return lease
         lease.rank, lease.joining = request.rank, request.name
-        waiting[request.rank] = _Joiner(lease, request, answer)
+        waiting[request.rank] = joiner
         if len(waiting) == request.size:
-            self._form(lease.user, request.name)
+            self._form(user, request.name)
         return lease
 
+    def shrink(self, request: ShrinkRequest, answer: Answer) -> Lease:
+        """Calls `answer` once, unless the caller gives up. Poll `review` until then."""
+        lease, old = self.lease(request.token), self.lease(request.old_token)
+        _check_free(lease)
+        _check_timeout(request.timeout_seconds)
+        if old.clique is None or old.user is not lease.user:
+            raise RefusedError("the old lease is in no clique of this user's")
+        if old.clique.control.verdict() is None:
+            raise RefusedError("the clique has not failed")
+        old.clique.regrouping = old.clique.regrouping or Regrouping(old.clique)
+        old.clique.regrouping.arrive(old.rank, lease, answer)
+        return lease
+
+    def review(self, lease: Lease) -> None:
+        """Look again at whom a survivor waits for: a rank starts to close without telling us."""
+        if lease.regrouping:
+            lease.regrouping.review()
+
     def time_out(self, lease: Lease) -> None:
+        if lease.regrouping:
+            lease.regrouping.review(expired=True)
         if lease.joining is None:
             return
         waiting = lease.user.forming[lease.joining]
@@ -127,39 +116,45 @@ class Registry:
         self._disband(lease.user, lease.joining, NotFormed.TIMEOUT, absent, message)
 
     def give_up(self, lease: Lease) -> None:
+        if lease.regrouping:
+            lease.regrouping.withdraw(lease)
         if lease.joining is not None:
             message = "died or gave up while joining"
             self._disband(lease.user, lease.joining, NotFormed.LOST, [lease.rank], message)
 
-    def resume(
-        self, lease: Lease, clique_id: int, name: bytes, rank: int, size: int, control_fd: int
-    ) -> None:
+    def resume(self, lease: Lease, place: Resume, control_fd: int) -> None:
         """Take back a rank of a clique that an earlier daemon formed. Borrows the descriptor."""
-        _check_place(lease, name, rank, size)
+        user, size = lease.user, len(place.processes)
+        _check_place(lease, place.name, place.rank, size)
         if os.fstat(control_fd).st_size != block_bytes(size):
             raise RefusedError(f"that is not the control block of {size} ranks")
-        clique = lease.user.cliques.get(clique_id)
+        clique = user.cliques.get(place.clique)
         if clique is None:
-            clique = Clique(clique_id, name, ControlBlock(os.dup(control_fd), size))
-            lease.user.cliques[clique_id] = clique
-        elif rank in clique.members or not os.path.sameopenfile(control_fd, clique.control.fd):
+            control = ControlBlock(os.dup(control_fd), size)
+            clique = user.adopt(place.clique, place.name, list(place.processes), control)
+        elif (
+            place.rank in clique.members
+            or size != clique.control.size
+            or not os.path.sameopenfile(control_fd, clique.control.fd)
+        ):
             raise RefusedError("that place is taken, or that is not the clique's control block")
-        lease.rank, lease.clique = rank, clique
-        clique.members[rank] = lease
+        clique.seat(place.rank, lease)
+        waiting = user.forming.get(clique.name, {})
+        for rank, joiner in list(waiting.items()):
+            if joiner.request.again and _catch_up(joiner, clique):
+                del waiting[rank]
+        if not waiting:
+            user.forming.pop(clique.name, None)
 
     def _form(self, user: User, name: bytes) -> None:
         waiting = user.forming[name]
+        processes = [waiting[rank].request.process for rank in sorted(waiting)]
+        leases = [waiting[rank].lease for rank in sorted(waiting)]
         try:
-            control = ControlBlock.create(len(waiting))
+            clique = user.found(secrets.randbits(64), name, processes, leases)
         except OSError as error:
             self._disband(user, name, NotFormed.NO_RESOURCES, [], str(error))
             return
-        clique = Clique(secrets.randbits(64), name, control)
-        user.cliques[clique.id] = clique
-        for rank, joiner in waiting.items():
-            joiner.lease.clique = clique
-            clique.members[rank] = joiner.lease
-        processes = [waiting[rank].request.process for rank in sorted(waiting)]
         _answer_all(user, name, JoinReply(formed=Formed(clique=clique.id, processes=processes)))
 
     def _disband(
@@ -176,16 +171,40 @@ def _answer_all(user: User, name: bytes, reply: JoinReply) -> None:
         joiner.answer(reply)
 
 
-def _check_place(lease: Lease, name: bytes, rank: int, size: int) -> None:
-    if lease.joining is not None or lease.clique:
+def _catch_up(joiner: Joiner, clique: Clique) -> bool:
+    """Seat a rank whose clique an earlier daemon formed, and then died before telling it."""
+    request = joiner.request
+    if not (
+        (request.name, request.size) == (clique.name, clique.control.size)
+        and request.process == clique.processes[request.rank]
+        and clique.is_vacant(request.rank)
+    ):
+        return False
+    joiner.lease.joining = None
+    clique.seat(request.rank, joiner.lease)
+    joiner.answer(JoinReply(formed=Formed(clique=clique.id, processes=clique.processes)))
+    return True
+
+
+def _check_timeout(seconds: float) -> None:
+    if not seconds > 0:
+        raise RefusedError("the timeout must be positive")
+
+
+def _check_free(lease: Lease) -> None:
+    if lease.joining is not None or lease.regrouping or lease.clique:
         raise RefusedError("this lease has joined a clique already")
+
+
+def _check_place(lease: Lease, name: bytes, rank: int, size: int) -> None:
+    _check_free(lease)
     if len(name) > MAX_NAME:
         raise RefusedError(f"a name may have at most {MAX_NAME} bytes")
     if not rank < size <= MAX_RANKS:
         raise RefusedError(f"need rank < size <= {MAX_RANKS}, got rank {rank} and size {size}")
 
 
-def _conflict(request: JoinRequest, waiting: dict[int, _Joiner]) -> str | None:
+def _conflict(request: JoinRequest, waiting: dict[int, Joiner]) -> str | None:
     for rank, joiner in waiting.items():
         if joiner.request.size != request.size:
             return (

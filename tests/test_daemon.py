@@ -53,7 +53,7 @@ def serves():
 def test_second_daemon_exits_with_a_message_and_leaves_the_sockets_alone():
     command = [sys.executable, "-m", "clique_daemon"]
     second = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert second.returncode == 1
+    assert second.returncode == wire.EXIT_TRY_AGAIN
     assert f"already running in {os.environ['CLIQUE_DIR']}" in second.stderr
     assert serves()
 
@@ -169,6 +169,16 @@ def test_private_daemon_is_started_again_by_a_rank_that_misses_it(private):
 
     with Ranks(1) as ranks:
         assert ranks.run(member) == [True]
+
+
+def test_private_daemon_that_cannot_start_is_an_error_with_its_reason(
+    private, tmp_path, monkeypatch
+):
+    (tmp_path / "posix_ipc.py").write_text("raise ImportError('a broken installation')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(clique.DaemonError, match=r"failed to start .ImportError: a broken"):
+        clique.init()
+    assert (private / "daemon.log").read_text().count("Traceback") == 1
 
 
 @pytest.mark.parametrize("flaw", ["mode", "link", "file", "owner"])

@@ -6,46 +6,17 @@ import time
 import pytest
 
 from clique_daemon._handles import HandleCache
-from clique_daemon._registry import RefusedError, Registry
+from clique_daemon._model import RefusedError
 from clique_proto import layout
 from clique_proto.layout import Failure, Header, RankBlock, State
-from clique_proto.v1.clique_pb2 import JoinRequest, NotFormed
-
-
-class Node:
-    def __init__(self):
-        self.registry, self.leases, self.answers = Registry(), [], []
-
-    def lease(self, uid=1):
-        self.leases.append(self.registry.open_lease(uid, None))
-        return self.leases[-1]
-
-    def join(self, rank, size, *, uid=1, lease=None, name=b"job", timeout=5):
-        token = (lease or self.lease(uid)).token
-        request = JoinRequest(
-            token=token, name=name, rank=rank, size=size, timeout_seconds=timeout, process=rank + 10
-        )
-        return self.registry.join(request, self.answers.append)
-
-    def end(self, lease):
-        self.leases.remove(lease)
-        self.registry.end_lease(lease)
-
-    def refusals(self):
-        return [(a.not_formed.cause, list(a.not_formed.ranks)) for a in self.answers]
+from clique_proto.v1.clique_pb2 import NotFormed
+from rules import Node, read
 
 
 @pytest.fixture
 def node():
-    node = Node()
-    yield node
-    for lease in list(node.leases):
-        node.end(lease)
-    assert not node.registry.users
-
-
-def read(lease, kind, offset=0):
-    return kind.from_buffer_copy(os.pread(lease.clique.control.fd, layout.rank_offset(1), offset))
+    with Node() as node:
+        yield node
 
 
 def test_clique_forms_when_the_last_rank_joins(node):
@@ -125,14 +96,27 @@ def test_resume_takes_back_only_free_places_of_the_same_block(node):
         os.ftruncate(fd, layout.block_bytes(2))
     first, second = node.lease(), node.lease()
     with open(os.devnull) as null, pytest.raises(RefusedError):
-        node.registry.resume(first, 7, b"job", 0, 2, null.fileno())
-    node.registry.resume(first, 7, b"job", 0, 2, ours)
+        node.resume(first, 0, 2, null.fileno())
+    node.resume(first, 0, 2, ours)
     for rank, size, fd in [(0, 2, ours), (1, 2, another), (2, 3, ours)]:
         with pytest.raises(RefusedError):
-            node.registry.resume(second, 7, b"job", rank, size, fd)
-    node.registry.resume(second, 7, b"job", 1, 2, ours)
+            node.resume(second, rank, size, fd)
+    node.resume(second, 1, 2, ours)
     node.end(first)
     assert read(second, Header).daemon_report.ranks == 1
+
+
+@pytest.mark.parametrize("first", ["join", "resume"])
+def test_rank_that_a_dying_daemon_did_not_tell_of_its_clique_takes_its_place(node, first):
+    told, _ = node.join(0, 2), node.join(1, 2)
+    with Node() as later:
+        if first == "resume":
+            later.take_back(told)
+        untold = later.join(1, 2, again=True)
+        if first == "join":
+            later.take_back(told)
+        assert [answer.formed.clique for answer in later.answers] == [told.clique.id]
+        assert untold.clique.members[1] is untold and not untold.user.forming
 
 
 def test_idle_time_starts_when_the_last_lease_ends(node):

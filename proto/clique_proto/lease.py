@@ -9,10 +9,12 @@ from contextlib import contextmanager
 
 from clique_proto.layout import MAX_RANKS
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 SYSTEM_DIR = "/run/clique"
 GRPC_SOCKET = "grpc.sock"
 LEASE_SOCKET = "lease.sock"
+# The status of a daemon that found another in its directory, or was killed while it started.
+EXIT_TRY_AGAIN = os.EX_TEMPFAIL
 MAX_PACKET = 8192
 MAX_NAME = 1024
 _MAX_FDS = MAX_RANKS + 1
@@ -30,6 +32,14 @@ def socket_path(directory: str, name: str) -> Iterator[str]:
         yield f"/proc/self/fd/{fd}/{name}"
     finally:
         os.close(fd)
+
+
+def printable(name: bytes) -> str:
+    """A user's text with everything escaped that could break a line or steer a terminal."""
+    text = name.replace(b"\\", b"\\\\").decode(errors="backslashreplace")
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def send(sock: socket.socket, packet: bytes, fds: Sequence[int] = ()) -> None:

@@ -7,9 +7,10 @@ import stat
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 from clique_client._errors import DaemonError
-from clique_proto.lease import LEASE_SOCKET, SYSTEM_DIR, socket_path
+from clique_proto.lease import EXIT_TRY_AGAIN, LEASE_SOCKET, SYSTEM_DIR, socket_path
 
 _IDLE_EXIT_SECONDS = "60"
 
@@ -74,7 +75,7 @@ class Daemon:
                 return
             path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
             try:
-                subprocess.run(
+                started = subprocess.run(
                     [sys.executable, "-Pm", "clique_daemon", "--dir", self.directory, "--detach"],
                     env={"CLIQUE_IDLE_EXIT": _IDLE_EXIT_SECONDS, **os.environ, "PYTHONPATH": path},
                     stdin=subprocess.DEVNULL,
@@ -87,3 +88,8 @@ class Daemon:
                 raise self.unreachable("it did not start in time") from error
             finally:
                 fcntl.flock(log, fcntl.LOCK_UN)  # the daemon shares this open file
+        # A negative status is a signal from outside, after which another try may succeed.
+        if started.returncode > 0 and started.returncode != EXIT_TRY_AGAIN:
+            lines = Path(log.name).read_text(errors="replace").strip().splitlines()
+            last = lines[-1] if lines else f"exit status {started.returncode}"
+            raise DaemonError(f"a private daemon failed to start ({last}): {self.remedy}")

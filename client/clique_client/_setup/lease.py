@@ -24,9 +24,15 @@ _ANSWER_SECONDS = 30
 class Lease:
     """Methods that raise OSError do so when the daemon is away."""
 
-    def __init__(self, daemon: Daemon, patience: float, timeout: float) -> None:
+    def __init__(
+        self,
+        daemon: Daemon,
+        patience: float,
+        timeout: float,
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
         """Waits `patience` seconds for a daemon to be there, and `timeout` for a busy one."""
-        self._daemon = daemon
+        self.daemon = daemon
         self._lock = threading.RLock()
         self._closed = threading.Event()
         self._offered: dict[int, int] = {}
@@ -39,7 +45,8 @@ class Lease:
             except OSError as error:
                 if time.monotonic() > deadline or isinstance(error, PermissionError):
                     raise daemon.unreachable(error) from None
-                time.sleep(_RETRY_SECONDS)
+            check()
+            time.sleep(_RETRY_SECONDS)
 
     def attach(self) -> tuple[int, dict[int, int]]:
         """The control block's descriptor and the ranks' pidfds, which the caller must close."""
@@ -79,7 +86,7 @@ class Lease:
                 if fds:
                     return fds[0]
             if time.monotonic() > deadline:
-                raise self._daemon.unreachable("a peer's memory could not be fetched")
+                raise self.daemon.unreachable("a peer's memory could not be fetched")
             check()
             time.sleep(_RETRY_SECONDS)
 
@@ -109,7 +116,7 @@ class Lease:
             protocol_version=wire.PROTOCOL_VERSION, layout_version=layout.VERSION
         )
         with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as always:
-            sock = on_failure.enter_context(self._daemon.connect(seconds))
+            sock = on_failure.enter_context(self.daemon.connect(seconds))
             pidfds: list[int] = []
             always.callback(wire.close_all, pidfds)
             with contextlib.suppress(OSError, AttributeError):  # no pidfds before Linux 5.3
@@ -157,8 +164,9 @@ class Lease:
                 sock.close()
                 return
             self._sock.close()
-            self._sock, self.token = sock, token
+            self._sock = sock
             self._ask(LeaseRequest(resume=place), [control_fd])
+            self.token = token  # only now does it stand for a place in the clique
             for handle in self._offered:
                 self._put(handle)
 

@@ -7,20 +7,32 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class JoinRequest(_message.Message):
-    __slots__ = ("token", "name", "rank", "size", "timeout_seconds", "process")
+    __slots__ = ("token", "name", "rank", "size", "timeout_seconds", "process", "again")
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PROCESS_FIELD_NUMBER: _ClassVar[int]
+    AGAIN_FIELD_NUMBER: _ClassVar[int]
     token: bytes
     name: bytes
     rank: int
     size: int
     timeout_seconds: float
     process: int
-    def __init__(self, token: _Optional[bytes] = ..., name: _Optional[bytes] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., process: _Optional[int] = ...) -> None: ...
+    again: bool
+    def __init__(self, token: _Optional[bytes] = ..., name: _Optional[bytes] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., process: _Optional[int] = ..., again: bool = ...) -> None: ...
+
+class ShrinkRequest(_message.Message):
+    __slots__ = ("token", "old_token", "timeout_seconds")
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    OLD_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    token: bytes
+    old_token: bytes
+    timeout_seconds: float
+    def __init__(self, token: _Optional[bytes] = ..., old_token: _Optional[bytes] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
 
 class JoinReply(_message.Message):
     __slots__ = ("formed", "not_formed")
@@ -31,12 +43,14 @@ class JoinReply(_message.Message):
     def __init__(self, formed: _Optional[_Union[Formed, _Mapping]] = ..., not_formed: _Optional[_Union[NotFormed, _Mapping]] = ...) -> None: ...
 
 class Formed(_message.Message):
-    __slots__ = ("clique", "processes")
+    __slots__ = ("clique", "processes", "survivors")
     CLIQUE_FIELD_NUMBER: _ClassVar[int]
     PROCESSES_FIELD_NUMBER: _ClassVar[int]
+    SURVIVORS_FIELD_NUMBER: _ClassVar[int]
     clique: int
     processes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, clique: _Optional[int] = ..., processes: _Optional[_Iterable[int]] = ...) -> None: ...
+    survivors: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, clique: _Optional[int] = ..., processes: _Optional[_Iterable[int]] = ..., survivors: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class NotFormed(_message.Message):
     __slots__ = ("cause", "ranks", "message")

@@ -19,6 +19,11 @@ class CliqueStub(object):
                 request_serializer=clique__proto_dot_v1_dot_clique__pb2.JoinRequest.SerializeToString,
                 response_deserializer=clique__proto_dot_v1_dot_clique__pb2.JoinReply.FromString,
                 )
+        self.Shrink = channel.unary_unary(
+                '/clique.v1.Clique/Shrink',
+                request_serializer=clique__proto_dot_v1_dot_clique__pb2.ShrinkRequest.SerializeToString,
+                response_deserializer=clique__proto_dot_v1_dot_clique__pb2.JoinReply.FromString,
+                )
 
 
 class CliqueServicer(object):
@@ -31,12 +36,24 @@ class CliqueServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Shrink(self, request, context):
+        """After a failure: waits for the clique's other survivors, and forms a new clique of them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CliqueServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Join': grpc.unary_unary_rpc_method_handler(
                     servicer.Join,
                     request_deserializer=clique__proto_dot_v1_dot_clique__pb2.JoinRequest.FromString,
+                    response_serializer=clique__proto_dot_v1_dot_clique__pb2.JoinReply.SerializeToString,
+            ),
+            'Shrink': grpc.unary_unary_rpc_method_handler(
+                    servicer.Shrink,
+                    request_deserializer=clique__proto_dot_v1_dot_clique__pb2.ShrinkRequest.FromString,
                     response_serializer=clique__proto_dot_v1_dot_clique__pb2.JoinReply.SerializeToString,
             ),
     }
@@ -62,6 +79,23 @@ class Clique(object):
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/clique.v1.Clique/Join',
             clique__proto_dot_v1_dot_clique__pb2.JoinRequest.SerializeToString,
+            clique__proto_dot_v1_dot_clique__pb2.JoinReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Shrink(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/clique.v1.Clique/Shrink',
+            clique__proto_dot_v1_dot_clique__pb2.ShrinkRequest.SerializeToString,
             clique__proto_dot_v1_dot_clique__pb2.JoinReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -34,16 +34,16 @@ class Attach(_message.Message):
     def __init__(self) -> None: ...
 
 class Resume(_message.Message):
-    __slots__ = ("clique", "name", "rank", "size")
+    __slots__ = ("clique", "name", "rank", "processes")
     CLIQUE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
-    SIZE_FIELD_NUMBER: _ClassVar[int]
+    PROCESSES_FIELD_NUMBER: _ClassVar[int]
     clique: int
     name: bytes
     rank: int
-    size: int
-    def __init__(self, clique: _Optional[int] = ..., name: _Optional[bytes] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+    processes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, clique: _Optional[int] = ..., name: _Optional[bytes] = ..., rank: _Optional[int] = ..., processes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PutHandle(_message.Message):
     __slots__ = ("handle",)
