@@ -1,23 +1,36 @@
 """The public face of a clique."""
 
-import numbers
+import copy
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import Any, Literal, Self, TypeVar, overload
+from typing import Any, Self
 
-from clique_client import _arrays, _calls
+from clique_client import _arrays, _calls, _checks, _explain, _symmetric, _teams
+from clique_client._calls import Call
 from clique_client._dispatcher import CLOSED, FORKED, Dispatcher
-from clique_client._errors import CliqueError
+from clique_client._errors import CliqueError, PeerLostError
 from clique_client._session import Session
-from clique_client._setup.join import join
+from clique_client._setup.join import join, regroup
 from clique_client._setup.launcher import find_place
-from clique_client._work import Work
 from clique_kernels._host import Halted
+from clique_proto.layout import Collective
 
-Array = TypeVar("Array")
-_LONGEST_TIMEOUT = 1e8  # about three years; longer ones overflow gRPC's deadlines
+# Plain integers, because a small call is over before an enum's member has been looked up.
+_BARRIER = Collective.BARRIER.value
+_ALL_REDUCE = Collective.ALL_REDUCE.value
+_REDUCE = Collective.REDUCE.value
+_BROADCAST = Collective.BROADCAST.value
+_ALL_GATHER = Collective.ALL_GATHER.value
+_REDUCE_SCATTER = Collective.REDUCE_SCATTER.value
+_ALL_TO_ALL = Collective.ALL_TO_ALL.value
+_GATHER = Collective.GATHER.value
+_SCATTER = Collective.SCATTER.value
+_SEND = Collective.SEND.value
+_RECV = Collective.RECV.value
+
+Counts = Sequence[int] | None
 
 
 def init(
@@ -32,9 +45,9 @@ def init(
     What is left out comes from `clique run`, torchrun, mpirun or srun. With no launcher it is a
     clique of one. `timeout`, in seconds, bounds this wait and every later one.
     """
-    seconds = _seconds(timeout)
+    seconds = _checks.seconds(timeout)
     place = find_place(name, rank, size, os.environ)
-    return Communicator(Session(join(place, seconds), place.rank, seconds))
+    return Communicator(Session(join(place, seconds), place.rank, seconds))._start()
 
 
 def unique_id() -> str:
@@ -43,12 +56,19 @@ def unique_id() -> str:
 
 
 class Communicator:
-    """One rank's part in a clique, from `init`. Calls pair up in the order each rank makes them."""
+    """One rank's part in a clique, from `init`, `split` or `shrink`.
+
+    Calls pair up in the order each rank makes them. A data call returns its result, or with
+    `async_op` a `Work`. On the GPU it runs on `stream`, by default the current one of the array's
+    library, and returns once it is queued.
+    """
 
     def __init__(self, session: Session) -> None:
         self._rank, self._size, self._timeout = session.rank, session.size, session.timeout
-        self._unusable = CLOSED
-        self._quick: Callable[[object, object, object], bool] = session.member.quick_all_reduce
+        self._unusable: CliqueError = CliqueError(CLOSED)
+        self._successor: Communicator | None = None
+        self._quick_call: Callable[..., Any] = session.member.quick_call
+        self._quick_message: Callable[..., Any] = session.member.quick_message
         self._dispatcher: Dispatcher | None = Dispatcher(session, self._after_fork)
 
     @property
@@ -66,31 +86,9 @@ class Communicator:
 
     @timeout.setter
     def timeout(self, seconds: float) -> None:
-        self._timeout = _seconds(seconds)
+        self._timeout = _checks.seconds(seconds)
         if self._dispatcher:
             self._dispatcher.session.set_timeout(self._timeout)
-
-    @overload
-    def all_reduce(
-        self,
-        x: Array,
-        op: str = ...,
-        *,
-        out: Array | None = ...,
-        stream: object = ...,
-        async_op: Literal[False] = ...,
-    ) -> Array: ...
-
-    @overload
-    def all_reduce(
-        self,
-        x: Array,
-        op: str = ...,
-        *,
-        out: Array | None = ...,
-        stream: object = ...,
-        async_op: Literal[True],
-    ) -> Work[Array]: ...
 
     def all_reduce(
         self,
@@ -102,16 +100,196 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """Combine all ranks' `x` in rank order, in place unless `out` is given."""
-        try:
-            if stream is None and not async_op and self._quick(x, op, out):
-                return x if out is None else out
-        except Halted:
-            raise self._open().failure() from None
+        if stream is None and not async_op:
+            try:  # `_quick`, written out: this is the call whose latency matters most
+                if (result := self._quick_call(_ALL_REDUCE, x, out, op, 0)) is not NotImplemented:
+                    return result
+            except Halted:
+                raise self._open().failure() from None
         return self._call(stream, async_op, _calls.all_reduce, x, op, out)
+
+    def reduce(
+        self,
+        x: Any,
+        op: str = "sum",
+        *,
+        root: int = 0,
+        out: Any = None,
+        stream: object = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Like `all_reduce`, on the root only. Elsewhere nothing is written, and it gives None."""
+        result = self._quick(stream is None and not async_op, _REDUCE, x, out, op, root)
+        if result is NotImplemented:
+            return self._call(stream, async_op, _calls.reduce, x, op, root, out)
+        return result
+
+    def broadcast(
+        self, x: Any, root: int = 0, *, stream: object = None, async_op: bool = False
+    ) -> Any:
+        """Overwrite `x` with the root's."""
+        result = self._quick(stream is None and not async_op, _BROADCAST, x, None, None, root)
+        if result is NotImplemented:
+            return self._call(stream, async_op, _calls.broadcast, x, root)
+        return result
+
+    def all_gather(
+        self,
+        x: Any,
+        *,
+        out: Any = None,
+        counts: Counts = None,
+        stream: object = None,
+        async_op: bool = False,
+    ) -> Any:
+        """All ranks' `x`, joined along axis 0. `counts` gives each rank's rows when uneven."""
+        plain = stream is None and not async_op and counts is None
+        result = self._quick(plain, _ALL_GATHER, x, out, None, 0)
+        if result is NotImplemented:
+            return self._call(stream, async_op, _calls.all_gather, x, out, counts)
+        return result
+
+    def reduce_scatter(
+        self,
+        x: Any,
+        op: str = "sum",
+        *,
+        out: Any = None,
+        counts: Counts = None,
+        stream: object = None,
+        async_op: bool = False,
+    ) -> Any:
+        """This rank's rows of the combined `x`. `counts` gives each rank's rows when uneven."""
+        plain = stream is None and not async_op and counts is None
+        result = self._quick(plain, _REDUCE_SCATTER, x, out, op, 0)
+        if result is NotImplemented:
+            return self._call(stream, async_op, _calls.reduce_scatter, x, op, out, counts)
+        return result
+
+    def all_to_all(
+        self,
+        x: Any,
+        *,
+        out: Any = None,
+        send_counts: Counts = None,
+        recv_counts: Counts = None,
+        stream: object = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Split `x` along axis 0 among the ranks, and join what they have for this one."""
+        plain = stream is None and not async_op and send_counts is None and recv_counts is None
+        result = self._quick(plain, _ALL_TO_ALL, x, out, None, 0)
+        if result is NotImplemented:
+            return self._call(stream, async_op, _calls.all_to_all, x, out, send_counts, recv_counts)
+        return result
+
+    def gather(
+        self,
+        x: Any,
+        root: int = 0,
+        *,
+        out: Any = None,
+        stream: object = None,
+        async_op: bool = False,
+    ) -> Any:
+        """On the root, all ranks' `x` joined along axis 0. Elsewhere None."""
+        result = self._quick(stream is None and not async_op, _GATHER, x, out, None, root)
+        if result is NotImplemented:
+            return self._call(stream, async_op, _calls.gather, x, root, out)
+        return result
+
+    def scatter(
+        self,
+        x: Any,
+        root: int = 0,
+        *,
+        out: Any = None,
+        stream: object = None,
+        async_op: bool = False,
+    ) -> Any:
+        """This rank's equal share of the root's rows. Off the root, give `x=None` and `out`."""
+        result = self._quick(stream is None and not async_op, _SCATTER, x, out, None, root)
+        if result is NotImplemented:
+            return self._call(stream, async_op, _calls.scatter, x, root, out)
+        return result
+
+    def send(
+        self, x: Any, peer: int, tag: int = 0, *, stream: object = None, async_op: bool = False
+    ) -> Any:
+        """Send `x` to the peer's next `recv` with this tag. It may wait until that is made."""
+        return self._message(_SEND, x, peer, tag, stream, async_op)
+
+    def recv(
+        self, x: Any, peer: int, tag: int = 0, *, stream: object = None, async_op: bool = False
+    ) -> Any:
+        """Overwrite `x` with the peer's next `send` with this tag."""
+        return self._message(_RECV, x, peer, tag, stream, async_op)
 
     def barrier(self, *, device: object = None) -> None:
         """Wait for all ranks: on the host, or with a device, on its current stream."""
-        self._call(None, False, _calls.barrier, device)
+        if self._quick(device is None, _BARRIER, None, None, None, 0) is NotImplemented:
+            self._call(None, False, _calls.barrier, device)
+
+    def empty(self, shape: int | Sequence[int], dtype: object, device: object = "cpu") -> Any:
+        """Allocate symmetric memory on every rank, as a NumPy or CuPy array."""
+        dispatcher = self._open()
+        heap = dispatcher.heap
+        with dispatcher.refusing():
+            call, lengths, element = _symmetric.describe_empty(dispatcher.who, shape, dtype, device)
+            on_gpu = call.device is not None
+            allocate = dispatcher.gpu_for(call).allocate if on_gpu else heap.allocate_on_host
+        region = dispatcher.control(call, lambda number: heap.add(allocate(number, call.sends[0])))
+        if isinstance(region, CliqueError):
+            raise region
+        return heap.array(region, lengths, element)
+
+    def peer(self, x: Any, rank: int) -> Any:
+        """Another rank's copy of a symmetric array, or of a view of one. `barrier` orders it."""
+        return self._open().heap.peer(x, rank)
+
+    def free(self, x: Any) -> None:
+        """Give up symmetric memory on every rank. It is unmapped when its last view goes."""
+        dispatcher = self._open()
+        with dispatcher.refusing():
+            region = dispatcher.heap.region_of(_arrays.view(x))
+        call = Call(Collective.FREE, region.device, digest=region.id)
+        dispatcher.control(call, lambda _: dispatcher.heap.drop(region))
+
+    def split(self, color: int | None, key: int = 0) -> "Communicator | None":
+        """The team of ranks with this color, ordered by key and then by rank.
+
+        All ranks call it. One whose color is None or negative joins no team.
+        """
+        session = _teams.split(self._open(), color, key)
+        return Communicator(session)._start() if session else None
+
+    def split_strided(self, start: int, stride: int, size: int) -> "Communicator | None":
+        """The team of `size` ranks `start`, `start + stride`, ..., or None for one outside it."""
+        session = _teams.split_strided(self._open(), start, stride, size)
+        return Communicator(session)._start() if session else None
+
+    def shrink(self) -> "Communicator":
+        """After a failure, the survivors' new communicator, in their old order.
+
+        Ranks that have died or closed, or that a timeout has named, are left out.
+        """
+        if self._successor is None:
+            dispatcher = self._dispatcher
+            if dispatcher is None:
+                raise CliqueError(*self._unusable.args)
+            dispatcher.session.member.abort("it called shrink")
+            membership, rank = regroup(dispatcher.session.membership, self._timeout)
+            successor = Communicator(Session(membership, rank, self._timeout))
+            self._unusable = dispatcher.failure()
+            self.close()
+            try:
+                self._successor = successor._start(close_on=())
+            except PeerLostError:  # another rank has died meanwhile
+                self._successor = successor.shrink()
+            except BaseException:
+                successor.close()
+                raise
+        return self._successor
 
     def synchronize(self) -> None:
         """Wait for this rank's queued calls, and raise what has failed."""
@@ -128,22 +306,10 @@ class Communicator:
 
     def explain(self, x: object, collective: str = "all_reduce") -> str:
         """The path that a call on `x` takes, and why. Involves no other rank."""
-        dispatcher = self._open()
-        if collective != "all_reduce":
-            raise ValueError(f"cannot explain {collective!r}: the collectives are all_reduce")
-        view = _arrays.view(x)
-        if view.device is None:
-            path = f"the host: {dispatcher.host.plan.explain(view.nbytes)}"
-            if view.strides is not None:
-                path += "; packed first, because it is not contiguous"
-        elif dispatcher.gpu and dispatcher.gpu.is_set_up:
-            path = f"cuda:{view.device}: {dispatcher.gpu.explain(view)}"
-        else:
-            path = f"cuda:{view.device}: undecided until the first GPU call finds the ranks' places"
-        return f"{collective} of {view.nbytes} B over {self._size} ranks on {path}"
+        return _explain.explain(self._open(), x, collective)
 
     def stats(self) -> dict[str, int]:
-        """This rank's counters since `init`, and the memory that it holds."""
+        """This rank's counters since it joined, and the memory that it holds."""
         return self._open().stats()
 
     def __enter__(self) -> Self:
@@ -164,21 +330,49 @@ class Communicator:
     def __reduce__(self) -> str:
         raise TypeError("a Communicator cannot be copied or pickled: each rank calls init")
 
+    def _start(self, close_on: tuple[type[BaseException], ...] = (BaseException,)) -> Self:
+        try:
+            self._open().start()
+        except close_on:
+            self.close()
+            raise
+        return self
+
+    def _quick(
+        self, plain: bool, collective: int, x: object, out: object, op: object, root: object
+    ) -> Any:
+        """The result of a whole call in the extension, or NotImplemented if it needs Python."""
+        try:
+            return self._quick_call(collective, x, out, op, root) if plain else NotImplemented
+        except Halted:
+            raise self._open().failure() from None
+
     def _call(
-        self, stream: object, async_op: bool, describe: Callable[..., _calls.Call], *arguments: Any
+        self, stream: object, async_op: bool, describe: Callable[..., Call], *arguments: Any
     ) -> Any:
         dispatcher = self._open()
-        dispatcher.check()
-        try:
-            call = describe(*arguments)
-        except Exception as error:
-            raise dispatcher.refuse(error) from error.__cause__
+        with dispatcher.refusing():
+            call = describe(dispatcher.who, *arguments)
         return dispatcher.submit(call, stream, async_op)
+
+    def _message(
+        self, collective: int, x: object, peer: int, tag: int, stream: object, async_op: bool
+    ) -> Any:
+        if stream is None and not async_op:
+            try:
+                if self._quick_message(collective, x, peer, tag) is not NotImplemented:
+                    return x
+            except Halted:
+                raise self._open().failure() from None
+        dispatcher = self._open()
+        dispatcher.check()
+        call = _calls.message(dispatcher.who, Collective(collective), x, peer, tag)
+        return dispatcher.transfer(call, stream, async_op)
 
     def _open(self) -> Dispatcher:
         dispatcher = self._dispatcher
         if dispatcher is None:
-            raise CliqueError(self._unusable)
+            raise copy.copy(self._unusable)
         if dispatcher.raised:
             raise dispatcher.failure()
         return dispatcher
@@ -186,17 +380,9 @@ class Communicator:
     def _let_go(self) -> Dispatcher | None:
         """The shared memory is unmapped when the last call in progress lets go of it too."""
         dispatcher, self._dispatcher = self._dispatcher, None
-        self._quick = lambda *_: False
+        self._quick_call = self._quick_message = lambda *_: NotImplemented
         return dispatcher
 
     def _after_fork(self) -> None:
-        self._unusable = FORKED
+        self._unusable = CliqueError(FORKED)
         self._let_go()
-
-
-def _seconds(timeout: object) -> float:
-    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
-        raise TypeError(f"timeout must be a number of seconds, got {timeout!r}")
-    if not float(timeout) > 0:
-        raise ValueError(f"timeout must be positive, got {timeout!r}")
-    return min(float(timeout), _LONGEST_TIMEOUT)

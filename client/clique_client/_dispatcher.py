@@ -1,26 +1,27 @@
 """Takes a rank's calls to the right engine, in order, and turns failures into exceptions."""
 
-import atexit
+import contextlib
 import copy
 import dataclasses
 import functools
 import os
-import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from clique_client import _arrays, _verdict
-from clique_client._calls import Call
+from clique_client import _arrays, _process, _verdict
+from clique_client._calls import Call, Who
+from clique_client._courier import Courier
 from clique_client._errors import CliqueError
 from clique_client._gpu.counters import GpuCounters
 from clique_client._host_engine import HostEngine
 from clique_client._runtime import cuda_driver
-from clique_client._runtime.worker import Worker
+from clique_client._runtime.host import HOST
 from clique_client._session import Session
+from clique_client._symmetric import SymmetricHeap
 from clique_client._work import Work
-from clique_kernels._host import Halted
+from clique_kernels._host import Halted, Member
 from clique_proto.layout import Collective, Report, State
 
 if TYPE_CHECKING:
@@ -30,42 +31,104 @@ T = TypeVar("T")
 CLOSED = "the communicator is closed"
 FORKED = "the communicator belongs to the process that this one was forked from"
 
-# Every dispatcher that has not finished leaving, with what to tell its communicator after a fork.
-_present: dict["Dispatcher", Callable[[], None]] = {}
+# A forked child must not free its parent's CUDA objects, so it keeps them.
+_inherited: list[object] = []
 
 
 class Dispatcher:
     def __init__(self, session: Session, on_fork: Callable[[], None]) -> None:
         self.session = session
+        self.who = Who(session.rank, session.size)
         self.gpu: GpuEngine | None = None
+        self.heap = SymmetricHeap(session)
         self.raised: CliqueError | None = None
         self._member = session.member
+        self._on_fork = on_fork
+        self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._worker: Worker | None = None
-        self._last_async: Future[None] | None = None
+        self._courier = Courier(session, functools.partial(_abort, self._member))
+        self._stream: int | None = None  # on the host, for calls with async_op
+        self._last_queued: Future[None] | None = None
         self._closing = False
-        _present[self] = on_fork
-        try:
-            self.host = self._perform_next(self._start_host)
-        except BaseException:
-            self.close()
-            raise
+        _process.present.add(self)
+
+    def start(self) -> None:
+        """The clique's first call."""
+        self.host = self.control(Call(Collective.INIT), lambda _: HostEngine(self.session))
+        self.session.usage.shared_bytes = self.host.shared_bytes
 
     def submit(self, call: Call, stream: object, async_op: bool) -> Any:
-        """Run a call that has passed its checks."""
+        """Run a collective that has passed its checks."""
         if call.device is not None:
-            return self._submit_to_gpu(call, stream, async_op)
+            with self.refusing():
+                gpu, handle = self.gpu_for(call), _stream_for(call, stream)
+            if not (end := self._perform_next(gpu.run, call, handle, async_op)):
+                return call.result
+
+            def follow() -> None:
+                self.check()
+                end.hold(call.current_stream())
+
+            return Work(functools.partial(self._await, follow), call.result)
         if stream is not None:
-            raise self.refuse(ValueError("stream= is for GPU arrays, and this call is on the host"))
+            with self.refusing():
+                _stream_for(call, stream)
         if async_op:
-            return Work(functools.partial(_await, self._queue(call), os.getpid()), call.result)
+            return Work(functools.partial(self._await, self._queue(call).result), call.result)
         self._perform_next(self.host.run, call)
         return call.result
 
-    def refuse(self, error: Exception) -> Exception:
+    def transfer(self, call: Call, stream: object, async_op: bool) -> Any:
+        """Run a send or recv that has passed its checks. These take no number and no turn."""
+        handle = _stream_for(call, stream)
+        if call.device is None and not async_op:
+            self._guard(self.host.transfer, call)
+            return call.result
+        if call.device is None:
+            errand = self.host.errand(call)
+        else:
+            errand = self.gpu_for(call).errand(call, handle)
+        delivery = self._guard(self._courier.start, call, errand)
+        self.session.posted += 1
+
+        def finish() -> None:
+            if follow := self._guard(self._courier.wait, delivery):
+                follow(call.current_stream() if async_op else handle)
+
+        work = Work(functools.partial(self._await, finish), call.result)
+        return work if async_op else work.wait()
+
+    def control(self, call: Call, run: Callable[[int], T]) -> T:
+        """A call that moves no arrays: `run(number)` takes steps under its signature."""
+
+        def begin_and_run(number: int) -> T:
+            self._member.begin(call.signature(number))
+            return run(number)
+
+        return self._perform_next(begin_and_run)
+
+    @contextlib.contextmanager
+    def refusing(self) -> Iterator[None]:
         """A refused call takes its number, so a peer that made it is not paired with the next."""
-        self._member.skip(self._member.take())
-        return error
+        self.check()
+        try:
+            yield
+        except Exception:
+            self._member.skip(self._member.take())
+            raise
+
+    def gpu_for(self, call: Call) -> "GpuEngine":
+        assert call.device is not None
+        if self.gpu is None:
+            runtime = cuda_driver().runtime(call.device)
+            from clique_client._gpu.engine import GpuEngine
+
+            with self._lock:
+                self.gpu = self.gpu or GpuEngine(
+                    self.session, runtime, self.heap, self.host.windows, self._courier.idle
+                )
+        self.gpu.check(call)
+        return self.gpu
 
     def check(self) -> None:
         if self._member.halted():
@@ -81,17 +144,22 @@ class Dispatcher:
         return copy.copy(self.raised)  # the original would collect tracebacks, and their arrays
 
     def synchronize(self) -> None:
-        if self._last_async:
-            wait([self._last_async])
+        if self._last_queued:
+            wait([self._last_queued])
+        self._guard(self._courier.drain)
         if self.gpu:
             self.gpu.synchronize()
         self.check()
 
     def stats(self) -> dict[str, int]:
+        member = self._member
         counters = dataclasses.asdict(self.gpu.counters() if self.gpu else GpuCounters())
-        counters["calls"] = self._member.next_call() - self.session.first_count - 1
-        counters["bytes"] += self._member.host_bytes
+        counters["calls"] = member.next_call() - self.session.first_count - 1
+        counters["messages"] = member.messages + self.session.posted
+        counters["bytes"] += member.host_bytes
+        counters["symmetric_calls"] += member.symmetric_calls
         counters["shared_bytes"] += self.host.shared_bytes
+        counters["symmetric_bytes"] = self.heap.nbytes()
         return counters
 
     def close(self) -> None:
@@ -100,13 +168,40 @@ class Dispatcher:
             if self._closing:
                 return
             self._closing = True
-            queued = self._last_async and not self._last_async.done()
-            if self._worker and queued:
-                self._worker.submit(self._stop_calling)
+            if not self._courier.idle() or (self._last_queued and not self._last_queued.done()):
+                self._enqueue(self._drain_and_stop)
             else:
                 self._stop_calling()
-            if self._worker:
-                self._worker.stop()
+            if self._stream is not None:
+                HOST.destroy_stream(self._stream)
+
+    def close_at_exit(self, uncaught: BaseException | None) -> None:
+        # A process that is ending on Ctrl-C or an error must not wait for a peer first.
+        interrupted = isinstance(uncaught, KeyboardInterrupt) and self.gpu and self.gpu.busy()
+        if uncaught is not None and (interrupted or not self._idle()):
+            _abort(self._member, uncaught)
+        self.close()
+
+    def finish_at_exit(self) -> None:
+        if self._last_queued:
+            wait([self._last_queued])
+        if self.gpu:
+            self.gpu.drain_at_exit()
+        self._member.set_state(State.LEFT)
+
+    def disown(self) -> None:
+        self.session.disown()
+        self._on_fork()
+        if self.gpu:
+            _inherited.append(self.gpu)
+
+    def _idle(self) -> bool:
+        return self._member.idle() and self._courier.idle()
+
+    def _drain_and_stop(self) -> None:
+        with contextlib.suppress(Halted):
+            self._courier.drain()
+        self._stop_calling()
 
     def _stop_calling(self) -> None:
         self._member.set_state(State.CLOSING)
@@ -117,112 +212,62 @@ class Dispatcher:
 
     def _leave(self) -> None:
         self.session.leave()
-        del _present[self]
+        _process.present.discard(self)
 
-    def _start_host(self, number: int) -> HostEngine:
-        self._member.begin(number, Collective.INIT, 0, 0, 0, 0, False, 0, 0)
-        return HostEngine(self.session)
+    def _enqueue(self, function: Callable[[], object]) -> Future[None]:
+        if self._stream is None:
+            self._stream = HOST.create_stream()
+        self._last_queued = HOST.launch(function, self._stream)
+        return self._last_queued
 
     def _queue(self, call: Call) -> Future[None]:
+        def number_and_enqueue() -> Future[None]:
+            number = self._member.take()
+            return self._enqueue(lambda: self._perform(number, self.host.run, call))
+
         with self._lock:
             if self._closing:
                 raise CliqueError(CLOSED)
-            try:
-                self._worker = self._worker or Worker()
-                number = self._member.take()
-                future = self._worker.submit(lambda: self._perform(number, self.host.run, call))
-                self._last_async = future
-            except BaseException as error:
-                self._abort(error)
-                raise
-        return future
+            return self._guard(number_and_enqueue)
 
-    def _submit_to_gpu(self, call: Call, stream: object, async_op: bool) -> Any:
-        assert call.device is not None
+    def _await(self, finish: Callable[[], object]) -> None:
+        if os.getpid() != self._pid:
+            raise CliqueError(FORKED)
         try:
-            gpu = self.gpu or self._start_gpu(call.device)
-            gpu.check(call)
-            handle = call.current_stream() if stream is None else _arrays.stream_handle(stream)
-        except Exception as error:
-            raise self.refuse(error) from error.__cause__
-        order_current_stream = self._perform_next(gpu.run, call, handle, async_op)
-        if not order_current_stream:
-            return call.result
-
-        def finish() -> None:
-            self.check()
-            order_current_stream()
-
-        return Work(finish, call.result)
-
-    def _start_gpu(self, device: int) -> "GpuEngine":
-        driver = cuda_driver()
-        from clique_client._gpu.engine import GpuEngine
-
-        with self._lock:
-            self.gpu = self.gpu or GpuEngine(self.session, driver.runtime(device))
-            return self.gpu
+            finish()
+        except Halted:
+            raise self.failure() from None
 
     def _perform_next(self, run: Callable[..., T], *arguments: object) -> T:
-        try:
-            return self._perform(self._member.take(), run, *arguments)
-        except CliqueError:
-            raise
-        except BaseException as error:
-            # A signal's handler may raise just after `take`, and later calls would wait for good.
-            self._abort(error)
-            raise
+        # Guarded twice: a signal's handler may raise just after `take`.
+        return self._guard(lambda: self._perform(self._member.take(), run, *arguments))
 
     def _perform(self, number: int, run: Callable[..., T], *arguments: object) -> T:
         try:
-            return run(number, *arguments)
-        except Halted:
-            raise self.failure() from None
-        except BaseException as error:
-            self._abort(error)
-            raise
+            return self._guard(run, number, *arguments)
         finally:
             self._member.finish(number)
 
-    def _abort(self, error: BaseException) -> None:
-        """The call is half made, so no later one could be paired."""
-        reason = f"{type(error).__name__} in the middle of a call: {error}"
-        self._member.abort(reason.encode(errors="replace").decode().removesuffix(": "))
+    def _guard(self, run: Callable[..., T], *arguments: object) -> T:
+        try:
+            return run(*arguments)
+        except Halted:
+            raise self.failure() from None
+        except BaseException as error:
+            if not (self._closing and isinstance(error, CliqueError)):
+                _abort(self._member, error)
+            raise
 
 
-def _await(future: Future[None], pid: int) -> None:
-    if os.getpid() != pid:
-        raise CliqueError(FORKED)
-    future.result()
+def _abort(member: Member, error: BaseException) -> None:
+    """The call is half made, so no later one could be paired."""
+    reason = f"{type(error).__name__} in the middle of a call: {error}"
+    member.abort(reason.encode(errors="replace").decode().removesuffix(": "))
 
 
-@atexit.register
-def _leave_all() -> None:
-    """Peers may need this process's queued work, so it lives until that is done or has failed."""
-    uncaught = getattr(sys, "last_value", None)
-    for dispatcher in list(_present):
-        # A process that is ending on Ctrl-C or an error must not wait for a peer first.
-        if uncaught is not None and not dispatcher._member.idle():
-            dispatcher._abort(uncaught)
-        dispatcher.close()
-    for dispatcher in list(_present):
-        if dispatcher._last_async:
-            wait([dispatcher._last_async])
-        if dispatcher.gpu:
-            dispatcher.gpu.drain_at_exit()
-        if dispatcher in _present:
-            dispatcher.session.member.set_state(State.LEFT)
-
-
-def _disown_all() -> None:
-    for dispatcher, on_fork in _present.items():
-        dispatcher.session.disown()
-        on_fork()
-        if dispatcher.gpu:
-            _inherited.append(dispatcher.gpu)
-    _present.clear()
-
-
-# A child must not free its parent's CUDA objects, so it keeps them.
-_inherited: list[object] = []
-os.register_at_fork(after_in_child=_disown_all)
+def _stream_for(call: Call, stream: object) -> int:
+    if call.device is not None:
+        return call.current_stream() if stream is None else _arrays.stream_handle(stream)
+    if stream is not None:
+        raise ValueError("stream= is for GPU arrays, and this call is on the host")
+    return 0

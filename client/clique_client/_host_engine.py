@@ -7,10 +7,9 @@ import os
 import numpy as np
 
 from clique_client._calls import Call
+from clique_client._courier import Errand
 from clique_client._host_plan import plan_host
-from clique_client._session import Session
-from clique_proto import layout
-from clique_proto.layout import Collective
+from clique_client._session import Session, address_of
 
 _CORE_MASK_BYTES = 256
 
@@ -22,33 +21,52 @@ class HostEngine:
         threads = len(set(session.processes)) < session.size
         self.plan = plan = plan_host(session.size, _count_cores(session), threads)
         arena = session.share_memory(session.size * plan.arena_bytes_per_rank)
-        self._member.configure(arena, plan.one_shot_bytes, plan.slice_bytes, plan.spins)
+        self._member.configure(
+            arena, plan.one_shot_bytes, plan.slice_bytes, plan.ring_bytes, plan.spins
+        )
+        self.windows = [address_of(arena) + plan.window_offset(r) for r in range(session.size)]
         self.shared_bytes = plan.arena_bytes_per_rank + len(session.control) // session.size
 
     def run(self, number: int, call: Call) -> None:
-        member = self._member
-        member.begin(
-            number,
-            call.collective,
-            layout.Device.CPU,
-            call.dtype,
-            call.op,
-            call.root,
-            False,
-            call.count,
-            call.digest,
-        )
-        if call.collective is Collective.BARRIER:
-            member.exchange(b"")
-            return
+        self._member.begin(call.signature(number))
+        arrays = _Contiguous(call)
+        self._member.run(arrays.source, arrays.target, call.sends, call.receives)
+        arrays.unpack()
+
+    def transfer(self, call: Call) -> None:
+        arrays = _Contiguous(call)
+        self._member.transfer(call.signature(call.tag), arrays.source or arrays.target, *call.sends)
+        arrays.unpack()
+
+    def errand(self, call: Call) -> Errand:
+        arrays = _Contiguous(call)
+        address = arrays.source or arrays.target
+        yield self._member.post(call.signature(call.tag), address, *call.sends)
+        arrays.unpack()
+
+
+class _Contiguous:
+    """The addresses of a call's arrays, or of private copies of those that have strides."""
+
+    __slots__ = ("_call", "_packed", "_result", "source", "target")
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._result = None
         source, target = call.source, call.target
-        assert source and target
-        if source.strides is None and target.strides is None:
-            member.all_reduce(source.address, target.address, source.nbytes)
-            return
-        packed = np.array(source.numpy(), order="C")
-        member.all_reduce(packed.ctypes.data, packed.ctypes.data, source.nbytes)
-        target.numpy()[...] = packed
+        self.source = source.address if source else 0
+        self.target = target.address if target else 0
+        if source and source.strides is not None:
+            self._packed = np.array(source.numpy(), order="C")
+            self.source = self._packed.ctypes.data
+        if target and target.strides is not None:
+            same = target is source
+            self._result = self._packed if same else np.empty_like(target.numpy(), order="C")
+            self.target = self._result.ctypes.data
+
+    def unpack(self) -> None:
+        if self._result is not None and self._call.target:
+            self._call.target.numpy()[...] = self._result
 
 
 def _count_cores(session: Session) -> int:

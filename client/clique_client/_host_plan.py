@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass
 
-from clique_proto.layout import INLINE_BYTES
+from clique_kernels._host import RING_HEADER_BYTES
+from clique_proto.layout import INLINE_BYTES, Collective
 
 KIB = 1024
+# Where a rank stages what it sends from its GPU, if the receiver cannot read the array itself.
+WINDOW_BYTES = 2048 * KIB
+_PAGE = 64 * KIB  # the largest in use; GPUs pin whole pages
 
 
 @dataclass(frozen=True)
@@ -12,20 +16,37 @@ class HostPlan:
     size: int
     one_shot_bytes: int  # up to here every rank reads everything, in one step
     slice_bytes: int  # above, a rank combines this much in each step
+    ring_bytes: int  # of each ordered pair of ranks, for send and recv
     spins: int
 
     @property
     def arena_bytes_per_rank(self) -> int:
-        return 2 * self.size * self.slice_bytes
+        """The arena has all the boxes, all the rings, and all the windows. Only what is used
+        takes memory."""
+        return self._box_and_ring_bytes + WINDOW_BYTES
 
-    def explain(self, nbytes: int) -> str:
+    def window_offset(self, rank: int) -> int:
+        return self.size * self._box_and_ring_bytes + rank * WINDOW_BYTES
+
+    @property
+    def _box_and_ring_bytes(self) -> int:
+        used = self.size * (2 * self.slice_bytes + RING_HEADER_BYTES + self.ring_bytes)
+        return -(-used // _PAGE) * _PAGE
+
+    def explain(self, collective: Collective, nbytes: int, symmetric: bool) -> str:
+        chunks = f"in chunks of up to {self.size * self.slice_bytes} B through shared memory"
+        if collective in (Collective.SEND, Collective.RECV):
+            return f"streamed through a ring of {self.ring_bytes} B that the two ranks share"
+        if collective not in (Collective.ALL_REDUCE, Collective.REDUCE):
+            return f"each piece goes straight to the ranks that want it, {chunks}"
+        if symmetric and nbytes > INLINE_BYTES:
+            return "two-shot on the array itself, because it is in symmetric memory"
         if nbytes <= self.one_shot_bytes:
             where = "beside its flag" if nbytes <= INLINE_BYTES else "in shared memory"
             return f"one-shot with the data {where}, because it is at most {self.one_shot_bytes} B"
-        return (
-            f"two-shot in chunks of {self.size * self.slice_bytes} B through shared memory, "
-            f"because it is over {self.one_shot_bytes} B"
-        )
+        if collective is Collective.REDUCE and self.size <= 2:
+            return f"combined by the root, {chunks}, because it has one peer at most"
+        return f"two-shot {chunks}, because it is over {self.one_shot_bytes} B"
 
 
 def plan_host(size: int, cores: int, threads: bool) -> HostPlan:
@@ -36,5 +57,6 @@ def plan_host(size: int, cores: int, threads: bool) -> HostPlan:
     chunk_bytes = 1024 * KIB if crowded else 256 * KIB
     slice_bytes = max(chunk_bytes // size // (4 * KIB) * 4 * KIB, 32 * KIB)
     one_shot_bytes = max((128 if crowded else 32) * KIB // size, INLINE_BYTES)
+    ring_bytes = min(1024 // size, 256) * KIB
     # A spinning rank keeps its core and the GIL, either of which a peer may be waiting for.
-    return HostPlan(size, one_shot_bytes, slice_bytes, 0 if crowded or threads else 256)
+    return HostPlan(size, one_shot_bytes, slice_bytes, ring_bytes, 0 if crowded or threads else 256)

@@ -1,25 +1,63 @@
 """Element types and ops, and which go together."""
 
+import contextlib
+import functools
 import sys
+from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from clique_kernels import _host
 from clique_proto.layout import DType, Op
 
-OPS = {sys.intern(op.name.lower()): op for op in Op if op}
-DTYPES: dict[np.dtype[np.generic], DType] = {
-    np.dtype(ml_dtypes.bfloat16 if code is DType.BFLOAT16 else code.name.lower()): code
-    for code in DType
-    if code
-}
-_host.register_names(np.ndarray, dict(DTYPES), dict(OPS))
+NumpyType = np.dtype[np.generic]
 
+OPS = {sys.intern(op.name.lower()): op for op in Op if op}
+_CODES = {code.name.lower(): code for code in DType if code not in (DType.NONE, DType.OTHER)}
 _FLOATS = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64)
 _COMPLEX = (DType.COMPLEX64, DType.COMPLEX128)
 
 
+@functools.lru_cache(256)
+def code_of(dtype: NumpyType) -> DType:
+    if dtype.hasobject:
+        raise TypeError(f"elements of {dtype} refer to Python objects, which peers cannot use")
+    if not dtype.isnative or dtype.name not in _CODES:
+        return DType.OTHER
+    code = _CODES[dtype.name]
+    if code is DType.BFLOAT16:
+        _register_bfloat16()
+    return code
+
+
+def to_dtype(description: Any) -> NumpyType:
+    """The NumPy type for whatever NumPy takes, for a type of torch's, or for "bfloat16"."""
+    if type(description).__module__ == "torch":
+        description = str(description).removeprefix("torch.")
+    with contextlib.suppress(TypeError):
+        return np.dtype(description)  # type: ignore[no-any-return]
+    import ml_dtypes  # noqa: F401  # it teaches NumPy more names, and takes a second to import
+
+    return np.dtype(description)  # type: ignore[no-any-return]
+
+
+def reduction(dtype: NumpyType, op: object) -> tuple[DType, Op]:
+    """The codes of a reduction, or an error that says why there is no such thing."""
+    if not isinstance(op, str):
+        raise TypeError(f"op must be a string, one of {', '.join(OPS)}; got {op!r}")
+    if op not in OPS:
+        raise ValueError(f"unknown op {op!r}: choose from {', '.join(OPS)}")
+    code = DType.OTHER if dtype.hasobject else code_of(dtype)
+    if code is DType.OTHER:
+        if not dtype.isnative:
+            raise TypeError(f"cannot reduce {dtype.str}: convert it to this machine's byte order")
+        raise TypeError(f"cannot reduce {dtype}: the types are {', '.join(_CODES)}")
+    if op not in _ops_of(code):
+        raise TypeError(f"{dtype} does not take op {op!r}, only {', '.join(_ops_of(code))}")
+    return code, OPS[op]
+
+
+@functools.cache
 def _ops_of(code: DType) -> tuple[str, ...]:
     if code in _COMPLEX:
         return ("sum", "avg")
@@ -27,21 +65,13 @@ def _ops_of(code: DType) -> tuple[str, ...]:
     return ("sum", "prod", "min", "max", *extra)
 
 
-_ALLOWED = {
-    (dtype, name): (code, OPS[name]) for dtype, code in DTYPES.items() for name in _ops_of(code)
-}
+@functools.cache
+def _register_bfloat16() -> None:
+    _host.register_name(to_dtype("bfloat16"), DType.BFLOAT16)
 
 
-def reduction(dtype: np.dtype[np.generic], op: object) -> tuple[DType, Op]:
-    """The codes of a reduction, or an error that says why there is no such thing."""
-    if not isinstance(op, str):
-        raise TypeError(f"op must be a string, one of {', '.join(OPS)}; got {op!r}")
-    if codes := _ALLOWED.get((dtype, op)):
-        return codes
-    if op not in OPS:
-        raise ValueError(f"unknown op {op!r}: choose from {', '.join(OPS)}")
-    if not dtype.isnative:
-        raise TypeError(f"cannot reduce {dtype.str}: convert it to this machine's byte order")
-    if dtype not in DTYPES:
-        raise TypeError(f"cannot reduce {dtype}: the types are {', '.join(map(str, DTYPES))}")
-    raise TypeError(f"{dtype} does not take op {op!r}, only {', '.join(_ops_of(DTYPES[dtype]))}")
+for _name, _op in OPS.items():
+    _host.register_name(_name, _op)
+for _name, _code in _CODES.items():
+    if _code is not DType.BFLOAT16:
+        _host.register_name(np.dtype(_name), _code)

@@ -2,15 +2,16 @@
 
 import contextlib
 import ctypes
-import fcntl
 import mmap
 import os
 import struct
 from collections.abc import Callable, Iterator
+from typing import cast
 
+from clique_client._runtime.host import sealed_memfd
 from clique_client._setup.join import Membership
 from clique_kernels import _host
-from clique_proto.layout import State
+from clique_proto.layout import RankBlock, State, rank_offset
 from clique_proto.lease import close_all
 
 # Where call numbers, steps and epochs start. Nothing depends on it: tests start near a wrap.
@@ -27,6 +28,9 @@ class Session:
         self.control = membership.control
         self.first_count = FIRST_COUNT
         self.member = _host.Member(self.control, rank, self.size, FIRST_COUNT)
+        self.usage = RankBlock.from_buffer(self.control, rank_offset(rank)).usage
+        self.posted = 0  # sends and receives that the extension does not count
+        self.membership = membership
         self._lease = membership.lease
         self._pidfds = membership.pidfds
         self.set_timeout(timeout)
@@ -79,12 +83,28 @@ class Session:
 
     def share_memory(self, nbytes: int) -> mmap.mmap:
         """Zeroed host memory that all ranks map. Part of the current call."""
-        with self.trade(_sealed_memfd(nbytes) if self.rank == 0 else None) as fetch:
+        with self.trade(sealed_memfd(nbytes) if self.rank == 0 else None) as fetch:
             fd = fetch(0)
             assert fd is not None
             memory = mmap.mmap(fd, nbytes)
             self.exchange(b"")
         return memory
+
+    def try_to_share_memory(self, nbytes: int) -> mmap.mmap | str:
+        """Like `share_memory`, but where a rank cannot, all learn why and the clique goes on."""
+        own = memory = complaint = None
+        try:
+            own = sealed_memfd(nbytes) if self.rank == 0 else None
+        except OSError as error:
+            complaint = str(error)
+        with self.trade(own) as fetch:
+            fd = fetch(0)
+            try:
+                memory = None if fd is None else mmap.mmap(fd, nbytes)
+            except OSError as error:
+                complaint = str(error)
+            failed = self.first_complaint(complaint)
+        return failed or cast(mmap.mmap, memory)
 
     def check(self) -> None:
         if self.member.halted():
@@ -105,15 +125,3 @@ class Session:
 
 def address_of(memory: mmap.mmap) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
-
-
-def _sealed_memfd(nbytes: int) -> int:
-    """It takes no room in /dev/shm, and no rank can shrink it under the others' mappings."""
-    fd = os.memfd_create("clique", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    try:
-        os.ftruncate(fd, nbytes)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-    except BaseException:
-        os.close(fd)
-        raise
-    return fd

@@ -26,15 +26,25 @@ def name_ranks(ranks: Sequence[int]) -> str:
 def describe(call: Signature) -> str:
     if call.collective == Collective.REFUSED:
         return f"call {call.call}, which it refused for its arguments"
-    details = []
+    name, details = Collective(call.collective).name.lower(), []
     if call.dtype:
-        details.append(f"{call.count} x {DType(call.dtype).name.lower()}")
+        kind = "another type" if call.dtype == DType.OTHER else DType(call.dtype).name.lower()
+        details.append(kind if name == "all_to_all" else f"{call.count} x {kind}")
     if call.op:
         details.append(Op(call.op).name.lower())
+    if name in ("reduce", "broadcast", "gather", "scatter"):
+        details.append(f"root {call.root}")
+    if name in ("send", "recv"):
+        details.append(f"peer {call.root}, tag {call.call}")
+    if name == "free":
+        details.append(f"the memory from call {call.digest}")
+    elif call.digest:
+        details.append(f"uneven counts or a type with digest {call.digest:016x}")
     details.append(Device(call.device).name.lower())
     if call.captured:
         details.append("in a graph")
-    return f"call {call.call}, {Collective(call.collective).name.lower()}({', '.join(details)})"
+    text = f"{name}({', '.join(details)})"
+    return text if name in ("send", "recv") else f"call {call.call}, {text}"
 
 
 def to_error(report: Report, by_ticket: Callable[[int], Signature | None]) -> CliqueError:
@@ -45,11 +55,11 @@ def to_error(report: Report, by_ticket: Callable[[int], Signature | None]) -> Cl
         if not from_gpu:
             return describe(signature)
         known = by_ticket(signature.call)
-        return describe(known) if known else f"GPU call {signature.call % TICKET_BIT}"
+        return describe(known) if known else f"a GPU call (ticket {signature.call:#x})"
 
     culprits = ranks_in(report.ranks)
     who = name_ranks(culprits)
-    if report.kind == Failure.LOST and report.mine.call:
+    if report.kind == Failure.LOST and (report.mine.collective or report.mine.device):
         return PeerLostError(f"{who} left the clique before {call(report.mine)}", culprits)
     if report.kind == Failure.LOST:
         return PeerLostError(f"{who} died, or exited without closing", culprits)
@@ -59,6 +69,8 @@ def to_error(report: Report, by_ticket: Callable[[int], Signature | None]) -> Cl
             f"rank {report.reporter} waited {report.waited_ns / 1e9:.3g} s",
             culprits,
         )
+    if report.kind == Failure.MISMATCH and report.text:
+        return MismatchError(f"in {call(report.mine)}, {report.text.decode(errors='replace')}")
     if report.kind == Failure.MISMATCH:
         return MismatchError(
             f"rank {report.reporter} made {call(report.mine)}, but {who} made {call(report.theirs)}"

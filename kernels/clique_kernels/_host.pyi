@@ -8,8 +8,10 @@ class Halted(Exception):
 RAISE_FLAG: int
 """The address of a C function that stores 1, with release order, in the word it is given."""
 
-def register_names(array_type: type, dtypes: dict[Any, int], ops: dict[str, int], /) -> None:
-    """Name the objects that quick calls recognise, by identity."""
+RING_HEADER_BYTES: int
+
+def register_name(dtype_or_op: object, code: int, /) -> None:
+    """Have quick calls recognise a NumPy type, by identity, or an op's name."""
 
 def instruction_sets() -> list[str]:
     """The sets of vector loops that this CPU runs. Calls use the first."""
@@ -27,33 +29,46 @@ class Member:
 
     @property
     def host_bytes(self) -> int: ...
+    @property
+    def messages(self) -> int: ...
+    @property
+    def symmetric_calls(self) -> int: ...
     def __init__(self, control: mmap, rank: int, size: int, first_count: int, /) -> None: ...
-    def configure(self, arena: mmap, one_shot_bytes: int, slice_bytes: int, spins: int, /) -> None:
-        """Give the arena for messages that do not fit the control block."""
+    def configure(
+        self, arena: mmap, one_shot_bytes: int, slice_bytes: int, ring_bytes: int, spins: int, /
+    ) -> None:
+        """Give the arena: every rank's two boxes, and then every pair's ring."""
     def take(self) -> int:
         """The next call's number."""
     def skip(self, call: int, /) -> None:
         """Refuse a call without waiting. A peer that makes it gets a mismatch."""
-    def begin(
-        self,
-        call: int,
-        collective: int,
-        device: int,
-        dtype: int,
-        op: int,
-        root: int,
-        captured: bool,
-        count: int,
-        digest: int,
-        /,
-    ) -> None:
+    def begin(self, signature: bytes, /) -> None:
         """Wait for the call's turn, and set the signature that its steps carry."""
     def finish(self, call: int, /) -> None: ...
     def exchange(self, message: bytes, /) -> bytes:
         """One step: all ranks' messages, which must be of one length, joined in rank order."""
-    def all_reduce(self, source: int, target: int, nbytes: int, /) -> None: ...
-    def quick_all_reduce(self, x: object, op: object, out: object, /) -> bool:
-        """A whole call on contiguous NumPy arrays. On anything else, does nothing and says so."""
+    def run(
+        self, source: int, target: int, sends: Sequence[int], receives: Sequence[int], /
+    ) -> None:
+        """The current call on contiguous host memory. The lengths are those of a `Call`."""
+    def agree(self, sends: Sequence[int], receives: Sequence[int], /) -> list[int]:
+        """One step that checks an all_to_all. Returns all ranks' `sends`, one after another."""
+    def quick_call(
+        self, collective: int, x: object, out: object, op: object, root: object, /
+    ) -> Any:
+        """A whole call on contiguous NumPy arrays, and its result; or else NotImplemented."""
+    def quick_message(self, collective: int, x: object, peer: object, tag: object, /) -> Any:
+        """Likewise a send or recv."""
+    def transfer(self, signature: bytes, address: int, nbytes: int, /) -> None:
+        """Send or receive, and wait. These take no number."""
+    def post(self, signature: bytes, address: int, nbytes: int, /) -> int:
+        """Start to send or receive. The memory must last until `collect` returns the number."""
+    def collect(self) -> list[int]:
+        """Move data for a moment, and return the posted transfers that have finished."""
+    def add_region(self, region: int, base: int, stride: int, /) -> None:
+        """Let reductions work in place on symmetric memory. Part of a call, as is dropping it."""
+    def drop_region(self, region: int, /) -> None: ...
+    def fail(self, kind: int, culprits: int, signature: bytes, text: str, /) -> None: ...
     def abort(self, reason: str, /) -> None: ...
     def disown(self) -> None:
         """In a forked child: forget the parent's watchdog, and make no quick call."""

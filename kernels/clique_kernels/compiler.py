@@ -29,7 +29,7 @@ class Program:
     defines: tuple[str, ...] = ()
 
 
-COMMON = Program(("meet.cu", "strided.cu"), ("meet", "admit", "dismiss", "strided"))
+COMMON = Program(("meet.cu", "strided.cu"), ("meet", "admit", "dismiss", "accept", "strided"))
 
 _SAME_BITS = {DType.COMPLEX64: DType.FLOAT32, DType.COMPLEX128: DType.FLOAT64}
 _UNSIGNED = {

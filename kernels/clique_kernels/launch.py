@@ -89,7 +89,7 @@ class Kernels:
         self._launch(name, blocks, shapes.THREADS, argument, stream)
 
     def attend(self, name: str, meeting: Meeting, at_gates: int, stream: int) -> None:
-        """`meet`, `admit` or `dismiss`."""
+        """`meet`, `admit`, `dismiss` or `accept`."""
         argument = _MEETING.pack(*meeting) + _WORD.pack(at_gates)
         self._launch(name, 1, shapes.MEET_THREADS, argument, stream)
 

@@ -17,7 +17,8 @@ MAX_AXES = 32
 # Offsets in `Workspace` (meeting.cuh).
 EPOCHS_BYTES = 2 * 4 * MAX_BLOCKS
 PROBE_OFFSET = EPOCHS_BYTES
-WORKSPACE_BYTES = 4096 + 2 * MAX_BLOCKS * (8 * MAX_RANKS + TILE_BYTES)
+WORDS_BYTES = 4096  # all that comes before the flags
+WORKSPACE_BYTES = WORDS_BYTES + 2 * MAX_BLOCKS * (8 * MAX_RANKS + TILE_BYTES)
 
 
 def inbox_bytes(push_blocks: int, size: int) -> int:

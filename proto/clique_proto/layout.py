@@ -16,6 +16,11 @@ VERSION = 1
 MAX_RANKS = 64
 INLINE_BYTES = 2000
 EXPORT_ROWS = 256
+# A lane ticket holds, from bit 0: the peer, whether this rank sends, a serial number, a bit that is
+# always set, and a bit that the watchdog sets to see whether the stream moves on.
+LANE_SENDING = MAX_RANKS
+LANE_TICKET_BIT = 1 << 30
+LANE_SEEN = 1 << 31
 # Words that different parties write are kept this far apart: CPUs fetch cache lines in pairs.
 _LINE = 128
 
@@ -25,6 +30,19 @@ class Collective(enum.IntEnum):
     INIT = 1
     BARRIER = 2
     ALL_REDUCE = 3
+    REDUCE = 4
+    BROADCAST = 5
+    ALL_GATHER = 6
+    REDUCE_SCATTER = 7
+    ALL_TO_ALL = 8
+    GATHER = 9
+    SCATTER = 10
+    SEND = 11
+    RECV = 12
+    EMPTY = 13
+    FREE = 14
+    SPLIT = 15
+    SPLIT_STRIDED = 16
 
 
 class Device(enum.IntEnum):
@@ -49,6 +67,7 @@ class DType(enum.IntEnum):
     FLOAT64 = 13
     COMPLEX64 = 14
     COMPLEX128 = 15
+    OTHER = 16  # can be moved but not combined; the digest tells such types apart
 
 
 class Op(enum.IntEnum):
@@ -97,14 +116,14 @@ class Signature(ctypes.Structure):
     """What a rank says that it is doing. All ranks' signatures for a call must be equal."""
 
     _fields_ = (
-        ("call", c_uint64),
+        ("call", c_uint64),  # the call's number; for send and recv, the tag
         ("count", c_uint64),
         ("digest", c_uint64),  # of whatever else must agree
         ("collective", c_uint8),
         ("device", c_uint8),
         ("dtype", c_uint8),
         ("op", c_uint8),
-        ("root", c_uint8),
+        ("root", c_uint8),  # for send and recv, the peer
         ("captured", c_uint8),
         ("unused", c_uint8 * 2),
     )
@@ -149,6 +168,24 @@ class Gate(ctypes.Structure):
     _fields_ = (("passed", c_uint32), ("forced", c_uint32))
 
 
+class Lane(ctypes.Structure):
+    """The gates at which a rank waits for one peer, in transfers between their GPUs."""
+
+    _fields_ = (("ready", Gate), ("done", Gate))
+
+
+class Usage(ctypes.Structure):
+    """For `clique status` alone."""
+
+    _fields_ = (
+        ("gpu", c_uint8 * 16),  # its UUID; all zero for none
+        ("shared_bytes", c_uint64),
+        ("device_bytes", c_uint64),
+        ("export_hits", c_uint64),
+        ("export_misses", c_uint64),
+    )
+
+
 class Header(ctypes.Structure):
     _fields_ = _lines(
         [
@@ -156,6 +193,7 @@ class Header(ctypes.Structure):
             ("size", c_uint32),
             ("halt", c_uint32),  # set once some report is complete
             ("verdict", c_uint32),  # 1 + the index of the report that all ranks go by
+            ("survivors", c_uint64),  # a bit mask, once the daemon has formed the next clique
         ],
         [("sleeping", c_uint32), ("unused", c_uint32)],  # the futex of waiting ranks
         [("rounds", c_uint64)],  # changes each time that ranks have met at the gates
@@ -166,7 +204,12 @@ class Header(ctypes.Structure):
 class RankBlock(ctypes.Structure):
     _fields_ = _lines(
         [("slots", Slot * 2)],
-        [("waiting_since_ns", c_uint64)],  # CLOCK_MONOTONIC; 0 unless asleep in a step
+        [
+            ("waiting_since_ns", c_uint64),  # CLOCK_MONOTONIC; 0 unless asleep in a call
+            ("waiting_for", c_uint32),  # 1 + the peer of a send or recv that is asleep
+            ("listening", c_uint32),  # the futex of this rank's sends and receives
+            ("usage", Usage),
+        ],
         [
             ("state", c_uint32),
             ("acknowledged", c_uint32),  # saw the failure, and has no GPU work in flight
@@ -179,7 +222,10 @@ class RankBlock(ctypes.Structure):
             ("arrive", Gate),  # `passed` is the ticket of the call that the stream waits in
             ("release", Gate),
             ("stuck", c_uint64),  # round and ticket of a kernel that has spun for long
+            ("lane_wait", c_uint32),  # the lane ticket of the gate that this rank waits at
+            ("unused2", c_uint32),
         ],
+        [("lanes", Lane * MAX_RANKS)],
         [("host_report", Report), ("device_report", Report)],
         [("exports", Export * EXPORT_ROWS)],
     )
@@ -213,10 +259,11 @@ def c_header() -> str:
         lines += [f"using u{bits} = unsigned {name};", f"using i{bits} = signed {name};"]
     lines += [f"constexpr u32 kMaxRanks = {MAX_RANKS};"]
     lines += [f"constexpr u32 kInlineBytes = {INLINE_BYTES};"]
+    lines += [f"constexpr u32 kLaneSending = {LANE_SENDING}, kLaneSeen = {LANE_SEEN}u;"]
     for codes in (Collective, Device, DType, Op, State, Failure):
         members = ", ".join(f"{code.name} = {code.value}" for code in codes)
         lines += [f"namespace {codes.__name__} {{ enum : u8 {{ {members} }}; }}"]
-    for struct in (Signature, Slot, Report, Export, Gate, Header, RankBlock):
+    for struct in (Signature, Slot, Report, Export, Gate, Lane, Usage, Header, RankBlock):
         name = struct.__name__
         lines += [f"struct {name} {{", *(_c_field(*field[:2]) for field in struct._fields_), "};"]
         lines += [f"static_assert(sizeof({name}) == {ctypes.sizeof(struct)});"]

@@ -6,12 +6,15 @@ import pytest
 import clique_client as clique
 import reference
 from clique_client._runtime import cuda_driver
+from clique_client._runtime.base import Capability
 
 gpu.cupy().cuda.set_allocator(None)
 for spin in (False, True):
     with pytest.MonkeyPatch.context() as patch, clique.init(timeout=60) as comm:
         # The sanitizer does not run under MPS. Time-sliced ranks can spin too, only slowly.
-        patch.setattr(cuda_driver().runtime(0), "mps", spin)
+        runtime = cuda_driver().runtime(0)
+        if spin:
+            patch.setattr(runtime, "capabilities", runtime.capabilities & ~Capability.GATES)
         comm.barrier(device="cuda")
         for nbytes in gpu.BYTES.values():
             for dtype, extra in (("float32", 0), ("uint8", 3)):

@@ -72,7 +72,7 @@ def test_closing_and_dying_give_back_gpu_memory_descriptors_and_threads():
         return total - free, len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
 
     def rank(number):
-        from clique_client._dispatcher import _present
+        from clique_client._process import present
 
         for index, name in enumerate(names):
             with clique.init(name, rank=number, size=2) as comm:
@@ -83,7 +83,7 @@ def test_closing_and_dying_give_back_gpu_memory_descriptors_and_threads():
                         harness.die()
                     with pytest.raises(clique.PeerLostError):
                         comm.barrier()
-            harness.eventually(lambda: not _present)
+            harness.eventually(lambda: not present)
             if index == 0:
                 before = held()
         harness.eventually(lambda: all(now <= b for now, b in zip(held(), before, strict=True)))

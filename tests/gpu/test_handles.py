@@ -62,7 +62,7 @@ def test_arrays_at_different_offsets_of_one_block_share_a_handle(ranks):
 def test_ten_times_the_capacity_stays_bounded_and_every_mapping_is_closed_once(ranks):
     def rank(comm):
         comm.barrier(device="cuda")
-        del comm._dispatcher.gpu._executor.exposure.exports._free_rows[8:]
+        del comm._dispatcher.gpu._handles.exports._free_rows[8:]
         arrays = [unpooled(COUNT) for _ in range(80)]
         for round in range(len(arrays)):
             gpu.check(comm, comm.all_reduce(refill(comm, arrays[round], round)), round)
@@ -83,7 +83,7 @@ def test_a_live_graph_keeps_its_handles_and_the_rest_is_staged(ranks):
     def rank(comm):
         with gpu.new_stream():
             comm.barrier(device="cuda")
-            del comm._dispatcher.gpu._executor.exposure.exports._free_rows[2:]
+            del comm._dispatcher.gpu._handles.exports._free_rows[2:]
             *captured, other = (refill(comm, unpooled(COUNT), 0) for _ in range(3))
             graph = gpu.capture(comm, lambda: [comm.all_reduce(x) for x in captured])
             gpu.check(comm, comm.all_reduce(other))
@@ -93,7 +93,7 @@ def test_a_live_graph_keeps_its_handles_and_the_rest_is_staged(ranks):
                 gpu.check(comm, x)
             del graph
             gc.collect()
-            harness.eventually(lambda: not comm._dispatcher.gpu._ledger.graphs)
+            harness.eventually(lambda: not comm._dispatcher.gpu._ledgers[0].graphs)
             gpu.check(comm, comm.all_reduce(refill(comm, other, 1)), 1)
             return comm.stats()["staged_calls"]
 

@@ -5,7 +5,7 @@
 #include <thread>
 #include <vector>
 
-#include "all_reduce.h"
+#include "collectives.h"
 
 namespace clique::baseline {
 Loop find(u8 dtype, u8 op);
@@ -42,8 +42,8 @@ void reduce(Steps& steps, u32 round, size_t count) {
   call.count = count;
   Waiter waiter;
   u8* const bytes = reinterpret_cast<u8*>(x.data());
-  all_reduce(steps, call, waiter, kTuning, baseline::find(DType::FLOAT32, Op::SUM), bytes, bytes,
-             count * sizeof(float));
+  const Loop sum = baseline::find(DType::FLOAT32, Op::SUM);
+  all_reduce({steps, call, waiter, kTuning, sum, bytes, bytes}, count * sizeof(float));
   for (size_t i = 0; i < count; ++i)
     require(x[i] == value(0, i, round) + value(1, i, round) + value(2, i, round), "a sum");
 }
@@ -53,7 +53,7 @@ void run_rank(u32 rank) {
   store_release(block.me.timeout_ns, 60'000'000'000);
   Steps steps(block, (1ull << 32) - 50);
   steps.use_arena(shared.arena, kBoxBytes);
-  steps.spins = 16 * rank;
+  block.spins = 16 * rank;
   for (u32 round = 0; round < kRounds; ++round) {
     if (round % 7 == rank) usleep(1000);  // long enough for the others to fall asleep
     reduce(steps, round, kCounts[round % std::size(kCounts)]);

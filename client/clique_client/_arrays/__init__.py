@@ -9,7 +9,7 @@ import numpy as np
 from clique_client._arrays import cupy, dlpack, protocols, torch
 from clique_client._arrays.view import View
 
-__all__ = ["View", "stream_handle", "view"]
+__all__ = ["View", "default_stream", "like", "stream_handle", "view"]
 
 _adapters: dict[type, Callable[[Any], View]] = {np.ndarray: protocols.from_numpy}
 
@@ -35,6 +35,19 @@ def view(array: object) -> View:
         f"expected an array (NumPy, CuPy, torch, DLPack, a buffer or __cuda_array_interface__), "
         f"got {type(array).__name__}"
     )
+
+
+def like(model: object, array: object) -> object:
+    """A NumPy or CuPy array, as a tensor if the model is one."""
+    return torch.adopt(array, model) if _adapters.get(type(model)) is torch.view else array
+
+
+def default_stream(device: int) -> int:
+    """With no array to ask: the stream that torch, or else CuPy, has been told to use."""
+    library = sys.modules.get("torch")
+    if library and library.cuda.is_initialized() and (stream := torch.current_stream(device)):
+        return stream
+    return cupy.current_stream(device) if "cupy" in sys.modules else 0
 
 
 def stream_handle(stream: Any) -> int:

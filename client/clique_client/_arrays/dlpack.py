@@ -4,9 +4,8 @@ import ctypes
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 from typing import Any
 
-import numpy as np
-
 from clique_client._arrays.view import View
+from clique_client._numbers import to_dtype
 
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
 _READ_ONLY, _COPIED = 1, 2
@@ -64,7 +63,7 @@ def view(array: Any) -> View:
         tensor, writable = _Tensor.from_address(_pointer(capsule, b"dltensor")), True
     if tensor.code not in _KINDS or tensor.lanes != 1:
         raise TypeError(f"DLPack type {tensor.code} with {tensor.lanes} lanes is not supported")
-    dtype = np.dtype(f"{_KINDS[tensor.code]}{tensor.bits}".replace("bool8", "bool"))
+    dtype = to_dtype(f"{_KINDS[tensor.code]}{tensor.bits}".replace("bool8", "bool"))
     strides = None
     if tensor.strides:
         strides = tuple(stride * dtype.itemsize for stride in tensor.strides[: tensor.ndim])

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from clique_client._arrays.view import View
+from clique_client._numbers import to_dtype
 
 
 def view(tensor: Any) -> View:
@@ -24,17 +25,32 @@ def view(tensor: Any) -> View:
     if not tensor.is_contiguous():
         strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
     device = tensor.get_device() if tensor.is_cuda else None
-    return View(tensor, address, tuple(tensor.shape), strides, dtype, True, device, current_stream)
+    shape = tuple(tensor.shape)
+    return View(tensor, address, shape, strides, dtype, True, device, current_stream, None, _empty)
+
+
+def adopt(array: Any, like: Any) -> Any:
+    """A NumPy or CuPy array as a tensor of `like`'s type, with no copy."""
+    if array.dtype.isbuiltin == 2:  # one of ml_dtypes', which DLPack may not carry
+        array = array.view(f"i{array.dtype.itemsize}")
+    return sys.modules["torch"].from_dlpack(array).view(like.dtype)
+
+
+def _empty(like: Any, shape: tuple[int, ...]) -> Any:
+    return like.new_empty(shape)
 
 
 @functools.cache
 def _dtype(torch_dtype: Any) -> np.dtype[np.generic]:
     try:
-        dtype: np.dtype[np.generic] = np.dtype(str(torch_dtype).removeprefix("torch."))
+        return to_dtype(torch_dtype)
     except TypeError:
         raise TypeError(f"tensors of {torch_dtype} are not supported") from None
-    return dtype
 
 
 def current_stream(device: int) -> int:
-    return int(sys.modules["torch"].cuda.current_stream(device).cuda_stream)
+    torch = sys.modules["torch"]
+    # The public function makes a Stream object, which takes as long as a kernel's launch.
+    if raw := getattr(torch._C, "_cuda_getCurrentRawStream", None):
+        return int(raw(device))
+    return int(torch.cuda.current_stream(device).cuda_stream)

@@ -21,6 +21,7 @@ class View:
     device: int | None = None  # the CUDA device's number, or None for the host
     current_stream: Callable[[int], int] = lambda device: 0  # of the array's own library
     producer: int | None = None  # a stream that may still be writing the array
+    maker: Callable[[Any, tuple[int, ...]], Any] | None = None  # makes an array like `owner`
     count: int = field(init=False)
     nbytes: int = field(init=False)
 
@@ -42,6 +43,34 @@ class View:
             elif length > 1:
                 merged.append((length, stride))
         return merged[::-1]
+
+    def extent(self) -> tuple[int, int]:
+        """The lowest address of the array, and one past the highest."""
+        reaches = [(length - 1) * stride for length, stride in self.axes()] if self.nbytes else []
+        low = self.address + sum(reach for reach in reaches if reach < 0)
+        return low, low + sum(map(abs, reaches)) + bool(self.nbytes)
+
+    def allocate(self, shape: tuple[int, ...]) -> Any:
+        """A new array on the same device: of the same library, or else NumPy's or CuPy's."""
+        if self.maker:
+            return self.maker(self.owner, shape)
+        if self.device is None:
+            return np.empty(shape, self.dtype)
+        import cupy
+
+        with cupy.cuda.Device(self.device):
+            return cupy.empty(shape, self.dtype)
+
+    def wrap(self) -> Any:
+        """The elements as a NumPy or CuPy array, which keeps the owner alive."""
+        if self.device is None:
+            return self.numpy().view(self.dtype)
+        import cupy
+
+        low, high = self.extent()
+        memory = cupy.cuda.UnownedMemory(low, high - low, self.owner, self.device)
+        pointer = cupy.cuda.MemoryPointer(memory, self.address - low)
+        return cupy.ndarray(self.shape, self.dtype, pointer, self.strides)
 
     def overlaps(self, other: "View") -> bool:
         """Whether the two share a byte. Never False when they do."""

@@ -9,6 +9,7 @@ class GpuCounters:
     gpu_calls: int = 0
     captured_calls: int = 0
     staged_calls: int = 0
+    symmetric_calls: int = 0
     export_hits: int = 0
     export_misses: int = 0
     exports: int = 0

@@ -3,54 +3,71 @@
 import contextlib
 import dataclasses
 import threading
-import time
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from clique_client._arrays import View
 from clique_client._calls import Call
-from clique_client._errors import UnsupportedError
+from clique_client._courier import Errand
+from clique_client._errors import CliqueError, UnsupportedError
+from clique_client._gpu import frees
 from clique_client._gpu.counters import GpuCounters
 from clique_client._gpu.executor import Executor
-from clique_client._gpu.ledger import Ledger
-from clique_client._runtime.cuda import Capture, CudaRuntime
+from clique_client._gpu.handles import Handles
+from clique_client._gpu.ledger import Ledger, Marker, follow_producer
+from clique_client._gpu.messages import Messages
+from clique_client._gpu.side_by_side import map_side_by_side
+from clique_client._runtime.base import Capture, Runtime
 from clique_client._runtime.worker import Worker
-from clique_client._session import Session
+from clique_client._session import Session, address_of
+from clique_client._symmetric import Region, SymmetricHeap, out_of_memory
 from clique_client._verdict import ticket
 from clique_kernels import shapes
 from clique_kernels._host import Halted
-from clique_proto.layout import Device, Signature
+from clique_proto.layout import Collective, Signature
 
 _TICK_SECONDS = 0.2
 _CLOSING_TICK_SECONDS = 0.02
 
-# Engines with a peer in this process. While one has a graph, no janitor frees anything: a free
-# waits for the GPU and holds up launches, so a replay would spin for one that cannot be queued.
-_among_threads: set["GpuEngine"] = set()
-
 
 class GpuEngine:
-    def __init__(self, session: Session, runtime: CudaRuntime) -> None:
+    def __init__(
+        self,
+        session: Session,
+        runtime: Runtime,
+        heap: SymmetricHeap,
+        windows: Sequence[int],
+        no_errands: Callable[[], bool],
+    ) -> None:
         self._session = session
         self._member = session.member
         self._runtime = runtime
+        self._windows = windows
+        self._no_errands = no_errands
         self._counters = GpuCounters()
         self._executor: Executor | None = None
+        self._messages: Messages | None = None
+        self._lock = threading.Lock()
         self._cleanup = contextlib.ExitStack()
-        self._lock = threading.RLock()  # of the ledger; never held while waiting
-        self._ledger = Ledger(runtime, session.member)
+        with runtime.selected():
+            self._control = runtime.pin(address_of(session.control), len(session.control))
+        self._cleanup.callback(runtime.unpin, address_of(session.control))
+        self._handles = Handles(session, runtime, heap, self._counters)
+        self._cleanup.callback(self._handles.close)
+        # Sends and receives are in no order with collectives, so they have a ledger of their own.
+        self._ledgers = (Ledger(runtime, session.member), Ledger(runtime, session.member))
+        self._among_threads = session.processes.count(session.processes[session.rank]) > 1
+        for ledger in self._ledgers:
+            self._cleanup.callback(ledger.close)
+            if self._among_threads:
+                frees.graphs_among_threads[ledger] = ledger.graphs
+                self._cleanup.callback(frees.graphs_among_threads.pop, ledger)
         self._on_closed: Callable[[], None] | None = None
         self._exiting = False
         self._wake = threading.Event()
-        if session.processes.count(session.processes[session.rank]) > 1:
-            _among_threads.add(self)
         self._janitor = threading.Thread(target=self._tend, name="clique-janitor", daemon=True)
         self._janitor.start()
         session.member.watch_device()
-
-    @property
-    def is_set_up(self) -> bool:
-        return self._executor is not None
+        session.usage.gpu[:] = runtime.uuid
 
     def check(self, call: Call) -> None:
         """Raises if the call must be refused."""
@@ -63,61 +80,82 @@ class GpuEngine:
             if view and view.strides is not None and len(view.axes()) > shapes.MAX_AXES:
                 raise UnsupportedError(f"the array has over {shapes.MAX_AXES - 1} strided axes")
 
-    def run(
-        self, number: int, call: Call, stream: int, async_op: bool
-    ) -> Callable[[], None] | None:
-        """Queue a call. With `async_op`, returns what orders the then current stream after it."""
+    def run(self, number: int, call: Call, stream: int, async_op: bool) -> Marker | None:
+        """Queue a collective. With `async_op`, returns the point in the stream after it."""
         runtime = self._runtime
         with runtime.selected():
             capture = runtime.capture(stream)
-            fields = (call.collective, Device.CUDA, call.dtype, call.op, call.root, bool(capture))
-            self._member.begin(number, *fields, call.count, call.digest)
+            signature = call.signature(number, capture is not None)
+            self._member.begin(signature)
             try:
-                signature = Signature(number, call.count, call.digest, *fields)
-                self._queue(call, signature, stream, capture)
+                self._queue(call, ticket(number), signature, stream, capture)
             except Halted:
                 # Peers hold this rank's arrays until they acknowledge a failure, so it needs one.
                 self._member.abort("closed in the middle of a call")
                 raise
-            return self._follower(call, stream) if async_op else None
+            return Marker(runtime, stream) if async_op else None
+
+    def errand(self, call: Call, stream: int) -> Errand:
+        """A send or recv, for the courier."""
+        with self._lock, self._runtime.selected():
+            self._messages = messages = self._messages or Messages(
+                self._session,
+                self._runtime,
+                self._handles,
+                self._ledgers[1],
+                self._control,
+                self._windows,
+                self._counters,
+                self._cleanup,
+                lambda: self._executor is not None and not self._executor.fallback,
+            )
+        return messages.errand(call, stream)
+
+    def allocate(self, number: int, nbytes: int) -> Region | CliqueError:
+        """Symmetric memory. Part of a call."""
+        runtime = self._runtime
+        with runtime.selected(), contextlib.ExitStack() as cleanup:
+            if fallback := self._set_up().fallback:
+                return UnsupportedError(f"symmetric GPU memory needs peer access: {fallback}")
+            stride = -(-max(nbytes, 1) // runtime.granularity()) * runtime.granularity()
+            base = map_side_by_side(self._session, runtime, stride, cleanup)
+            if isinstance(base, str):
+                return out_of_memory(nbytes, base)
+            lifetime = frees.Lifetime(runtime, cleanup.pop_all())
+            return Region(number, runtime.device, base, stride, lifetime)
 
     def synchronize(self) -> None:
-        with self._lock:
-            last = self._ledger.queued[-1] if self._ledger.queued else None
-        start = time.monotonic()
         with self._runtime.selected():
-            while True:  # a blocking wait in the driver would ignore Ctrl-C
-                with self._lock:
-                    self._ledger.sweep()
-                    if not any(entry is last for entry in reversed(self._ledger.queued)):
-                        break
-                waited = time.monotonic() - start
-                if waited > 1e-3:
-                    time.sleep(min(waited / 16, 5e-3))
+            for ledger in self._ledgers:
+                ledger.wait()
         # Replays are on streams that only the caller knows. With other ranks in this context, a
         # wait for all of it could include their next replay, which waits for this rank's.
-        if self._ledger.graphs and self not in _among_threads:
-            worker = Worker()
+        if any(ledger.graphs for ledger in self._ledgers) and not self._among_threads:
+            worker = Worker()  # so that Ctrl-C can end the wait
             waiting = worker.submit(self._synchronize_device)
             worker.stop()
             waiting.result()
 
-    def explain(self, view: View) -> str:
-        assert self._executor
+    def explain(self, collective: Collective, view: View) -> str | None:
         with self._runtime.selected():
-            return self._executor.explain(view)
+            if collective in (Collective.SEND, Collective.RECV):
+                why = self._handles.why_staged(view, len(set(self._session.processes)) > 1)
+                staged = why and collective is Collective.SEND
+                how = f"through host memory, because {why}" if staged else "from the sender's array"
+                return f"side streams meet at gates, and the receiver copies {how}"
+            return self._executor.explain(collective, view) if self._executor else None
 
     def counters(self) -> GpuCounters:
         counters = self._counters
         return dataclasses.replace(
             counters,
-            exports=len(self._executor.exposure.exports) if self._executor else 0,
+            exports=len(self._handles.exports),
             imports=counters.imports_opened - counters.imports_closed,
         )
 
     def signature_of(self, ticket: int) -> Signature | None:
-        with self._lock:
-            return self._ledger.signature_of(ticket)
+        found = self._ledgers[0].signature_of(ticket) or self._ledgers[1].signature_of(ticket)
+        return Signature.from_buffer_copy(found) if found else None
 
     def close(self, on_closed: Callable[[], None]) -> None:
         """Returns at once. Everything is freed when no call, graph or peer uses it any more."""
@@ -129,47 +167,43 @@ class GpuEngine:
         self._exiting = True
         self._wake.set()
         self._janitor.join()
-        if self._ledger.queued or self._ledger.graphs:
-            with contextlib.suppress(Exception):
+        if self.busy():
+            with contextlib.suppress(CliqueError):
                 self._synchronize_device()
 
-    def _queue(
-        self, call: Call, signature: Signature, stream: int, capture: Capture | None
-    ) -> None:
-        runtime = self._runtime
-        kernels = runtime.kernels(call.dtype, call.op)  # loaded before any peer can be waiting
+    def busy(self) -> bool:
+        """Whether any work of this rank's may still be on the GPU."""
+        return any(ledger.queued or ledger.graphs for ledger in self._ledgers)
+
+    def _set_up(self) -> Executor:
         if self._executor is None:
-            self._executor = Executor(self._session, runtime, self._counters, self._cleanup)
-        with self._lock:
-            entry = self._ledger.open(stream, capture)
+            self._executor = Executor(
+                self._session,
+                self._runtime,
+                self._handles,
+                self._control,
+                self._counters,
+                self._cleanup,
+            )
+        return self._executor
+
+    def _queue(
+        self, call: Call, ticket: int, signature: bytes, stream: int, capture: Capture | None
+    ) -> None:
+        kernels = self._runtime.kernels(call.dtype, call.op)  # before any peer can be waiting
+        executor, ledger = self._set_up(), self._ledgers[0]
+        entry = ledger.open(stream, capture)
         try:
-            entry.calls[ticket(signature.call)] = signature
+            entry.calls[ticket] = signature
             for view in (call.source, call.target):
                 if view:
                     entry.held.append(view.owner)
-                    if view.producer not in (None, stream) and capture is None:
-                        runtime.record(entry.event, view.producer or 0)
-                        runtime.wait(stream, entry.event)
-            self._executor.run(
-                call, kernels, ticket(signature.call), bool(capture), stream, entry.held
-            )
+                    follow_producer(self._runtime, stream, None if capture else view.producer)
+            executor.run(call, kernels, ticket, capture is not None, stream, entry.held)
         finally:
-            with self._lock:
-                self._ledger.commit(entry, stream, capture)
+            ledger.commit(entry, stream, capture)
         self._counters.gpu_calls += 1
-        self._counters.captured_calls += bool(capture)
-
-    def _follower(self, call: Call, stream: int) -> Callable[[], None]:
-        runtime = self._runtime
-        event = runtime.create_event()
-        runtime.record(event, stream)
-
-        def follow() -> None:
-            with runtime.selected():
-                runtime.wait(call.current_stream(), event)
-
-        weakref.finalize(follow, runtime.destroy_event, event).atexit = False
-        return follow
+        self._counters.captured_calls += capture is not None
 
     def _synchronize_device(self) -> None:
         with self._runtime.selected():
@@ -181,18 +215,28 @@ class GpuEngine:
             while not self._exiting:
                 self._wake.wait(_CLOSING_TICK_SECONDS if self._on_closed else _TICK_SECONDS)
                 self._wake.clear()
-                closing = self._on_closed if self._member.idle() else None
-                with self._lock:
-                    self._ledger.sweep()
-                    settled = self._ledger.settled()
-                if any(engine._ledger.graphs for engine in tuple(_among_threads)):
+                on_closed, halted = self._on_closed, self._member.halted()
+                idle = self._member.idle() and self._no_errands()
+                self._sweep_ledgers(halted and idle)
+                self._publish_usage()
+                if not frees.allowed():
                     continue
-                if closing and settled:
-                    _among_threads.discard(self)
+                if on_closed and idle and all(ledger.settled() for ledger in self._ledgers):
                     self._cleanup.close()
-                    self._ledger.close()
-                    self._executor = self._on_closed = None
-                    closing()
+                    self._executor = self._messages = self._on_closed = None
+                    on_closed()
                     return
-                if self._executor:
-                    self._executor.exposure.sweep()
+                self._handles.sweep()
+
+    def _sweep_ledgers(self, will_queue_no_more: bool) -> None:
+        for ledger in self._ledgers:
+            ledger.sweep()
+        if will_queue_no_more and not any(ledger.queued for ledger in self._ledgers):
+            self._member.acknowledge()
+            if self._member.all_acknowledged():
+                for ledger in self._ledgers:
+                    ledger.lift_quarantine()
+
+    def _publish_usage(self) -> None:
+        for name in ("device_bytes", "export_hits", "export_misses"):
+            setattr(self._session.usage, name, getattr(self._counters, name))

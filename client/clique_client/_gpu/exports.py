@@ -6,7 +6,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from clique_client._gpu.counters import GpuCounters
-from clique_client._runtime.cuda import CudaRuntime
+from clique_client._runtime.base import Runtime
 from clique_proto import layout
 
 
@@ -19,8 +19,14 @@ class Export:
     buffer: int
     base: int
     row: int
+    is_new: bool = True
     usable: bool = True  # false once a peer has failed to open it
     uses: "weakref.WeakSet[_Use]" = field(default_factory=weakref.WeakSet)
+
+    def announce(self, opened: bool) -> None:
+        """Every rank that works has tried to open it."""
+        if self.is_new:
+            self.is_new, self.usable = False, opened
 
     def use(self) -> object:
         self.uses.add(token := _Use())
@@ -32,7 +38,7 @@ class Exports:
     a freed address comes back, and its old handle would then name the old memory."""
 
     def __init__(
-        self, runtime: CudaRuntime, table: "ctypes.Array[layout.Export]", counters: GpuCounters
+        self, runtime: Runtime, table: "ctypes.Array[layout.Export]", counters: GpuCounters
     ) -> None:
         self._runtime = runtime
         self._table = table
@@ -43,26 +49,26 @@ class Exports:
     def __len__(self) -> int:
         return len(self._entries)
 
-    def find(self, address: int) -> tuple[Export | None, bool]:
-        """The export, if the memory can have one, and whether peers have yet to open it."""
+    def find(self, address: int) -> Export | None:
+        """The export, if the memory can have one and there is room for it."""
         buffer = self._runtime.buffer_id(address)
         if export := self._entries.get(buffer):
             self._entries.move_to_end(buffer)
             self._counters.export_hits += 1
-            return export if export.usable else None, False
+            return export if export.usable else None
         found = self._runtime.export(address) if buffer else None
         if not found:
-            return None, False
+            return None
         self._counters.export_misses += 1
         self.retire_freed()  # peers must close a freed allocation before they open its successor
         if not self._make_room():
-            return None, False
+            return None
         base, handle = found
         export = self._entries[buffer] = Export(buffer, base, self._free_rows.pop())
         row = self._table[export.row]
         row.handle[:] = handle
         row.buffer = buffer
-        return export, True
+        return export
 
     def retire_freed(self) -> None:
         """Peers see the empty rows and close their mappings, which keep the memory alive."""

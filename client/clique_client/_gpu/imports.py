@@ -1,23 +1,29 @@
 """A rank's mappings of its peers' allocations."""
 
+import contextlib
 import ctypes
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from clique_client._gpu.counters import GpuCounters
-from clique_client._runtime.cuda import CudaRuntime, DeviceError
+from clique_client._runtime.base import DeviceError, Runtime
 from clique_kernels._host import Member
 from clique_proto import layout
 
 
 @dataclass(eq=False)
 class Mapping:
-    """Open for as long as anybody holds it: the cache, a queued call or a live graph."""
+    """Open for as long as anybody holds it: a cache, a queued call or a live graph."""
 
     buffer: int
     base: int
+
+
+# All the cliques of a process share its mappings, by device and handle.
+_open: weakref.WeakValueDictionary[tuple[int, bytes], Mapping] = weakref.WeakValueDictionary()
+_unused: defaultdict[int, deque[tuple[int, GpuCounters]]] = defaultdict(deque)
 
 
 class Imports:
@@ -25,7 +31,7 @@ class Imports:
 
     def __init__(
         self,
-        runtime: CudaRuntime,
+        runtime: Runtime,
         member: Member,
         tables: Sequence["ctypes.Array[layout.Export]"],
         counters: GpuCounters,
@@ -35,27 +41,23 @@ class Imports:
         self._tables = tables
         self._counters = counters
         self._mappings: dict[tuple[int, int], Mapping] = {}
-        self._unused: deque[int] = deque()
+        self._unused = _unused[runtime.device]
 
-    def __getitem__(self, peer_and_row: tuple[int, int]) -> Mapping:
-        return self._mappings[peer_and_row]
-
-    def open(self, peer: int, row: int) -> bool:
-        """Map a row that the peer has just filled. Returns whether that was possible."""
+    def find(self, peer: int, row: int, buffer: int) -> Mapping | None:
+        """The mapping of a row that the peer has declared, or None if it cannot be opened."""
+        mapping = self._mappings.get((peer, row))
+        if mapping and mapping.buffer == buffer:
+            return mapping
+        del mapping
         self.drop_retired()
-        export = self._tables[peer][row]
-        try:
-            base = self._runtime.open_handle(bytes(export.handle))
-        except DeviceError:
-            self.close_unused()  # a mapping of freed memory may be in the way
-            try:
-                base = self._runtime.open_handle(bytes(export.handle))
-            except DeviceError:
-                return False
-        mapping = self._mappings[peer, row] = Mapping(export.buffer, base)
-        weakref.finalize(mapping, self._unused.append, base).atexit = False
-        self._counters.imports_opened += 1
-        return True
+        handle = bytes(self._tables[peer][row].handle)
+        mapping = _open.get((self._runtime.device, handle))
+        if not (mapping and mapping.buffer == buffer) and not (
+            mapping := self._map(buffer, handle)
+        ):
+            return None
+        self._mappings[peer, row] = mapping
+        return mapping
 
     def drop_retired(self) -> None:
         for (peer, row), mapping in list(self._mappings.items()):
@@ -65,14 +67,26 @@ class Imports:
 
     def close_unused(self) -> None:
         """This may wait for the GPU, so calls leave it to the janitor. It needs no lock."""
-        while True:
-            try:
-                base = self._unused.popleft()
-            except IndexError:
-                return
-            self._runtime.close_handle(base)
-            self._counters.imports_closed += 1
+        with contextlib.suppress(IndexError):
+            while True:
+                base, counters = self._unused.popleft()
+                self._runtime.close_handle(base)
+                counters.imports_closed += 1
 
     def close(self) -> None:
         self._mappings.clear()
         self.close_unused()
+
+    def _map(self, buffer: int, handle: bytes) -> Mapping | None:
+        try:
+            base = self._runtime.open_handle(handle)
+        except DeviceError:
+            self.close_unused()  # a mapping of freed memory may be in the way
+            try:
+                base = self._runtime.open_handle(handle)
+            except DeviceError:
+                return None
+        mapping = _open[self._runtime.device, handle] = Mapping(buffer, base)
+        weakref.finalize(mapping, self._unused.append, (base, self._counters)).atexit = False
+        self._counters.imports_opened += 1
+        return mapping

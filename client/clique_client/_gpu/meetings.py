@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from clique_client._gpu.plan import Meet, Placement
-from clique_client._runtime.cuda import CudaRuntime
+from clique_client._runtime.base import Runtime
 from clique_client._session import Session
 from clique_kernels.launch import Meeting
 from clique_proto.layout import RankBlock, rank_offset
@@ -21,7 +21,7 @@ class Rendezvous(Protocol):
 class Spin:
     """One block of each rank spins, and the work between may have the whole GPU."""
 
-    def __init__(self, runtime: CudaRuntime) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         self._kernels = runtime.common_kernels()
 
     def enter(self, meeting: Meeting, stream: int) -> None:
@@ -36,7 +36,7 @@ class Gates:
     The first rank of each group goes to the gates for the whole group.
     """
 
-    def __init__(self, runtime: CudaRuntime, groups: Sequence[Sequence[int]], rank: int) -> None:
+    def __init__(self, runtime: Runtime, groups: Sequence[Sequence[int]], rank: int) -> None:
         self._runtime = runtime
         self._kernels = runtime.common_kernels()
         self._own = next(group for group in groups if rank in group)
@@ -69,7 +69,7 @@ class Events:
     def __init__(
         self,
         session: Session,
-        runtime: CudaRuntime,
+        runtime: Runtime,
         group: Sequence[int],
         events: Sequence[int],
         between_groups: Rendezvous,
@@ -106,7 +106,7 @@ def _arrive(meeting: Meeting, rank: int) -> int:
 
 def choose(
     session: Session,
-    runtime: CudaRuntime,
+    runtime: Runtime,
     placement: Placement,
     events: Sequence[int],
     captured: bool,

@@ -5,7 +5,10 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
+from clique_client._errors import UnsupportedError
+from clique_client._runtime.base import Capability
 from clique_kernels import shapes
+from clique_proto.layout import Collective
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -30,7 +33,7 @@ class Seat:
 
     process: int
     gpu: bytes  # the UUID: device numbers differ between processes
-    mps: bool
+    capabilities: Capability
     multiprocessors: int
 
 
@@ -95,18 +98,31 @@ class Placement:
             if captured and size > 1:
                 return Meet.SPIN, "the ranks are threads, and a replay runs no host code"
             return Meet.EVENTS, "the ranks are threads of one process, and may share a stream"
+        gates = all(Capability.GATES in seat.capabilities for seat in self.seats)
         if len(self.groups) < size:
+            if not gates:
+                raise UnsupportedError(
+                    "ranks that are threads of several processes need streams that wait at gates"
+                )
             return Meet.GATES, "some ranks are threads of one process"
         if len(self._sharers) == size:
             return Meet.SPIN, "each rank has a GPU of its own"
-        if all(seat.mps or self._sharers[seat.gpu] == 1 for seat in self.seats):
+        sharing = [seat for seat in self.seats if self._sharers[seat.gpu] > 1]
+        if all(Capability.CONCURRENT_PROCESSES in seat.capabilities for seat in sharing):
             return Meet.SPIN, "the ranks share a GPU under MPS"
+        if not gates:
+            return Meet.SPIN, "the device has no gates, though time slices make spinning slow"
         return Meet.GATES, "processes that share a GPU without MPS are time-sliced"
 
-    def route(self, nbytes: int, captured: bool) -> Route:
+    def route(self, collective: Collective, nbytes: int, captured: bool) -> Route:
+        """`nbytes` is the length of all the call's transfers together."""
         meet, reason = self.meet(captured)
         if meet is not Meet.SPIN or nbytes > self.limits.two_shot:
             return Route(meet, Algorithm.MOVE, reason)
+        if collective is not Collective.ALL_REDUCE:
+            # One launch must hold all of a rank's moves.
+            fits = collective is not Collective.ALL_TO_ALL or len(self.seats) <= shapes.MAX_MOVES
+            return Route(meet, Algorithm.TWO_SHOT if fits else Algorithm.MOVE, reason)
         if nbytes <= self.limits.push:
             return Route(meet, Algorithm.PUSH, reason)
         if nbytes <= self.limits.one_shot:
@@ -121,11 +137,3 @@ class Placement:
             return min(-(-nbytes // (shapes.THREADS * shapes.PACK_BYTES)), self.spin_blocks)
         tiles = max(-(-nbytes // shapes.TILE_BYTES), 1)
         return min(tiles, self.spin_blocks if algorithm is Algorithm.TWO_SHOT else 1 << 16)
-
-
-def share(nbytes: int, part: int, parts: int) -> tuple[int, int]:
-    """The start and length of one rank's slice, cut at whole tiles where the message is long."""
-    grain = shapes.TILE_BYTES if nbytes >= parts * shapes.TILE_BYTES else 256
-    length = -(-nbytes // (parts * grain)) * grain
-    start = min(part * length, nbytes)
-    return start, min(length, nbytes - start)

@@ -1,10 +1,12 @@
 """Each rank's flags, inboxes and staging, which all ranks map side by side."""
 
 import contextlib
-import struct
+import ctypes
+import functools
 
 from clique_client._gpu.plan import MIB, Placement
-from clique_client._runtime.cuda import CudaRuntime, DeviceError
+from clique_client._gpu.side_by_side import map_side_by_side
+from clique_client._runtime.base import Runtime
 from clique_client._session import Session, address_of
 from clique_kernels import shapes
 from clique_proto.layout import MAX_RANKS
@@ -17,7 +19,7 @@ _PAGE = 2 * MIB
 class Workspaces:
     """In GPU memory; or, if any rank cannot reach any other's, in host memory on all ranks."""
 
-    def __init__(self, session: Session, runtime: CudaRuntime, placement: Placement) -> None:
+    def __init__(self, session: Session, runtime: Runtime, placement: Placement) -> None:
         self._session = session
         self._runtime = runtime
         self._cleanup = contextlib.ExitStack()
@@ -44,27 +46,14 @@ class Workspaces:
         self._cleanup.close()
 
     def _map_device_memory(self, stream: int) -> str | None:
-        session, runtime = self._session, self._runtime
         self.staging_bytes = _DEVICE_STAGING_BYTES
-        self.stride = stride = self._signal_bytes + self.staging_bytes
-        own = complaint = None
-        try:
-            own = runtime.allocate_shareable(stride)
-        except DeviceError as error:
-            complaint = str(error)
-        with session.trade(own) as fetch:
-            try:
-                self.base = runtime.reserve(session.size * stride)
-                self._cleanup.callback(runtime.unreserve, self.base, session.size * stride)
-                for rank in range(session.size):
-                    if (fd := fetch(rank)) is not None:
-                        runtime.map(self.base + rank * stride, stride, fd)
-                        self._cleanup.callback(runtime.unmap, self.base + rank * stride, stride)
-                if not complaint:
-                    self._clear(stream)
-            except DeviceError as error:
-                complaint = str(error)
-            return session.first_complaint(complaint)
+        self.stride = self._signal_bytes + self.staging_bytes
+        clear = functools.partial(self._clear, stream)
+        base = map_side_by_side(self._session, self._runtime, self.stride, self._cleanup, clear)
+        if isinstance(base, str):
+            return base
+        self.base = base
+        return None
 
     def _map_host_memory(self, stream: int) -> None:
         session = self._session
@@ -74,11 +63,11 @@ class Workspaces:
         self._cleanup.callback(memory.close)
         self.base = self._runtime.pin(address_of(memory), len(memory))
         self._cleanup.callback(self._runtime.unpin, address_of(memory))
-        self._clear(stream)
+        self._clear(stream, self.base)
         session.exchange(b"")
 
-    def _clear(self, stream: int) -> None:
-        own = self.base + self._session.rank * self.stride
+    def _clear(self, stream: int, base: int) -> None:
+        own = base + self._session.rank * self.stride
         self._runtime.fill(own, 0, self._signal_bytes // 4, stream)
         self._runtime.fill(own, self._session.first_count % 2**32, shapes.EPOCHS_BYTES // 4, stream)
         self._runtime.synchronize_stream(stream)
@@ -97,7 +86,8 @@ class Workspaces:
         kernels.strided(column, axes, 0, 4 * size, echoed, False, stream)
         runtime.synchronize_stream(stream)
         self._session.exchange(b"")
-        words = struct.unpack(f"{2 * MAX_RANKS}I", runtime.read(received, 8 * MAX_RANKS, stream))
+        words = (ctypes.c_uint32 * (2 * MAX_RANKS))()
+        runtime.copy(ctypes.addressof(words), received, ctypes.sizeof(words), stream)
         wrong = [p for p in range(size) if (words[p], words[MAX_RANKS + p]) != (p + 1, rank + 1)]
         complaint = f"peer access to rank {wrong[0]} does not work" if wrong else None
         return self._session.first_complaint(complaint)

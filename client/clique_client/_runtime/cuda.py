@@ -1,15 +1,15 @@
-"""The CUDA runtime: a thin layer over the driver. Streams, events and memory are plain integers."""
+"""The CUDA runtime: a thin layer over the driver, with CuPy to launch kernels."""
 
 import ctypes
 import functools
 import threading
-from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
 
 from cuda.bindings import driver as cu
 
-from clique_client._errors import CliqueError, UnsupportedError
+from clique_client._errors import UnsupportedError
+from clique_client._runtime.base import Capability, Capture, DeviceError, Driver, Runtime
 from clique_kernels import _host, compiler
 from clique_kernels.launch import Kernels
 from clique_proto.layout import DType, Op
@@ -20,12 +20,17 @@ _FD = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _ANY_BIT = int(cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_AND)
 _BUFFER_ID = [_Pointer.CU_POINTER_ATTRIBUTE_BUFFER_ID]
+_CAPABILITIES = {
+    Capability.GATES: ("CAN_USE_64_BIT_STREAM_MEM_OPS",),
+    Capability.ORDERED_ALLOCATION: ("MEMORY_POOLS_SUPPORTED",),
+    Capability.DESCRIPTORS: (
+        "VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED",
+        "HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED",
+    ),
+    Capability.CONCURRENT_PROCESSES: ("MPS_ENABLED",),
+}
 _HANDLE_BYTES = 64
 _OLDEST_ARCHITECTURE = 70  # the first with a memory model
-
-
-class DeviceError(CliqueError):
-    """A driver call failed."""
 
 
 def _call(function: Any, *arguments: object) -> Any:
@@ -45,13 +50,20 @@ def _load(device: int, program: compiler.Program, architecture: int) -> Kernels:
     return Kernels(program, architecture)
 
 
-class Driver:
+class CudaDriver(Driver):
     def __init__(self) -> None:
         try:
             _call(cu.cuInit, 0)
         except (DeviceError, RuntimeError) as error:
             raise UnsupportedError(f"CUDA is not usable in this process: {error}") from error
-        self.runtime = functools.cache(CudaRuntime)
+        self._runtimes: dict[int, CudaRuntime] = {}
+
+    def runtime(self, device: int) -> "CudaRuntime":
+        if device not in self._runtimes:
+            if not 0 <= device < self.device_count():
+                raise ValueError(f"there is no CUDA device {device}")
+            self._runtimes.setdefault(device, CudaRuntime(device))
+        return self._runtimes[device]
 
     def device_count(self) -> int:
         return int(_call(cu.cuDeviceGetCount))
@@ -68,14 +80,6 @@ class Driver:
         if status:
             raise ValueError(f"{address:#x} is not an address in GPU memory")
         return int(device)
-
-
-@dataclass(frozen=True)
-class Capture:
-    """A graph that a stream is being captured into."""
-
-    id: int
-    graph: Any
 
 
 class _Scope:
@@ -104,9 +108,7 @@ class _Scope:
             cu.cuCtxPopCurrent()
 
 
-class CudaRuntime:
-    """One device. Every method but `selected` must be called inside `selected()`."""
-
+class CudaRuntime(Runtime):
     def __init__(self, device: int) -> None:
         self.device = device
         handle = _call(cu.cuDeviceGet, device)
@@ -126,9 +128,12 @@ class CudaRuntime:
         uuid = _call(cu.cuDeviceGetUuid, handle)
         self.uuid = ctypes.string_at(uuid.getPtr(), 16)
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
-        self.mps = bool(attribute("MPS_ENABLED"))
+        self.capabilities = Capability.KERNELS | Capability.GRAPHS | Capability.HANDLES
+        for capability, names in _CAPABILITIES.items():
+            if all(map(attribute, names)):
+                self.capabilities |= capability
         self._context = _call(cu.cuDevicePrimaryCtxRetain, handle)
-        self.kernels = functools.cache(self._reduction_kernels)
+        self._kernels: dict[tuple[DType, Op], Kernels] = {}
 
     def selected(self) -> _Scope:
         return _Scope(self._context)
@@ -136,13 +141,23 @@ class CudaRuntime:
     def synchronize(self) -> None:
         _call(cu.cuCtxSynchronize)
 
+    def drain(self) -> None:
+        self.free(self.allocate(1))  # a free waits for the device, and spoils no capture
+
     def common_kernels(self) -> Kernels:
         with _loading:
             return _load(self.device, compiler.COMMON, self.architecture)
 
-    def _reduction_kernels(self, dtype: DType, op: Op) -> Kernels:
-        with _loading:
-            return _load(self.device, compiler.reduction(dtype, op), self.architecture)
+    def kernels(self, dtype: DType, op: Op) -> Kernels:
+        if (dtype, op) not in self._kernels:
+            with _loading:
+                program = compiler.reduction(dtype, op)
+                self._kernels[dtype, op] = _load(self.device, program, self.architecture)
+        return self._kernels[dtype, op]
+
+    def _require(self, capability: Capability) -> None:
+        if capability not in self.capabilities:
+            raise self._lacks(capability)
 
     # Streams and events
 
@@ -155,8 +170,9 @@ class CudaRuntime:
     def synchronize_stream(self, stream: int) -> None:
         _call(cu.cuStreamSynchronize, stream)
 
-    def create_event(self) -> int:
-        return int(_call(cu.cuEventCreate, int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
+    def create_event(self, timed: bool = False) -> int:
+        flags = 0 if timed else int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        return int(_call(cu.cuEventCreate, flags))
 
     def destroy_event(self, event: int) -> None:
         cu.cuEventDestroy(event)
@@ -174,12 +190,13 @@ class CudaRuntime:
     def synchronize_event(self, event: int) -> None:
         _call(cu.cuEventSynchronize, event)
 
+    def elapsed(self, start: int, end: int) -> float:
+        return float(_call(cu.cuEventElapsedTime, start, end)) / 1e3
+
     def write_word(self, stream: int, address: int, value: int) -> None:
-        """Store 32 bits once the stream's earlier work is visible."""
         _call(cu.cuStreamWriteValue32, stream, address, value, 0)
 
     def wait_for_any_bit(self, stream: int, address: int) -> None:
-        """Hold the stream, and no multiprocessor, while 64 bits are zero."""
         _call(cu.cuStreamWaitValue64, stream, address, 2**64 - 1, _ANY_BIT)
 
     # Graphs
@@ -192,8 +209,23 @@ class CudaRuntime:
             raise DeviceError("the stream's capture has already failed")
         return Capture(int(number), graph)
 
+    def begin_capture(self, stream: int) -> None:
+        _call(cu.cuStreamBeginCapture, stream, _RELAXED)
+
+    def end_capture(self, stream: int) -> int:
+        graph = _call(cu.cuStreamEndCapture, stream)
+        try:
+            return int(_call(cu.cuGraphInstantiate, graph, 0))
+        finally:
+            cu.cuGraphDestroy(graph)
+
+    def replay(self, graph: int, stream: int) -> None:
+        _call(cu.cuGraphLaunch, graph, stream)
+
+    def destroy_graph(self, graph: int) -> None:
+        _call(cu.cuGraphExecDestroy, graph)
+
     def flag_when_destroyed(self, capture: Capture, address: int) -> None:
-        """Set a host word when the graph, its executables and their launches are all gone."""
         no_sync = int(cu.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
         move = int(cu.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE)
         marker = _call(cu.cuUserObjectCreate, address, cu.CUhostFn(_host.RAISE_FLAG), 1, no_sync)
@@ -204,15 +236,30 @@ class CudaRuntime:
     def fill(self, address: int, value: int, words: int, stream: int) -> None:
         _call(cu.cuMemsetD32Async, address, value, words, stream)
 
-    def read(self, address: int, nbytes: int, stream: int) -> bytearray:
-        """Waits for the stream."""
-        data = bytearray(nbytes)
-        _call(cu.cuMemcpyDtoHAsync, data, address, nbytes, stream)
-        self.synchronize_stream(stream)
-        return data
+    def allocate(self, nbytes: int) -> int:
+        return int(_call(cu.cuMemAlloc, max(nbytes, 1)))
+
+    def free(self, address: int) -> None:
+        _call(cu.cuMemFree, address)
+
+    def allocate_pinned(self, nbytes: int) -> int:
+        flags = cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP
+        return int(_call(cu.cuMemHostAlloc, max(nbytes, 1), flags))
+
+    def free_pinned(self, address: int) -> None:
+        _call(cu.cuMemFreeHost, address)
+
+    def allocate_async(self, nbytes: int, stream: int) -> int:
+        self._require(Capability.ORDERED_ALLOCATION)
+        return int(_call(cu.cuMemAllocAsync, max(nbytes, 1), stream))
+
+    def free_async(self, address: int, stream: int) -> None:
+        _call(cu.cuMemFreeAsync, address, stream)
+
+    def copy_async(self, target: int, source: int, nbytes: int, stream: int) -> None:
+        _call(cu.cuMemcpyAsync, target, source, nbytes, stream)
 
     def pin(self, address: int, nbytes: int) -> int:
-        """Page-lock host memory. Returns the address that the GPU knows it by."""
         flags = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
         _call(cu.cuMemHostRegister, address, nbytes, flags)
         return int(_call(cu.cuMemHostGetDevicePointer, address, 0))
@@ -227,7 +274,7 @@ class CudaRuntime:
         return int(_call(cu.cuMemGetAllocationGranularity, self._properties(), least))
 
     def allocate_shareable(self, nbytes: int) -> int:
-        """A descriptor for new device memory."""
+        self._require(Capability.DESCRIPTORS)
         memory = _call(cu.cuMemCreate, nbytes, self._properties(), 0)
         try:
             return int(_call(cu.cuMemExportToShareableHandle, memory, _FD, 0))
@@ -270,12 +317,10 @@ class CudaRuntime:
     # Other libraries' allocations, shared by IPC handle
 
     def buffer_id(self, address: int) -> int:
-        """Unique to the allocation for the life of the process; 0 where there is none."""
         status, values = cu.cuPointerGetAttributes(1, _BUFFER_ID, address)
         return 0 if status else int(values[0])
 
     def export(self, address: int) -> tuple[int, bytes] | None:
-        """The start of the allocation and its handle, if memory of its kind has handles."""
         status, capable = cu.cuPointerGetAttribute(
             _Pointer.CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, address
         )

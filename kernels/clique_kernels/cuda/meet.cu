@@ -1,11 +1,11 @@
-// Kernels of one block that go before and after `move`.
+// Kernels of one block that go before and after the ones that move data.
 #include "spin.cuh"
 
 namespace clique {
 
 struct Attendance {
   Meeting meeting;
-  u64 at_gates;  // the ranks whose streams wait to be released; 0 if the gates are not in use
+  u64 at_gates;  // the peers that come through gates, as a bit mask
 };
 
 // Spins until every rank's stream has got here.
@@ -34,6 +34,18 @@ extern "C" __global__ void dismiss(const __grid_constant__ Attendance call) {
   __syncthreads();
   if (rank < meeting.size && call.at_gates >> rank & 1)
     store_release(&meeting.block(rank).release.passed, 1);
+}
+
+// Runs on a receiver that is through its lane's gate, and shuts the gate. In replays of different
+// graphs, the sender has opened it for another message.
+extern "C" __global__ void accept(const __grid_constant__ Attendance call) {
+  const Meeting& meeting = call.meeting;
+  if (threadIdx.x) return;
+  u32* const gate = &meeting.block(meeting.rank).lanes[__ffsll(call.at_gates) - 1].ready.passed;
+  const u32 ticket = load_relaxed(gate);
+  if (ticket != meeting.ticket && !meeting.halted())
+    meeting.fail(Failure::MISMATCH, call.at_gates, 0, ticket);
+  store_relaxed(gate, 0u);
 }
 
 }  // namespace clique

@@ -53,6 +53,12 @@ inline void futex_wake_all(u32& word) {
   syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
+// A sleeper stores 1 in a bell, fences, looks once more at what it waits for, and futex_waits.
+inline void wake(u32& bell) {
+  fence();
+  if (load_acquire(bell) && replace(bell, 1, 0)) futex_wake_all(bell);
+}
+
 inline u64 now_ns() {
   timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);

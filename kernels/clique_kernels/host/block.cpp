@@ -60,6 +60,8 @@ void Block::force_gates() {
   for (u32 peer = 0; peer < size; ++peer) {
     store_release(ranks[peer].arrive.forced, 1);
     store_release(ranks[peer].release.forced, 1);
+    store_release(me.lanes[peer].ready.forced, 1);
+    store_release(me.lanes[peer].done.forced, 1);
   }
 }
 

@@ -21,6 +21,9 @@ class Block {
 
   bool halted() const { return load_acquire(header.halt); }
 
+  // Whether this rank can make no more calls: the clique has failed, or the rank has closed.
+  bool over() const { return halted() || load_acquire(me.state) != State::ACTIVE; }
+
   // Fails the clique, unless it has failed already. Any thread may call it.
   void fail(Report report);
 
@@ -34,21 +37,18 @@ class Block {
   // process's memory and GPU context, so long before the pidfd turns readable.
   void check_lives();
 
-  // Lets every stream that waits at a gate, now or later, through.
+  // Lets every stream that waits at a gate, now or later, through. Each rank forces its own lanes.
   void force_gates();
 
   // Call after a store that a sleeping rank may be waiting for.
-  void wake_sleepers() {
-    fence();
-    if (load_acquire(header.sleeping) && replace(header.sleeping, 1, 0))
-      futex_wake_all(header.sleeping);
-  }
+  void wake_sleepers() { wake(header.sleeping); }
 
   Header& header;
   RankBlock* const ranks;
   RankBlock& me;
   const u32 rank, size;
   const u64 peers;
+  u32 spins = 0;  // how often a wait looks before it first yields
 
  private:
   const Report& report(u32 index) const;

@@ -6,7 +6,8 @@
 #include <memory>
 #include <string>
 
-#include "all_reduce.h"
+#include "collectives.h"
+#include "mail.h"
 #include "turns.h"
 #include "watchdog.h"
 
@@ -26,6 +27,14 @@ class Borrowed {
   Py_buffer view_;
 };
 
+// One rank's arrays in a call, and how many bytes of them go to and come from each rank.
+// A collective that does not cut an array has its whole length as the first piece of `sends`.
+struct Arrays {
+  const u8* source;
+  u8* target;
+  Pieces sends, receives;
+};
+
 class Member {
   Borrowed control_;
   std::unique_ptr<Borrowed> arena_;
@@ -33,30 +42,39 @@ class Member {
  public:
   Member(nb::handle control, u32 rank, u32 size, u64 first_count);
 
-  void configure(nb::handle arena, size_t one_shot_bytes, size_t slice_bytes, u32 spins);
-  void begin(u64 call, u8 collective, u8 device, u8 dtype, u8 op, u8 root, bool captured,
-             u64 count, u64 digest);
+  void configure(nb::handle arena, size_t one_shot_bytes, size_t slice_bytes, size_t ring_bytes,
+                 u32 spins);
+  void begin(const Signature& call);
   nb::bytes exchange(nb::bytes message);
-  void all_reduce(uintptr_t source, uintptr_t target, size_t bytes);
-  bool quick_all_reduce(nb::handle x, nb::handle op, nb::handle out);
-  void abort(const std::string& reason);
+  void run(const Arrays& arrays);
+  std::vector<size_t> agree(const Arrays& arrays);
+  void transfer(const Message& message);
+  void fail(u32 kind, u64 culprits, const Signature& call, const std::string& text);
+  void abort(const std::string& reason) { fail(Failure::ABORTED, bit(block.rank), {}, reason); }
   void disown();
 
   Block block;
   Turns turns;
+  std::unique_ptr<Mail> mail;
+  std::vector<Region> regions;
   std::unique_ptr<Watchdog> watchdog;
-  u64 host_bytes = 0;
+  u64 host_bytes = 0, messages = 0, symmetric_calls = 0;
   bool disowned = false;
 
  private:
-  void reduce(Loop loop, const u8* source, u8* target, size_t bytes);
-
   Steps steps_;
   Tuning tuning_;
   Signature call_{};
 };
 
-// Tells quick calls which objects stand for which codes. Keeps them for good.
-void register_names(nb::handle array_type, nb::dict dtypes, nb::dict ops);
+Loop find_loop(u8 dtype, u8 op);
+
+// quick.cpp: whole calls on contiguous NumPy arrays. They return NotImplemented, having done
+// nothing, for whatever they do not recognise, bad arguments included.
+void register_name(nb::handle dtype_or_op, u8 code);
+nb::object quick_call(Member& member, u8 collective, nb::handle x, nb::handle out, nb::handle op,
+                      nb::handle root);
+nb::object quick_message(Member& member, u8 collective, nb::handle x, nb::handle peer,
+                         nb::handle tag);
 
 }  // namespace clique

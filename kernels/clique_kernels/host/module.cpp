@@ -21,6 +21,26 @@ void reduce_with(const std::string& name, u8 dtype, u8 op, const std::vector<uin
   throw nb::value_error("no such loop");
 }
 
+Signature signature(nb::bytes packed) {
+  Signature call;
+  if (packed.size() != sizeof call) throw nb::value_error("that is not a signature");
+  std::memcpy(&call, packed.c_str(), sizeof call);
+  return call;
+}
+
+using Lengths = const std::vector<size_t>&;
+
+Arrays arrays(const Member& self, uintptr_t source, uintptr_t target, Lengths sends, Lengths receives) {
+  const auto pieces = [&](Lengths bytes) {
+    return Pieces(self.block.size, [&](u32 rank) { return rank < bytes.size() ? bytes[rank] : 0; });
+  };
+  return {reinterpret_cast<u8*>(source), reinterpret_cast<u8*>(target), pieces(sends), pieces(receives)};
+}
+
+Message message(nb::bytes call, uintptr_t address, size_t bytes) {
+  return {signature(call), reinterpret_cast<u8*>(address), bytes};
+}
+
 void raise_flag(void* flag) { store_release(*static_cast<u32*>(flag), 1); }
 
 PyObject* halted_type;
@@ -41,13 +61,14 @@ NB_MODULE(_host, module) {
   module.attr("Halted") = nb::handle(halted_type);
   nb::register_exception_translator(translate);
 
-  module.def("register_names", register_names);
+  module.def("register_name", register_name);
   module.def("reduce_with", reduce_with);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const InstructionSet& set : instruction_sets()) names.push_back(set.name);
     return names;
   });
+  module.attr("RING_HEADER_BYTES") = Mail::kRingHeaderBytes;
   module.attr("RAISE_FLAG") = reinterpret_cast<uintptr_t>(raise_flag);
 
   nb::class_<Member>(module, "Member")
@@ -55,12 +76,49 @@ NB_MODULE(_host, module) {
       .def("configure", &Member::configure)
       .def("take", [](Member& self) { return self.turns.take(); })
       .def("skip", [](Member& self, u64 call) { self.turns.skip(call); })
-      .def("begin", &Member::begin)
+      .def("begin", [](Member& self, nb::bytes call) { self.begin(signature(call)); })
       .def("finish", [](Member& self, u64 call) { self.turns.finish(call); })
       .def("exchange", &Member::exchange)
-      .def("all_reduce", &Member::all_reduce)
-      .def("quick_all_reduce", &Member::quick_all_reduce, "x"_a.none(), "op"_a.none(),
-           "out"_a.none())
+      .def("run",
+           [](Member& self, uintptr_t source, uintptr_t target, Lengths sends, Lengths receives) {
+             self.run(arrays(self, source, target, sends, receives));
+           })
+      .def("agree",
+           [](Member& self, Lengths sends, Lengths receives) {
+             return self.agree(arrays(self, 0, 0, sends, receives));
+           })
+      .def("quick_call", quick_call, "collective"_a, "x"_a.none(), "out"_a.none(), "op"_a.none(),
+           "root"_a.none())
+      .def("quick_message", quick_message, "collective"_a, "x"_a.none(), "peer"_a.none(),
+           "tag"_a.none())
+      .def("transfer",
+           [](Member& self, nb::bytes call, uintptr_t address, size_t bytes) {
+             self.transfer(message(call, address, bytes));
+           })
+      .def("post",
+           [](Member& self, nb::bytes call, uintptr_t address, size_t bytes) {
+             const Message posted = message(call, address, bytes);
+             nb::gil_scoped_release released;
+             return self.mail->post(posted);
+           })
+      .def("collect",
+           [](Member& self) {
+             LazyGilRelease gil;
+             gil.before_blocking();
+             return self.mail->collect(gil);
+           })
+      .def("add_region",
+           [](Member& self, u64 id, uintptr_t base, size_t stride) {
+             self.regions.push_back({id, reinterpret_cast<u8*>(base), stride});
+           })
+      .def("drop_region",
+           [](Member& self, u64 id) {
+             std::erase_if(self.regions, [=](const Region& region) { return region.id == id; });
+           })
+      .def("fail",
+           [](Member& self, u32 kind, u64 culprits, nb::bytes call, const std::string& text) {
+             self.fail(kind, culprits, signature(call), text);
+           })
       .def("abort", &Member::abort)
       .def("disown", &Member::disown)
       .def("halted", [](Member& self) { return self.block.halted(); })
@@ -101,5 +159,7 @@ NB_MODULE(_host, module) {
              if (self.watchdog) self.watchdog->watch_device();
            })
       .def("stop_watching", [](Member& self) { self.watchdog.reset(); })
-      .def_ro("host_bytes", &Member::host_bytes);
+      .def_ro("host_bytes", &Member::host_bytes)
+      .def_ro("messages", &Member::messages)
+      .def_ro("symmetric_calls", &Member::symmetric_calls);
 }

@@ -1,15 +1,10 @@
 #include "steps.h"
 
-#include <sched.h>
-
 #include <bit>
 #include <cstring>
 
 namespace clique {
 namespace {
-
-// Waking from a futex takes 50 us or more, so a short wait is better spent yielding.
-constexpr u64 kYieldNs = 300'000;
 
 Signature refusal(u64 call) {
   Signature signature{};
@@ -18,32 +13,26 @@ Signature refusal(u64 call) {
   return signature;
 }
 
-class Asleep {
- public:
-  Asleep(RankBlock& me, u64 since) : me_(me) { store_release(me_.waiting_since_ns, since); }
-  ~Asleep() { store_release(me_.waiting_since_ns, 0); }
-
- private:
-  RankBlock& me_;
-};
-
 }  // namespace
 
 void Steps::step(const Signature& call, Waiter& waiter) {
   // A failure is looked for before posting and while waiting, never after: once any rank has
   // finished a step everybody can, whatever that rank does next.
-  if (block.halted() || load_acquire(block.me.state) != State::ACTIVE) throw Halted{};
+  if (block.over()) throw Halted{};
   Slot& slot = block.me.slots[++step_ & 1];
   slot.signature = call;
   store_release(slot.step, step_);
   unfinished_ = true;
 
-  u64 missing = still_missing(block.peers, call);
-  for (u32 spin = 0; missing && spin < spins; ++spin) {
-    relax();
-    missing = still_missing(missing, call);
-  }
-  if (missing) wait_long(missing, call, waiter);
+  u64 missing = block.peers;
+  Asleep asleep(block.me);
+  wait_until(
+      block, block.header.sleeping, waiter,
+      [&] { return !(missing = still_missing(missing, call)); },
+      [&](u64 waited_ns) {
+        asleep.note(waited_ns);
+        give_up_if_hopeless(missing, call, waited_ns);
+      });
   unfinished_ = false;
   block.wake_sleepers();
 }
@@ -59,35 +48,11 @@ u64 Steps::still_missing(u64 ranks, const Signature& call) {
   return ranks;
 }
 
-void Steps::wait_long(u64 missing, const Signature& call, Waiter& waiter) {
-  waiter.before_blocking();
-  const u64 start = now_ns();
-  do {
-    sched_yield();
-    if (!(missing = still_missing(missing, call))) return;
-  } while (now_ns() - start < kYieldNs);
-
-  Asleep asleep(block.me, start);
-  for (u64 checked = start;;) {
-    store_release(block.header.sleeping, 1);
-    fence();
-    const u64 now = now_ns();
-    give_up_if_hopeless(missing, call, now - start);
-    if (!(missing = still_missing(missing, call))) return;
-    futex_wait(block.header.sleeping, 1, kNapNs);
-    if (!(missing = still_missing(missing, call))) return;
-    if (now - checked > 4 * kNapNs) {
-      waiter.check_interrupt();
-      checked = now;
-    }
-  }
-}
-
 // Each reason to give up is read before a last look at the slots: a peer may post, and then
 // leave, refuse its next call or abort.
 void Steps::give_up_if_hopeless(u64 missing, const Signature& call, u64 waited_ns) {
   block.check_lives();
-  const bool halted = block.halted() || load_acquire(block.me.state) != State::ACTIVE;
+  const bool halted = block.over();
   u64 gone = 0, refusing = 0;
   for (u64 rest = missing; rest; rest &= rest - 1) {
     const u32 peer = std::countr_zero(rest);

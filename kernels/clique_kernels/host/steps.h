@@ -5,22 +5,9 @@
 
 #include <cstddef>
 
-#include "block.h"
+#include "waiting.h"
 
 namespace clique {
-
-// Thrown when the clique has failed, or this rank has closed. Block::verdict says which.
-struct Halted {};
-
-// What the embedding program does about waits.
-class Waiter {
- public:
-  virtual void before_blocking() {}
-  virtual void check_interrupt() {}  // may throw
-};
-
-// The longest sleep: it bounds how late a rank sees what nobody wakes it for.
-constexpr u64 kNapNs = 10'000'000;
 
 class Steps {
  public:
@@ -41,7 +28,6 @@ class Steps {
   void step(const Signature& call, Waiter& waiter);
 
   Block& block;
-  u32 spins = 0;  // looks at the peers before the first yield
 
  private:
   u8* box(u32 rank, u64 step, size_t bytes) const {
@@ -49,7 +35,6 @@ class Steps {
     return arena_ + (2 * rank + (step & 1)) * box_bytes_;
   }
   u64 still_missing(u64 ranks, const Signature& call);
-  void wait_long(u64 missing, const Signature& call, Waiter& waiter);
   void give_up_if_hopeless(u64 missing, const Signature& call, u64 waited_ns);
   [[noreturn]] void mismatch(u32 peer, Signature mine, Signature theirs);
 

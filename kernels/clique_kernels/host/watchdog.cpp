@@ -72,8 +72,12 @@ void Watchdog::run() {
     }
     if (ended) block_.bury(ended);
     block_.check_lives();
-    if (block_.halted()) block_.force_gates();
-    else check_gates();
+    if (block_.halted()) {
+      block_.force_gates();
+    } else {
+      check_gates();
+      check_lane();
+    }
   }
 }
 
@@ -93,16 +97,33 @@ void Watchdog::check_gates() {
     absent |= bit(rank);
     if (load_acquire(block_.ranks[rank].state) >= State::LEFT) gone |= bit(rank);
   }
+  // With everybody there, it is rank 0 that has not queued the work.
+  give_up_after(now - since_ns_, ticket, absent ? absent : bit(0), gone);
+}
+
+// The stream overwrites the word whenever it moves on, and so wipes out the mark.
+void Watchdog::check_lane() {
+  const u32 word = load_acquire(block_.me.lane_wait), peer = word % kMaxRanks % block_.size;
+  if (!word) return;
+  const Lane& lane = block_.me.lanes[peer];
+  const bool gone = load_acquire(block_.ranks[peer].state) >= State::LEFT;
+  if (!(word & kLaneSeen) || load_acquire((word & kLaneSending ? lane.done : lane.ready).passed)) {
+    replace(block_.me.lane_wait, word, word | kLaneSeen);
+    lane_since_ns_ = now_ns();
+  } else if (load_acquire(block_.me.lane_wait) == word) {
+    give_up_after(now_ns() - lane_since_ns_, word & ~kLaneSeen, bit(peer), gone ? bit(peer) : 0);
+  }
+}
+
+// A rank that has gone gets one tick, in which what it did last comes into view.
+void Watchdog::give_up_after(u64 waited_ns, u32 ticket, u64 absent, u64 gone) {
+  if (waited_ns < (gone ? kTickMs * 1'000'000ull : load_acquire(block_.me.timeout_ns))) return;
   Signature call{};
   call.call = ticket;
   call.device = Device::CUDA;
-  // With everybody there, it is rank 0 that has not queued the work.
-  Report report = gone ? blame(Failure::LOST, gone, call)
-                       : blame(Failure::TIMEOUT, absent ? absent : bit(0), call);
-  report.waited_ns = now - since_ns_;
-  if (gone ? report.waited_ns >= kTickMs * 1'000'000ull
-           : report.waited_ns >= load_acquire(block_.me.timeout_ns))
-    block_.fail(report);
+  Report report = gone ? blame(Failure::LOST, gone, call) : blame(Failure::TIMEOUT, absent, call);
+  report.waited_ns = waited_ns;
+  block_.fail(report);
 }
 
 }  // namespace clique

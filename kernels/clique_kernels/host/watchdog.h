@@ -25,6 +25,8 @@ class Watchdog {
  private:
   void run();
   void check_gates();
+  void give_up_after(u64 waited_ns, u32 ticket, u64 absent, u64 gone);
+  void check_lane();
   void nudge();
 
   Block& block_;
@@ -32,6 +34,7 @@ class Watchdog {
   const int event_;
   std::atomic<bool> stopping_ = false, device_ = false;
   u64 round_ = 0, since_ns_ = 0;  // the round at which this rank's stream was first seen waiting
+  u64 lane_since_ns_ = 0;
   std::thread thread_;
 };
 

@@ -1,0 +1,126 @@
+"""Symmetric memory: allocations of which every rank has a copy, and can reach all the others."""
+
+import dataclasses
+import math
+import mmap
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from clique_client import _arrays, _checks, _numbers
+from clique_client._arrays import View
+from clique_client._calls import Call, Who, digest
+from clique_client._errors import CliqueError
+from clique_client._session import Session, address_of
+from clique_proto.layout import Collective, DType
+
+
+class OutOfMemoryError(CliqueError, MemoryError):
+    """Some rank could not allocate, so none has. The clique is still sound."""
+
+
+def out_of_memory(nbytes: int, complaint: str) -> CliqueError:
+    return OutOfMemoryError(f"out of memory for {nbytes} B on each rank: {complaint}")
+
+
+@dataclass(frozen=True)
+class Region:
+    """Rank r's copy starts at base + r * stride."""
+
+    id: int
+    device: int | None
+    base: int
+    stride: int
+    owner: object  # the memory stays mapped for as long as anything holds this
+
+
+class SymmetricHeap:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.regions: dict[int, Region] = {}
+
+    def nbytes(self) -> int:
+        return sum(region.stride for region in self.regions.values())
+
+    def find(self, view: View) -> Region | None:
+        """The region in whose copy on this rank the array lies."""
+        low, high = view.extent()
+        for region in tuple(self.regions.values()):
+            own = region.base + self._session.rank * region.stride
+            if region.device == view.device and own <= low and high <= own + region.stride:
+                return region
+        return None
+
+    def add(self, region: Region | CliqueError) -> Region | CliqueError:
+        """Part of a call, as `drop` is, so that all ranks have the same regions in every call.
+
+        An error passes through, to be raised after the call: it leaves the clique sound.
+        """
+        if isinstance(region, Region):
+            self.regions[region.id] = region
+            if region.device is None:
+                self._session.member.add_region(region.id, region.base, region.stride)
+        return region
+
+    def drop(self, region: Region) -> None:
+        self._session.exchange(b"")
+        self._session.member.drop_region(region.id)
+        self.regions.pop(region.id, None)
+
+    def allocate_on_host(self, number: int, nbytes: int) -> Region | CliqueError:
+        """Part of a call."""
+        session = self._session
+        stride = -(-max(nbytes, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
+        total, room = session.size * stride, _available_bytes()
+        # Pages are taken on first use, when running out would mean the kernel's killing a rank.
+        complaint = (
+            f"all ranks need {total} B, and {room} B are available" if total > room else None
+        )
+        memory = session.first_complaint(complaint) or session.try_to_share_memory(total)
+        if isinstance(memory, str):
+            return out_of_memory(nbytes, memory)
+        return Region(number, None, address_of(memory), stride, memory)
+
+    def array(self, region: Region, shape: tuple[int, ...], dtype: _numbers.NumpyType) -> Any:
+        own = region.base + self._session.rank * region.stride
+        return View(region.owner, own, shape, None, dtype, True, region.device).wrap()
+
+    def peer(self, x: object, rank: object) -> Any:
+        view = _arrays.view(x)
+        distance = _checks.rank("rank", rank, self._session.size) - self._session.rank
+        region = self.region_of(view)
+        address = view.address + distance * region.stride if view.address else 0
+        theirs = dataclasses.replace(view, owner=region.owner, address=address)
+        return _arrays.like(x, theirs.wrap())
+
+    def region_of(self, view: View) -> Region:
+        if region := self.find(view):
+            return region
+        raise ValueError(
+            "x is not in this rank's symmetric memory: it is not from this communicator's "
+            "empty(), or has been freed"
+        )
+
+
+def describe_empty(
+    who: Who, shape: Any, dtype: object, device: object
+) -> tuple[Call, tuple[int, ...], _numbers.NumpyType]:
+    lengths = _checks.lengths("shape", shape if hasattr(shape, "__iter__") else (shape,))
+    element = _numbers.to_dtype(dtype)
+    if element.shape or not element.itemsize:
+        raise TypeError(f"dtype must be that of one element of a fixed size, got {element}")
+    if (count := math.prod(lengths)) * element.itemsize * who.size >= 2**62:
+        raise ValueError(f"an array of shape {lengths} is too large for any machine")
+    call = Call(Collective.EMPTY, _checks.device(device), _numbers.code_of(element), count=count)
+    call.digest = digest(str(element)) if call.dtype is DType.OTHER else 0
+    call.sends = (count * element.itemsize,)
+    return call, lengths, element
+
+
+def _available_bytes() -> int:
+    fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+    room = sum(int(fields[name].split()[0]) for name in ("MemAvailable", "SwapFree")) * 1024
+    try:
+        return min(room, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):  # no container, or no limit
+        return room
