@@ -67,7 +67,7 @@ def new_stream():
 
 def upload(array):
     result = cupy().empty(array.shape, array.dtype)
-    write(result, array)
+    write(result, np.ascontiguousarray(array))
     return result
 
 
@@ -136,3 +136,21 @@ def capture(comm, function):
     stream.synchronize()
     comm.barrier()
     return graph
+
+
+class OnGpu:
+    """Where `mix.Mix` keeps its arrays."""
+
+    device = "cuda"
+    types = ()
+    upload = staticmethod(upload)
+
+    def write(self, x, array):
+        write(x, np.ascontiguousarray(array))
+
+    def download(self, x):
+        if x.flags.c_contiguous:
+            return download(x)
+        # Every other row of a whole array. A packed copy would compile a kernel for each type.
+        whole = cupy().ndarray((2 * len(x), *x.shape[1:]), x.dtype, x.data)
+        return download(whole)[::2]

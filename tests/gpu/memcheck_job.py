@@ -1,10 +1,10 @@
 """A rank that runs every kernel, on arrays that end where their allocations do."""
 
 import gpu_tools as gpu
+import numpy as np
 import pytest
 
 import clique_client as clique
-import reference
 from clique_client._runtime import cuda_driver
 from clique_client._runtime.base import Capability
 
@@ -18,11 +18,16 @@ for spin in (False, True):
         comm.barrier(device="cuda")
         for nbytes in gpu.BYTES.values():
             for dtype, extra in (("float32", 0), ("uint8", 3)):
-                count = nbytes // reference.np.dtype(dtype).itemsize + extra
+                count = nbytes // np.dtype(dtype).itemsize + extra
                 x = gpu.mine(comm, count, dtype)
                 gpu.check(comm, comm.all_reduce(x))
                 comm.all_reduce(x[1:])
                 comm.all_reduce(x[::-2] if comm.rank else x[: (count + 1) // 2])
+        for count in (2 * 333, 2 * 700_001):
+            x = gpu.mine(comm, count, "uint16")
+            comm.all_to_all(comm.all_gather(comm.reduce_scatter(comm.broadcast(x))))
+            comm.send(x[::-1], 1) if comm.rank == 0 else comm.recv(x, 0)
+            comm.recv(x[1:], 1) if comm.rank == 0 else comm.send(x[1:], 0)
         assert ("kernels spin" in comm.explain(x)) == spin
         comm.synchronize()
         comm.barrier()

@@ -1,0 +1,244 @@
+"""The calls besides all_reduce: graphs, staging, messages, symmetric memory, teams and recovery."""
+
+import gc
+import time
+
+import numpy as np
+import pytest
+
+import clique_client as clique
+import gpu_tools as gpu
+import harness
+import reference
+
+pytestmark = gpu.on(("processes", 3), ("mps", 3), ("threads", 3))
+
+
+def everybody(count, round=0):
+    return [reference.data(rank, count, round=round) for rank in range(3)]
+
+
+def expected(rank, count, round=0):
+    """What `every_call` gives this rank."""
+    inputs = everybody(count, round)
+    total = reference.reduce(inputs)
+    return {
+        "reduce": total if rank == 1 else None,
+        "all_gather": np.concatenate(inputs),
+        "reduce_scatter": np.split(total, 3)[rank],
+        "all_to_all": np.concatenate([np.split(x, 3)[rank] for x in inputs]),
+        "gather": np.concatenate(inputs) if rank == 2 else None,
+        "scatter": np.split(inputs[0], 3)[rank],
+        "ring": inputs[rank - 1],
+        "broadcast": inputs[2],
+    }
+
+
+def every_call(comm, x, outs):
+    comm.reduce(x, root=1, out=outs["reduce"])
+    comm.all_gather(x, out=outs["all_gather"])
+    comm.reduce_scatter(x, out=outs["reduce_scatter"])
+    comm.all_to_all(x, out=outs["all_to_all"])
+    comm.gather(x, 2, out=outs["gather"])
+    comm.scatter(x if comm.rank == 0 else None, 0, out=outs["scatter"])
+    sending = comm.send(x, (comm.rank + 1) % 3, async_op=True)
+    comm.recv(outs["ring"], (comm.rank - 1) % 3)
+    sending.wait()
+    comm.broadcast(x, 2)
+
+
+def outputs(comm, x):
+    wanted = expected(comm.rank, x.size)
+    empty = gpu.cupy().empty
+    outs = {name: None if w is None else empty(w.shape, w.dtype) for name, w in wanted.items()}
+    return outs | {"broadcast": x}
+
+
+def check(comm, outs, count, round=0):
+    for name, want in expected(comm.rank, count, round).items():
+        if want is not None:
+            reference.assert_same_bits(gpu.download(outs[name]), want, f"{name}, round {round}")
+
+
+@pytest.mark.parametrize("count", [999, 1_200_003])
+def test_every_call_replays_in_a_graph(ranks, count):
+    def rank(comm):
+        with gpu.new_stream():
+            x = gpu.mine(comm, count)
+            outs = outputs(comm, x)
+            graph = gpu.capture(comm, lambda: every_call(comm, x, outs))
+            for round in range(20 if count < 1000 else 3):
+                gpu.write(x, reference.data(comm.rank, count, round=round))
+                every_call(comm, x, outs) if round % 3 == 1 else graph.launch()
+                check(comm, outs, count, round)
+            comm.barrier()
+            return comm.stats()["staged_calls"]
+
+    assert ranks.run(rank) == [0] * 3
+
+
+def test_every_call_is_staged_in_rounds_where_memory_cannot_be_exported(ranks):
+    count = 3 * 1_500_001
+
+    def rank(comm):
+        cupy = gpu.cupy()
+        pool = cupy.get_default_memory_pool()
+        with cupy.cuda.using_allocator(cupy.cuda.malloc_async if comm.rank else pool.malloc):
+            x = gpu.mine(comm, count)
+            outs = outputs(comm, x)
+        every_call(comm, x, outs)
+        check(comm, outs, count)
+        return comm.stats()["staged_calls"]
+
+    assert ranks.run(rank)[1] == (0 if ranks.kind == "threads" else 9)
+
+
+def test_torch_tensors_come_back_as_tensors_and_use_symmetric_memory(ranks):
+    if not pytest.importorskip("torch").version.cuda:
+        pytest.skip("needs a CUDA build of torch")
+
+    def rank(comm):
+        import torch
+
+        array = comm.empty((4, 1 << 18), "float32", "cuda")
+        x = torch.as_tensor(array, device="cuda")
+        assert x.data_ptr() == array.data.ptr
+        x.copy_(torch.from_numpy(reference.data(comm.rank, x.numel())).view(4, -1))
+        gathered = comm.all_gather(x)
+        assert isinstance(gathered, torch.Tensor)
+        want = np.concatenate(everybody(x.numel()))
+        reference.assert_same_bits(gathered.cpu().numpy().ravel(), want)
+        theirs = comm.peer(x[1].view(torch.bfloat16), 2)
+        want = everybody(x.numel())[2].reshape(4, -1)[1]
+        reference.assert_same_bits(theirs.view(torch.float32).cpu().numpy(), want)
+        comm.barrier()
+
+    ranks.run(rank)
+
+
+def test_symmetric_memory_is_reduced_in_place_and_reached_one_sidedly(ranks):
+    def rank(comm):
+        count = gpu.COUNTS[3]
+        x = comm.empty(count, "float32", "cuda")
+        assert x.data.ptr % 256 == 0
+        gpu.write(comm.peer(x, (comm.rank + 1) % 3), reference.data((comm.rank + 1) % 3, count))
+        comm.barrier(device="cuda")
+        gpu.check(comm, comm.all_reduce(x))
+        stats = comm.stats()
+        tail = comm.peer(x[-5:], 0)
+        comm.free(x)
+        with pytest.raises(ValueError, match="freed"):
+            comm.peer(x, 0)
+        comm.close()
+        del x
+        gc.collect()
+        time.sleep(0.1)
+        reference.assert_same_bits(gpu.download(tail), reference.expected(3, count)[-5:])
+        return [stats[n] for n in ("symmetric_calls", "staged_calls", "export_misses", "imports")]
+
+    assert ranks.run(rank) == [[1, 0, 0, 0]] * 3
+
+
+def test_symmetric_memory_that_does_not_fit_or_differs_raises_on_all(ranks):
+    def rank(comm):
+        with pytest.raises(clique.CliqueError, match="out of memory"):
+            comm.empty(1 << 40, "uint8", "cuda")
+        gpu.check_every_algorithm(comm)
+        with pytest.raises(clique.MismatchError, match="empty"):
+            comm.empty(8 + comm.rank, "uint8", "cuda")
+
+    ranks.run(rank)
+
+
+def test_teams_share_the_processs_mappings(ranks):
+    def rank(comm):
+        x = comm.all_reduce(gpu.mine(comm, gpu.COUNTS[2]))
+        with comm.split(0) as team:
+            gpu.write(x, reference.data(comm.rank, x.size, round=1))
+            gpu.check(team, team.all_reduce(x), 1)
+            return team.stats()["imports_opened"]
+
+    assert ranks.run(rank) == [0] * 3
+
+
+def test_messages_need_no_third_rank_and_no_wait_for_the_gpu(ranks):
+    def rank(comm):
+        if comm.rank == 2:
+            return
+        with gpu.new_stream() as stream:
+            gpu.keep_busy(0)
+            arrays = [gpu.mine(comm, count, round=tag) for tag, count in enumerate(gpu.COUNTS)]
+            for late in (0, 0.5):
+                gpu.keep_busy(late * (comm.rank == 0))
+                if comm.rank == 0:
+                    works = [comm.send(x, 1, tag, async_op=True) for tag, x in enumerate(arrays)]
+                    for work in works:
+                        work.wait()
+                else:
+                    for tag, x in reversed(list(enumerate(arrays))):
+                        gpu.poison(x)
+                        comm.recv(x, 0, tag)
+                assert not (late and stream.done)
+                for tag, x in enumerate(arrays):
+                    reference.assert_same_bits(gpu.download(x), everybody(x.size, tag)[0])
+
+    ranks.run(rank)
+
+
+@pytest.mark.parametrize("fault", ["absent", "other graph"])
+def test_replayed_messages_never_hang(ranks, fault):
+    def rank(comm):
+        with gpu.new_stream() as stream:
+            arrays = [gpu.mine(comm, count) for count in (100, 200)]
+            post = [lambda x: comm.send(x, 1), lambda x: comm.recv(x, 0), lambda x: 0][comm.rank]
+            graphs = [gpu.capture(comm, lambda x=x: post(x)) for x in arrays]
+            comm.timeout = 0.3
+            if comm.rank == 1 or (comm.rank == 0 and fault != "absent"):
+                graphs[comm.rank].launch()
+            stream.synchronize()
+            harness.eventually(comm._dispatcher.session.member.halted)
+            with pytest.raises(clique.CliqueError) as raised:
+                comm.synchronize()
+            return raised.value
+
+    error = ranks.run(rank)[1]
+    if fault == "absent":
+        assert isinstance(error, clique.CollectiveTimeoutError) and error.ranks == [0]
+    else:
+        assert isinstance(error, clique.MismatchError)
+        assert "100 x float32" in str(error) and "200 x float32" in str(error)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda comm, x: comm.broadcast(x, comm.rank % 2),
+        lambda comm, x: comm.all_gather(x) if comm.rank else comm.gather(x),
+        lambda comm, x: comm.all_to_all(x, send_counts=[3, 3, 3], recv_counts=[3, 3, 4]),
+        lambda comm, x: comm.recv(x[1:], 1) if comm.rank == 0 else comm.send(x, 0),
+    ],
+    ids=["root", "collective", "counts", "message"],
+)
+def test_different_calls_are_a_mismatch(ranks, call):
+    def rank(comm):
+        with pytest.raises(clique.MismatchError):
+            call(comm, gpu.mine(comm, 9))
+
+    ranks.run(rank)
+
+
+def test_survivors_shrink_and_go_on(ranks):
+    dies = ranks.kind != "threads"
+
+    def rank(comm):
+        gpu.check_every_algorithm(comm)
+        comm.barrier()
+        if comm.rank == 0:
+            return harness.die() if dies else None  # its GPU is idle
+        with pytest.raises(clique.PeerLostError):
+            comm.recv(gpu.mine(comm, 9), 0) if comm.rank == 1 else gpu.check_every_algorithm(comm)
+        with comm.shrink() as survivors:
+            gpu.check_every_algorithm(survivors)
+            return survivors.rank, survivors.size
+
+    assert ranks.run(rank, deaths=[0] * dies)[1:] == [(0, 2), (1, 2)]

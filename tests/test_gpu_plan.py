@@ -1,0 +1,104 @@
+"""The GPU's planning is pure, so it is tested without one."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from clique_client import UnsupportedError
+from clique_client._gpu.plan import Algorithm, Meet, Placement, Seat
+from clique_client._gpu.transfers import schedule, share
+from clique_client._runtime.base import Capability
+from clique_kernels import shapes
+from clique_proto.layout import Collective
+
+GATES = Capability.GATES
+MPS = Capability.GATES | Capability.CONCURRENT_PROCESSES
+
+
+def placement(processes, gpus, capabilities=GATES, multiprocessors=132):
+    pairs = zip(processes, gpus, strict=True)
+    return Placement(tuple(Seat(p, bytes([g]), capabilities, multiprocessors) for p, g in pairs))
+
+
+@pytest.mark.parametrize(
+    ("place", "eager", "captured"),
+    [
+        (placement([0, 1], [0, 1]), Meet.SPIN, Meet.SPIN),
+        (placement([0, 0], [0, 1]), Meet.SPIN, Meet.SPIN),
+        (placement([0, 1], [0, 0], MPS), Meet.SPIN, Meet.SPIN),
+        (placement([0, 1], [0, 0]), Meet.GATES, Meet.GATES),
+        (placement([0, 1, 2], [0, 0, 1]), Meet.GATES, Meet.GATES),
+        (placement([0, 0, 1], [0, 0, 0], MPS), Meet.GATES, Meet.GATES),
+        (placement([0, 0], [0, 0]), Meet.EVENTS, Meet.SPIN),
+        (placement([0], [0]), Meet.EVENTS, Meet.EVENTS),
+        (placement([0, 1], [0, 0], Capability(0)), Meet.SPIN, Meet.SPIN),
+    ],
+)
+def test_how_ranks_meet(place, eager, captured):
+    assert (place.meet(False)[0], place.meet(True)[0]) == (eager, captured)
+
+
+def test_threads_of_several_processes_need_gates():
+    with pytest.raises(UnsupportedError, match="gates"):
+        placement([0, 0, 1], [0, 0, 0], Capability(0)).meet(False)
+
+
+@given(st.integers(2, 64), st.booleans(), st.integers(1, 200), st.integers(1, 1 << 24))
+def test_spinning_grids_hold_the_message_and_leave_room(size, shared, multiprocessors, nbytes):
+    place = placement(range(size), [0] * size if shared else range(size), MPS, multiprocessors)
+    algorithm = place.route(Collective.ALL_REDUCE, nbytes, False).algorithm
+    blocks = place.blocks(algorithm, nbytes)
+    if algorithm is not Algorithm.MOVE:
+        assert 1 <= blocks <= shapes.MAX_BLOCKS
+        assert blocks == 1 or 2 * blocks * (size if shared else 1) <= multiprocessors
+    if algorithm is Algorithm.PUSH:
+        assert blocks <= place.push_blocks and blocks * shapes.PUSH_BLOCK_BYTES >= nbytes
+    if algorithm is Algorithm.ONE_SHOT:
+        assert blocks * shapes.TILE_BYTES >= nbytes
+    assert shapes.WORKSPACE_BYTES + shapes.inbox_bytes(place.push_blocks, size) < 8 << 20
+
+
+@given(st.integers(0, 1 << 33), st.integers(1, 64))
+def test_slices_tile_the_message_and_stay_aligned(nbytes, parts):
+    end = 0
+    for start, length in (share(nbytes, part, parts) for part in range(parts)):
+        assert start == end and (start % 256 == 0 or not length)
+        end += length
+    assert end == nbytes
+
+
+@given(st.data(), st.integers(1, 5), st.booleans(), st.sampled_from([256, 1024, 1 << 20]))
+def test_all_to_all_moves_each_byte_once_however_it_is_shared_out(data, size, one_worker, width):
+    lengths = data.draw(st.lists(st.integers(0, 900), min_size=size**2, max_size=size**2))
+    rows = np.reshape(lengths, (size, size))
+    sources = [np.arange(row.sum()) + 10_000 * rank for rank, row in enumerate(rows)]
+    targets = [np.zeros(column.sum(), int) for column in rows.T]
+    plan = schedule(Collective.ALL_TO_ALL, size, 0, tuple(lengths))
+    for start in range(0, plan.longest, width):
+        for worker in range(size):
+            for transfer, offset, n in plan.work(worker, 1 if one_worker else size, start, width):
+                (source,), (target,), at = transfer.sources, transfer.targets, start + offset
+                piece = sources[source.rank][source.offset + at :][:n]
+                targets[target.rank][target.offset + at :][:n] += piece
+    cut = [np.split(source, row.cumsum()) for source, row in zip(sources, rows, strict=True)]
+    for rank, target in enumerate(targets):
+        assert target.tolist() == np.concatenate([pieces[rank] for pieces in cut]).tolist()
+
+
+@pytest.mark.parametrize(
+    ("collective", "lengths", "read", "written"),
+    [
+        (Collective.ALL_REDUCE, (100,), 400, 400),
+        (Collective.REDUCE, (100,), 400, 100),
+        (Collective.BROADCAST, (100,), 100, 300),
+        (Collective.ALL_GATHER, (10, 0, 40, 50), 100, 400),
+        (Collective.REDUCE_SCATTER, (10, 0, 40, 50), 400, 100),
+        (Collective.GATHER, (25,) * 4, 100, 100),
+        (Collective.SCATTER, (25,) * 4, 100, 100),
+    ],
+)
+def test_no_collective_moves_more_than_it_must(collective, lengths, read, written):
+    transfers = schedule(collective, 4, 1, lengths).transfers
+    assert sum(t.nbytes * len(t.sources) for t in transfers) == read
+    assert sum(t.nbytes * len(t.targets) for t in transfers) == written
