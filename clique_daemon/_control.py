@@ -4,10 +4,13 @@ It uses `pread` and `pwrite`, never a mapping: a member can truncate the block, 
 would then raise SIGBUS in the daemon.
 """
 
+import contextlib
 import ctypes
+import fcntl
 import os
 import secrets
 import sys
+from pathlib import Path
 
 import posix_ipc
 
@@ -15,6 +18,47 @@ from clique_proto import layout
 from clique_proto.layout import Failure, Gate, Header, RankBlock, Report, State
 
 _FUTEX_OWNER_DIED = 1 << 30
+_SHM = Path("/dev/shm")
+
+# The words of a rank that are all zero unless it waits, as a mask over the span that holds them.
+_WAIT_WORDS = (RankBlock.waiting_since_ns, RankBlock.arrive, RankBlock.lane_wait)
+_WAIT_START = min(word.offset for word in _WAIT_WORDS)
+_WAIT_BYTES = max(word.offset + word.size for word in _WAIT_WORDS) - _WAIT_START
+_WAIT_MASK = sum(((1 << 8 * w.size) - 1) << 8 * (w.offset - _WAIT_START) for w in _WAIT_WORDS)
+
+
+def why_no_room() -> str | None:
+    """What would keep a small clique from getting its block now."""
+    try:
+        fd = os.open(_SHM, os.O_PATH)
+    except OSError as error:
+        return f"the daemon cannot open {_SHM}: {error.strerror}"
+    room = os.statvfs(fd)
+    os.close(fd)
+    if not os.access(_SHM, os.W_OK):
+        return f"the daemon cannot write to {_SHM}"
+    # A tmpfs without a limit reports no blocks at all.
+    if room.f_blocks and room.f_bavail * room.f_frsize < layout.block_bytes(2):
+        return f"the daemon's {_SHM} is full"
+    return None
+
+
+def remove_leftovers() -> None:
+    """A daemon that is killed between creating a block and unlinking it leaves an empty name."""
+    for path in _SHM.glob("clique-" + "[0-9a-f]" * 16):
+        with contextlib.suppress(OSError):
+            found = path.lstat()
+            if found.st_uid == os.geteuid() and not found.st_size:
+                path.unlink()
+
+
+def is_shared_memory(fd: int) -> bool:
+    """Asks no file system: one that a user serves could keep the daemon waiting for ever."""
+    try:
+        fcntl.fcntl(fd, fcntl.F_GET_SEALS)
+    except OSError:
+        return False
+    return True
 
 
 class ControlBlock:
@@ -30,7 +74,8 @@ class ControlBlock:
         try:
             memory = posix_ipc.SharedMemory(f"/clique-{secrets.token_hex(8)}", posix_ipc.O_CREX)
             fd = memory.fd
-            memory.unlink()
+            with contextlib.suppress(posix_ipc.ExistentialError):  # taken for a leftover
+                memory.unlink()
             # Taking the pages now makes a full /dev/shm an error here, not a SIGBUS in a rank.
             os.posix_fallocate(fd, 0, nbytes)
         except (OSError, MemoryError, posix_ipc.Error) as error:
@@ -82,6 +127,22 @@ class ControlBlock:
             if self._load(offset + Report.kind.offset):
                 return Report.from_buffer_copy(self._read(offset, ctypes.sizeof(Report)))
         return Report()
+
+    def is_quiet(self) -> bool:
+        """Whether the clique is sound and no rank waits. Cheap: it is asked of every clique."""
+        start, stride = layout.rank_offset(0) + _WAIT_START, ctypes.sizeof(RankBlock)
+        for offset in range(start, start + self.size * stride, stride):
+            if int.from_bytes(os.pread(self.fd, _WAIT_BYTES, offset), "little") & _WAIT_MASK:
+                return False
+        return not self._load(Header.halt.offset)
+
+    def ranks(self) -> list[RankBlock]:
+        nbytes = ctypes.sizeof(RankBlock)
+        offsets = map(layout.rank_offset, range(self.size))
+        return [RankBlock.from_buffer_copy(self._read(offset, nbytes)) for offset in offsets]
+
+    def rounds(self) -> int:
+        return self._load(Header.rounds.offset, Header.rounds.size)
 
     def survivors(self) -> list[int]:
         """Who has regrouped, or nobody while that is undecided."""

@@ -1,43 +1,37 @@
 """The lease socket: who is calling, whether they still live, and their descriptors."""
 
 import asyncio
-import logging
 import os
 import socket
-import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
+from clique_daemon._listener import Caller, listen
 from clique_daemon._model import Lease, RefusedError
 from clique_daemon._registry import Registry
 from clique_proto import layout
 from clique_proto import lease as wire
 from clique_proto.v1.lease_pb2 import Hello, LeaseReply, LeaseRequest
 
-log = logging.getLogger(__name__)
-_CREDENTIALS = struct.Struct("iII")
-_ACCEPT_RETRY_SECONDS = 0.5
-
 
 class _Connection:
-    def __init__(self, sock: socket.socket, registry: Registry, open_: set["_Connection"]) -> None:
-        self._sock = sock
+    def __init__(self, caller: Caller, registry: Registry, open_: set["_Connection"]) -> None:
+        self._caller, self._sock = caller, caller.sock
         self._registry = registry
         self._open = open_
         self._lease: Lease | None = None
         self._loop = asyncio.get_running_loop()
-        sock.setblocking(False)
-        self._loop.add_reader(sock, self._on_packet)
+        self._loop.add_reader(self._sock, self._on_packet)
         open_.add(self)
 
     def close(self) -> None:
         """Hang up, and leave the rank's clique as it is."""
         self._open.remove(self)
         self._loop.remove_reader(self._sock)
-        self._sock.close()
+        self._caller.close()
         if self._lease and self._lease.pidfd is not None:
             self._loop.remove_reader(self._lease.pidfd)
             os.close(self._lease.pidfd)
@@ -53,11 +47,12 @@ class _Connection:
         fds: list[int] = []
         try:
             packet, fds = wire.receive(self._sock)
+            request = LeaseRequest.FromString(packet)
             try:
-                reply, attached = self._answer(LeaseRequest.FromString(packet), fds)
+                reply, attached = self._answer(request, fds)
             except RefusedError as error:
                 reply, attached = LeaseReply(error=str(error)), []
-            reply.answered = True
+            reply.answered, reply.serial = True, request.serial
             wire.send(self._sock, reply.SerializeToString(), attached)
         except (OSError, DecodeError):
             self._end()
@@ -97,49 +92,37 @@ class _Connection:
                 f"the client has protocol {theirs[0]} and layout {theirs[1]}, "
                 f"the daemon protocol {wire.PROTOCOL_VERSION} and layout {layout.VERSION}"
             )
-        credentials = self._sock.getsockopt(
-            socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
-        )
-        _, uid, _ = _CREDENTIALS.unpack(credentials)
         pidfd = None
         if fds:
             # The end of the socket alone would miss a death while a forked child holds it open.
             self._loop.add_reader(fds[-1], self._end)
             pidfd = fds.pop()
-        self._lease = self._registry.open_lease(uid, pidfd)
+        self._lease = self._registry.open_lease(self._caller.uid, pidfd, self._caller.pid)
         return LeaseReply(token=self._lease.token)
+
+
+def _turn_away(caller: Caller, reason: str) -> None:
+    with closing(caller), suppress(OSError):
+        wire.send(caller.sock, LeaseReply(error=reason, answered=True).SerializeToString())
+        # Closing with the Hello unread would reset the connection ahead of the reason.
+        caller.sock.shutdown(socket.SHUT_RD)
+        caller.sock.recv(1)
 
 
 @contextmanager
 def serve_leases(directory: Path, registry: Registry) -> Iterator[None]:
-    loop = asyncio.get_running_loop()
     connections: set[_Connection] = set()
+    most = registry.limits.connections
 
-    def accept() -> None:
-        try:
-            _Connection(listener.accept()[0], registry, connections)
-        except OSError as error:
-            # Out of descriptors, the listener stays readable, and trying on would burn a core.
-            log.warning("cannot accept a lease: %s", error)
-            loop.remove_reader(listener)
-            loop.call_later(_ACCEPT_RETRY_SECONDS, listen)
+    def on_call(caller: Caller) -> None:
+        if caller.admitted:
+            _Connection(caller, registry, connections)
+        else:
+            _turn_away(caller, f"a user may have at most {most} leases (cliqued --max-connections)")
 
-    def listen() -> None:
-        if listener.fileno() >= 0:
-            loop.add_reader(listener, accept)
-
-    (directory / wire.LEASE_SOCKET).unlink(missing_ok=True)
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-        with wire.socket_path(str(directory), wire.LEASE_SOCKET) as path:
-            listener.bind(path)
-            os.chmod(path, 0o666)  # the directory decides who gets in
-        listener.listen(socket.SOMAXCONN)
-        listener.setblocking(False)
-        listen()
-        try:
+    try:
+        with listen(directory / wire.LEASE_SOCKET, socket.SOCK_SEQPACKET, most, on_call):
             yield
-        finally:
-            loop.remove_reader(listener)
-            (directory / wire.LEASE_SOCKET).unlink(missing_ok=True)
-            for connection in list(connections):
-                connection.close()
+    finally:
+        for connection in list(connections):
+            connection.close()

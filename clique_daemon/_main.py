@@ -1,7 +1,6 @@
 """The `cliqued` command."""
 
 import fcntl
-import logging
 import os
 import sys
 from collections.abc import Callable
@@ -10,6 +9,9 @@ from typing import Annotated
 
 import typer
 
+from clique_daemon._limits import Limits
+from clique_daemon._settings import Address, Settings
+from clique_daemon._systemd import set_up_logging
 from clique_proto.lease import EXIT_TRY_AGAIN, SYSTEM_DIR
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -32,16 +34,49 @@ def cliqued(
         bool,
         typer.Option(envvar="CLIQUE_DETACH", help="Go to the background once serving."),
     ] = False,
+    health_address: Annotated[
+        str,
+        typer.Option(
+            envvar="CLIQUE_HEALTH_ADDRESS",
+            metavar="HOST:PORT",
+            help="Also answer gRPC health probes here, and nothing else.",
+        ),
+    ] = "",
+    metrics_address: Annotated[
+        str,
+        typer.Option(
+            envvar="CLIQUE_METRICS_ADDRESS", metavar="HOST:PORT", help="Serve Prometheus metrics."
+        ),
+    ] = "",
+    stall_seconds: Annotated[
+        float,
+        typer.Option(
+            envvar="CLIQUE_STALL_SECONDS", min=0.1, help="Report a wait this long as a stall."
+        ),
+    ] = 30,
+    max_cliques: Annotated[
+        int, typer.Option(envvar="CLIQUE_MAX_CLIQUES", min=1, help="For each user.")
+    ] = Limits.cliques,
+    max_connections: Annotated[
+        int,
+        typer.Option(envvar="CLIQUE_MAX_CONNECTIONS", min=1, help="For each user and socket."),
+    ] = Limits.connections,
 ) -> None:
     """Introduce this node's ranks to each other, and watch them."""
-    logging.basicConfig(level=logging.INFO, format="cliqued: %(message)s")
+    directory = directory.absolute()
+    limits = Limits(max_cliques, max_connections)
     try:
-        directory = directory.absolute()
+        health = Address.parse(health_address) if health_address else None
+        metrics = Address.parse(metrics_address) if metrics_address else None
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+    set_up_logging()
+    try:
         _claim(directory)
         on_ready = _detach() if detach else lambda: None
         from clique_daemon._server import run  # gRPC must not be loaded before the fork
 
-        run(directory, idle_exit, on_ready)
+        run(Settings(directory, idle_exit, stall_seconds, limits, health, metrics), on_ready)
     except OSError as error:
         sys.exit(f"cliqued: cannot serve in {directory}: {error}")
 

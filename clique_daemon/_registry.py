@@ -1,11 +1,13 @@
 """The daemon's rules: who holds a lease, who waits to join, and who is in which clique."""
 
-import logging
 import os
 import secrets
 import time
+from collections.abc import Iterator
 
-from clique_daemon._control import ControlBlock
+from clique_daemon._control import ControlBlock, is_shared_memory
+from clique_daemon._events import Kind, Listener
+from clique_daemon._limits import Limits
 from clique_daemon._model import (
     Answer,
     Clique,
@@ -15,17 +17,18 @@ from clique_daemon._model import (
     UnknownTokenError,
     User,
 )
+from clique_daemon._reading import name_ranks
 from clique_daemon._regroup import Regrouping
 from clique_proto.layout import MAX_RANKS, block_bytes
-from clique_proto.lease import MAX_NAME, printable
+from clique_proto.lease import MAX_NAME
 from clique_proto.v1.clique_pb2 import Formed, JoinReply, JoinRequest, NotFormed, ShrinkRequest
 from clique_proto.v1.lease_pb2 import Resume
 
-log = logging.getLogger(__name__)
-
 
 class Registry:
-    def __init__(self) -> None:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.listeners: list[Listener] = []
         self.users: dict[int, User] = {}
         self._leases: dict[bytes, Lease] = {}
         self._last_lease_end = time.monotonic()
@@ -33,28 +36,30 @@ class Registry:
     def idle_seconds(self) -> float:
         return 0 if self._leases else time.monotonic() - self._last_lease_end
 
-    def open_lease(self, uid: int, pidfd: int | None) -> Lease:
+    def cliques(self) -> Iterator[Clique]:
+        for user in self.users.values():
+            yield from user.cliques.values()
+
+    def open_lease(self, uid: int, pidfd: int | None, pid: int = 0) -> Lease:
         """The caller keeps the pidfd open until `end_lease`."""
-        lease = Lease(self.users.setdefault(uid, User(uid)), pidfd)
+        if uid not in self.users:
+            self.users[uid] = User(uid, self.limits.cliques, self.listeners)
+        lease = Lease(self.users[uid], pidfd, pid)
         lease.user.leases += 1
         self._leases[lease.token] = lease
         return lease
 
     def end_lease(self, lease: Lease) -> None:
-        """The rank has closed or died. Its control block says which."""
         user = lease.user
         self.give_up(lease)
         if clique := lease.clique:
-            try:
-                if clique.control.bury(lease.rank):
-                    log.warning("rank %d of clique %s is lost", lease.rank, printable(clique.name))
-            except OSError as error:
-                log.warning("the control block of clique %x is unusable: %s", clique.id, error)
+            clique.bury(lease.rank)
             del clique.members[lease.rank]
             if clique.regrouping:
                 clique.regrouping.drop(lease.rank)
             if not clique.members:
                 user.cliques.pop(clique.id).control.close()
+                clique.tell(Kind.CLOSED, "after a failure" if clique.failure_told else "in order")
         user.handles.drop_all(lease)
         user.leases -= 1
         if not user.leases:
@@ -76,6 +81,9 @@ class Registry:
         if request.again and any(_catch_up(joiner, clique) for clique in user.cliques.values()):
             return lease
 
+        if request.name not in user.forming and (excess := user.why_no_more()):
+            answer(_not_formed(user, request.name, NotFormed.NO_RESOURCES, [], excess))
+            return lease
         waiting = user.forming.setdefault(request.name, {})
         if conflict := _conflict(request, waiting):
             answer(self._disband(user, request.name, NotFormed.MISMATCH, [], conflict))
@@ -126,12 +134,15 @@ class Registry:
         """Take back a rank of a clique that an earlier daemon formed. Borrows the descriptor."""
         user, size = lease.user, len(place.processes)
         _check_place(lease, place.name, place.rank, size)
-        if os.fstat(control_fd).st_size != block_bytes(size):
+        if not is_shared_memory(control_fd) or os.fstat(control_fd).st_size != block_bytes(size):
             raise RefusedError(f"that is not the control block of {size} ranks")
         clique = user.cliques.get(place.clique)
         if clique is None:
+            if place.name not in user.forming and (excess := user.why_no_more()):
+                raise RefusedError(excess)
             control = ControlBlock(os.dup(control_fd), size)
             clique = user.adopt(place.clique, place.name, list(place.processes), control)
+            clique.tell(Kind.RESUMED, f"size {size}")
         elif (
             place.rank in clique.members
             or size != clique.control.size
@@ -160,9 +171,17 @@ class Registry:
     def _disband(
         self, user: User, name: bytes, cause: NotFormed.Cause, ranks: list[int], message: str
     ) -> JoinReply:
-        reply = JoinReply(not_formed=NotFormed(cause=cause, ranks=ranks, message=message))
+        reply = _not_formed(user, name, cause, ranks, message)
         _answer_all(user, name, reply)
         return reply
+
+
+def _not_formed(
+    user: User, name: bytes, cause: NotFormed.Cause, ranks: list[int], message: str
+) -> JoinReply:
+    told = f"{name_ranks(ranks)} {message}" if ranks else message
+    user.tell(Kind.NOT_FORMED, 0, name, told, ranks)
+    return JoinReply(not_formed=NotFormed(cause=cause, ranks=ranks, message=message))
 
 
 def _answer_all(user: User, name: bytes, reply: JoinReply) -> None:

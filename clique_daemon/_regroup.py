@@ -25,9 +25,6 @@ class Regrouping:
         timed_out = verdict is not None and verdict.kind == Failure.TIMEOUT
         self._culprits = ranks_in(verdict.ranks) if verdict and timed_out else ()
 
-    def has_come(self, rank: int) -> bool:
-        return rank in self._came
-
     def arrive(self, rank: int, lease: Lease, answer: Answer) -> None:
         if rank in self._came:
             raise RefusedError(f"rank {rank} is regrouping already")
@@ -92,6 +89,9 @@ class Regrouping:
             return
         if self._successor in old.user.cliques:
             self._refuse(survivors, NotFormed.MISMATCH, [], "its control block was overwritten")
+            return
+        if excess := old.user.why_no_more():
+            self._refuse(survivors, NotFormed.NO_RESOURCES, [], excess)
             return
         processes = [old.processes[rank] for rank in survivors]
         leases = [self._came[rank][0] for rank in survivors]

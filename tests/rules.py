@@ -2,6 +2,7 @@
 
 import os
 
+from clique_daemon._limits import Limits
 from clique_daemon._registry import Registry
 from clique_proto import layout
 from clique_proto.layout import Header, RankBlock
@@ -10,8 +11,10 @@ from clique_proto.v1.lease_pb2 import Resume
 
 
 class Node:
-    def __init__(self, *arguments):
-        self.registry, self.leases, self.answers = Registry(*arguments), [], []
+    def __init__(self, **limits):
+        self.registry = Registry(Limits(**limits))
+        self.leases, self.answers, self.events = [], [], []
+        self.registry.listeners.append(self.events.append)
 
     def lease(self, uid=1):
         self.leases.append(self.registry.open_lease(uid, None))

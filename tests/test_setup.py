@@ -201,5 +201,5 @@ def test_running_clique_outlasts_a_restart_and_is_watched_again(tmp_path):
             error, _ = ranks.results(deaths=[1])
             eventually(lambda: leases(daemon) == 0)
     assert (type(error), error.ranks) == (clique.PeerLostError, [1])
-    assert "rank 1 of clique" in daemon.log.result()
-    assert "rank 0 of clique" not in daemon.log.result()
+    assert "rank 1 (pid" in daemon.log.result()
+    assert "rank 0" not in daemon.log.result()

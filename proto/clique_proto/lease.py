@@ -11,6 +11,8 @@ from clique_proto.layout import MAX_RANKS
 
 PROTOCOL_VERSION = 2
 SYSTEM_DIR = "/run/clique"
+SERVICE = "clique.v1.Clique"
+EVENTS_SOCKET = "events.sock"
 GRPC_SOCKET = "grpc.sock"
 LEASE_SOCKET = "lease.sock"
 # The status of a daemon that found another in its directory, or was killed while it started.

@@ -5,8 +5,11 @@ import sys
 import typer
 
 from clique_client._cli.bench.command import bench
+from clique_client._cli.doctor.command import doctor
 from clique_client._cli.messages import CommandError, say
+from clique_client._cli.node import events, health, status
 from clique_client._cli.run import run
+from clique_client._errors import DaemonError
 
 _app = typer.Typer(
     help="Collectives for the processes of one machine, on the GPU or the host.",
@@ -17,7 +20,8 @@ _app = typer.Typer(
 )
 # Options end at the first word of CMD, so its own flags reach it with or without `--`.
 _app.command(context_settings={"allow_interspersed_args": False})(run)
-_app.command()(bench)
+for _command in (bench, status, events, health, doctor):
+    _app.command()(_command)
 
 
 def run_app() -> None:
@@ -27,3 +31,6 @@ def run_app() -> None:
     except CommandError as error:
         say(str(error))
         sys.exit(error.status)
+    except DaemonError as error:
+        say(str(error))
+        sys.exit(1)

@@ -16,3 +16,8 @@ Mps = Annotated[
         "--mps", help="Give the ranks a private MPS server, so that they share a GPU at full speed."
     ),
 ]
+Directory = Annotated[
+    str | None,
+    typer.Option("--dir", envvar="CLIQUE_DIR", metavar="DIR", help="The daemon's directory."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]

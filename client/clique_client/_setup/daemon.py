@@ -13,6 +13,8 @@ from clique_client._errors import DaemonError
 from clique_proto.lease import EXIT_TRY_AGAIN, LEASE_SOCKET, SYSTEM_DIR, socket_path
 
 _IDLE_EXIT_SECONDS = "60"
+# A job may itself be a systemd service, for which its daemon must not speak.
+_JOBS_OWN = ("NOTIFY_SOCKET", "WATCHDOG_USEC")
 
 
 @dataclass(frozen=True)
@@ -23,8 +25,8 @@ class Daemon:
     remedy: str
 
     @classmethod
-    def find(cls) -> "Daemon":
-        if directory := os.environ.get("CLIQUE_DIR"):
+    def find(cls, directory: str | None = None) -> "Daemon":
+        if directory := directory or os.environ.get("CLIQUE_DIR"):
             remedy = f"start one with `cliqued --dir {directory}`, or unset CLIQUE_DIR"
             return cls(os.path.abspath(directory), False, 2, remedy)
         if os.path.isdir(SYSTEM_DIR):
@@ -74,10 +76,11 @@ class Daemon:
             except BlockingIOError:
                 return
             path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
+            inherited = {name: value for name, value in os.environ.items() if name not in _JOBS_OWN}
             try:
                 started = subprocess.run(
                     [sys.executable, "-Pm", "clique_daemon", "--dir", self.directory, "--detach"],
-                    env={"CLIQUE_IDLE_EXIT": _IDLE_EXIT_SECONDS, **os.environ, "PYTHONPATH": path},
+                    env={"CLIQUE_IDLE_EXIT": _IDLE_EXIT_SECONDS, **inherited, "PYTHONPATH": path},
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,

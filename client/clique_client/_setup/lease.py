@@ -1,6 +1,7 @@
 """A rank's lease: its connection to the daemon, kept up across the daemon's restarts."""
 
 import contextlib
+import itertools
 import os
 import secrets
 import select
@@ -18,7 +19,9 @@ from clique_proto.v1.lease_pb2 import LeaseReply, LeaseRequest
 
 _RETRY_SECONDS = 0.02
 _REATTACH_SECONDS = 0.2
+_REFUSED_SECONDS = 5
 _ANSWER_SECONDS = 30
+_serials = itertools.count(1)
 
 
 class Lease:
@@ -90,6 +93,10 @@ class Lease:
             check()
             time.sleep(_RETRY_SECONDS)
 
+    def fileno(self) -> int:
+        """Between requests, it turns readable only when the daemon has gone."""
+        return self._sock.fileno()
+
     def close(self) -> None:
         with self._lock, contextlib.suppress(OSError):
             self._closed.set()
@@ -140,8 +147,12 @@ class Lease:
                 self._wait_for_hangup()
                 if self._closed.wait(_REATTACH_SECONDS):
                     return
-                with contextlib.suppress(OSError, DaemonError):
+                try:
                     self._resume(place, control_fd)
+                except OSError:
+                    continue
+                except DaemonError:  # another version, say: the job runs on unwatched
+                    self._closed.wait(_REFUSED_SECONDS)
         finally:
             self._release(control_fd)
 
@@ -174,12 +185,18 @@ class Lease:
 def _ask(
     sock: socket.socket, request: LeaseRequest, fds: Sequence[int]
 ) -> tuple[LeaseReply, list[int]]:
-    wire.send(sock, request.SerializeToString(), fds)
-    try:
-        packet, received = wire.receive(sock)
-    except TimeoutError:  # a late reply would be taken for the next request's, so this is final
-        raise DaemonError("the daemon accepts connections but does not answer") from None
-    reply = LeaseReply.FromString(packet)
+    request.serial = next(_serials)
+    with contextlib.suppress(BrokenPipeError):  # the daemon may have left word why it hung up
+        wire.send(sock, request.SerializeToString(), fds)
+    while True:
+        try:
+            packet, received = wire.receive(sock)
+        except TimeoutError:
+            raise DaemonError("the daemon accepts connections but does not answer") from None
+        reply = LeaseReply.FromString(packet)
+        if reply.serial in (0, request.serial):
+            break
+        wire.close_all(received)  # for a request that was interrupted, or timed out
     if reply.error:
         raise DaemonError(f"the daemon refused: {reply.error}")
     return reply, received

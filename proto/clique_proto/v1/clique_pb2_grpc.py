@@ -3,6 +3,7 @@
 import grpc
 
 from clique_proto.v1 import clique_pb2 as clique__proto_dot_v1_dot_clique__pb2
+from clique_proto.v1 import status_pb2 as clique__proto_dot_v1_dot_status__pb2
 
 
 class CliqueStub(object):
@@ -24,6 +25,11 @@ class CliqueStub(object):
                 request_serializer=clique__proto_dot_v1_dot_clique__pb2.ShrinkRequest.SerializeToString,
                 response_deserializer=clique__proto_dot_v1_dot_clique__pb2.JoinReply.FromString,
                 )
+        self.Status = channel.unary_unary(
+                '/clique.v1.Clique/Status',
+                request_serializer=clique__proto_dot_v1_dot_status__pb2.StatusRequest.SerializeToString,
+                response_deserializer=clique__proto_dot_v1_dot_status__pb2.StatusReply.FromString,
+                )
 
 
 class CliqueServicer(object):
@@ -43,6 +49,13 @@ class CliqueServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Status(self, request, context):
+        """The cliques that the caller may see, and what each rank is doing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CliqueServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -55,6 +68,11 @@ def add_CliqueServicer_to_server(servicer, server):
                     servicer.Shrink,
                     request_deserializer=clique__proto_dot_v1_dot_clique__pb2.ShrinkRequest.FromString,
                     response_serializer=clique__proto_dot_v1_dot_clique__pb2.JoinReply.SerializeToString,
+            ),
+            'Status': grpc.unary_unary_rpc_method_handler(
+                    servicer.Status,
+                    request_deserializer=clique__proto_dot_v1_dot_status__pb2.StatusRequest.FromString,
+                    response_serializer=clique__proto_dot_v1_dot_status__pb2.StatusReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -97,5 +115,22 @@ class Clique(object):
         return grpc.experimental.unary_unary(request, target, '/clique.v1.Clique/Shrink',
             clique__proto_dot_v1_dot_clique__pb2.ShrinkRequest.SerializeToString,
             clique__proto_dot_v1_dot_clique__pb2.JoinReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Status(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/clique.v1.Clique/Status',
+            clique__proto_dot_v1_dot_status__pb2.StatusRequest.SerializeToString,
+            clique__proto_dot_v1_dot_status__pb2.StatusReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

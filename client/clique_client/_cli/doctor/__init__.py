@@ -1,0 +1,1 @@
+"""`clique doctor`: what this node can do, and how to mend what it cannot."""

@@ -1,0 +1,51 @@
+"""Prometheus metrics. Anybody who reaches the port reads them, so they name no job and no user."""
+
+from collections import Counter as Tally
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, start_http_server
+
+from clique_daemon._events import Event, Kind
+from clique_daemon._health import Health
+from clique_daemon._registry import Registry
+
+
+class Metrics:
+    """Scrapes run on other threads, so they see only the values that `refresh` has copied."""
+
+    def __init__(self, host: str, port: int, registry: Registry, health: Health) -> None:
+        self._registry, self._health = registry, health
+        own = CollectorRegistry()
+        ProcessCollector(registry=own)
+        self._events = Counter("clique_events", "Events of the feed", ["kind"], registry=own)
+        self._cliques = Gauge("clique_cliques", "Cliques by state", ["state"], registry=own)
+        self._leases = Gauge("clique_leases", "Ranks and monitors connected", registry=own)
+        self._handles = Gauge("clique_handles", "Descriptors held for ranks", registry=own)
+        self._serving = Gauge("clique_serving", "1 while cliques can be formed", registry=own)
+        for kind in Kind:
+            self._events.labels(kind.value)
+        self.refresh()
+        try:
+            self._server, _ = start_http_server(port, host, own)
+        except OSError as error:
+            raise OSError(f"cannot serve metrics on {host}:{port}: {error}") from error
+        self.port = self._server.server_port
+
+    def count(self, event: Event) -> None:
+        self._events.labels(event.kind.value).inc()
+
+    def refresh(self) -> None:
+        users = self._registry.users.values()
+        states = Tally(
+            "failed" if clique.failure_told else "stalled" if clique.stalled else "running"
+            for clique in self._registry.cliques()
+        )
+        states["forming"] = sum(len(user.forming) for user in users)
+        for state in ("forming", "running", "stalled", "failed"):
+            self._cliques.labels(state).set(states[state])
+        self._leases.set(sum(user.leases for user in users))
+        self._handles.set(sum(len(user.handles) for user in users))
+        self._serving.set(not self._health.problem)
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
