@@ -1,9 +1,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from gpu_tools import architecture, placed
 
 import reference
+from gpu_tools import architecture, placed
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,10 +1,10 @@
 """A rank that runs every kernel, on arrays that end where their allocations do."""
 
-import gpu_tools as gpu
 import numpy as np
 import pytest
 
 import clique_client as clique
+import gpu_tools as gpu
 from clique_client._runtime import cuda_driver
 from clique_client._runtime.base import Capability
 

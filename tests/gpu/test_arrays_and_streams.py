@@ -3,11 +3,11 @@
 import threading
 import time
 
-import gpu_tools as gpu
 import numpy as np
 import pytest
 
 import clique_client as clique
+import gpu_tools as gpu
 import reference
 
 pytestmark = gpu.on(("processes", 3), ("mps", 3), ("threads", 3))

@@ -7,10 +7,10 @@ import sys
 import textwrap
 from pathlib import Path
 
-import gpu_tools as gpu
 import pytest
 
 import clique_client as clique
+import gpu_tools as gpu
 import harness
 import reference
 

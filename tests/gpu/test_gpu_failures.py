@@ -6,10 +6,10 @@ import threading
 import time
 import weakref
 
-import gpu_tools as gpu
 import pytest
 
 import clique_client as clique
+import gpu_tools as gpu
 import harness
 import reference
 

@@ -2,10 +2,10 @@
 
 import gc
 
-import gpu_tools as gpu
 import numpy as np
 import pytest
 
+import gpu_tools as gpu
 import harness
 import reference
 from clique_proto.layout import EXPORT_ROWS

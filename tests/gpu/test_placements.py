@@ -3,9 +3,9 @@
 import random
 import time
 
-import gpu_tools as gpu
 import numpy as np
 
+import gpu_tools as gpu
 import reference
 
 pytestmark = gpu.on(
