@@ -10,7 +10,7 @@ from rig.timing import GpuBursts, use_gpu
 import clique_client as clique
 
 # In a graph, Clique may take 1.2 times as long as its peer.
-_TARGETS = {"graph": 1 / 1.2, "eager": None}
+_TARGETS: dict[str, dict[str, float]] = {"graph": {"all_reduce": 1 / 1.2}, "eager": {}}
 
 
 def _options() -> argparse.Namespace:

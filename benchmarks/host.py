@@ -1,22 +1,23 @@
-"""All-reduce on the host: Clique beside Open MPI (through mpi4py) and Gloo."""
+"""Collectives on the host: Clique beside Open MPI (through mpi4py) and Gloo."""
 
 import argparse
 import os
 
 from rig import flags, job
+from rig.collectives import COLLECTIVES
 from rig.compare import comparison
 from rig.data import host_data
 from rig.timing import HostCalls
 
 import clique_client as clique
 
-_TARGET = 1.0
+_TARGETS = dict.fromkeys(COLLECTIVES, 1.0)
 
 
 def _options() -> argparse.Namespace:
     sizes = "8,128,1K,4K,16K,64K,256K,1M,4M,16M,64M"
     parser = flags.comparison_parser(__doc__, sizes=sizes, peers=["mpi", "gloo"], seconds=0.3)
-    return parser.parse_args()
+    return flags.parse_with_collectives(parser)
 
 
 def _driver() -> int:
@@ -31,13 +32,15 @@ def _rank() -> int:
     cores = sorted(os.sched_getaffinity(0))
     with (
         clique.init() as comm,
-        comparison(comm, "cpu", options.sizes, options.peers, options.json) as contest,
+        comparison(
+            comm, "cpu", options.sizes, options.peers, options.json, options.collective
+        ) as contest,
     ):
         if comm.size <= len(cores):
             # Spread out, since neighbouring numbers are often two threads of one core.
             os.sched_setaffinity(0, {cores[comm.rank * len(cores) // comm.size]})
         method = HostCalls(comm, host_data(comm.rank, comm.size, max(options.sizes) // 4))
-        contest.table(f"Host, {len(cores)} cores", method, options.sizes, options.seconds, _TARGET)
+        contest.table(f"Host, {len(cores)} cores", method, options.sizes, options.seconds, _TARGETS)
         return 1 if contest.wrong else 0
 
 

@@ -1,4 +1,4 @@
-"""How long `init` and the first call take, and how soon survivors hear of a rank's death."""
+"""How long `init` and the first call take, how soon survivors hear of a death, and `shrink`."""
 
 import argparse
 import os
@@ -50,6 +50,7 @@ def _driver() -> int:
         reading("a later init", "init", 30),
         reading("first call, to its result", "call", 100 if options.device == "cuda" else None),
         reading("death, to the last survivor's exception", "death", 50),
+        reading("shrink", "shrink", 50),
     ]
     title = f"Latency on {options.device}; {options.ranks} ranks; median of {options.trials} jobs"
     show_readings(title, readings, options.json)
@@ -105,8 +106,14 @@ def _rank() -> int:
                 raise
         else:
             raise SystemExit(f"rank {rank}: a call completed without rank {victim}")
-        # With few cores, one survivor's exit would delay the exception of the next.
+        # With few cores, one survivor's next step would delay the exception of the next.
         time.sleep(_LAST_BREATH)
+        note["shrink start"] = time.monotonic()
+        with comm.shrink() as survivors:
+            note["shrink end"] = time.monotonic()
+            members = survivors.all_gather(np.array([rank])).tolist()
+            if members != [other for other in range(options.ranks) if other != victim]:
+                raise SystemExit(f"rank {rank}: the survivors are {members}")
     job.leave_note(rank, note)
     return 0
 

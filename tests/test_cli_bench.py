@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import harness
 from clique_client._cli import main
 from clique_client._cli.bench.data import (
     count_wrong,
@@ -18,7 +19,8 @@ from clique_client._cli.bench.data import (
     random_values,
     reduce_in_rank_order,
 )
-from clique_client._cli.bench.plan import plan_series, sweep_sizes
+from clique_client._cli.bench.plan import Plan, plan_series, sweep_sizes
+from clique_client._cli.bench.rank import _Sweep
 from clique_client._cli.sizes import format_size, parse_size
 
 QUICK = ["--iters", "2", "-w", "1"]
@@ -76,8 +78,10 @@ def test_what_is_not_a_size(text):
 
 def test_sizes_become_whole_elements():
     assert sweep_sizes(0, 20, 3) == [0, 1, 3, 9]
-    (series,) = plan_series("half", "max", [0, 1, 2, 3, 9])
+    (series,) = plan_series("all_reduce", 2, "half", "max", [0, 1, 2, 3, 9])
     assert (series.dtype, series.op, series.counts) == ("float16", "max", [0, 1, 4])
+    (series,) = plan_series("all_gather", 3, "int8", "avg", [0, 2, 3, 4, 11])
+    assert (series.op, series.counts) == ("none", [0, 3, 9])
 
 
 @pytest.mark.parametrize("name", ["bool", "int8", "bfloat16", "float64", "complex128"])
@@ -106,6 +110,35 @@ def test_json_is_all_of_stdout_and_adds_up():
         assert row["wrong"] == 0
         assert row["algbw_gbs"] == pytest.approx(row["bytes"] / row["time_us"] / 1e3)
         assert row["busbw_gbs"] == pytest.approx(row["algbw_gbs"] * 4 / 3)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_every_other_collective_is_exact_and_sized_as_in_nccl_tests(device):
+    # The count, op, root and bus factor for 300,004 bytes on 3 ranks.
+    conventions = {
+        "reduce": (75001, "sum", 0, 1),
+        "broadcast": (75001, "none", 0, 1),
+        "all_gather": (25000, "none", -1, 2 / 3),
+        "reduce_scatter": (25000, "sum", -1, 2 / 3),
+        "all_to_all": (25000, "none", -1, 2 / 3),
+        "gather": (25000, "none", 0, 2 / 3),
+        "scatter": (25000, "none", 0, 2 / 3),
+        "sendrecv": (75001, "none", -1, 1),
+    }
+
+    def sweep(comm):
+        rows = {}
+        for name in conventions:
+            series = plan_series(name, comm.size, "float32", "sum", [12, 300_004])
+            plan = Plan(name, device, series, iterations=2, warmup=1, graph=False, as_json=True)
+            rows[name] = list(_Sweep(comm, plan).rows())
+        return rows
+
+    for name, (small, large) in harness.run(3, sweep)[0].items():
+        assert (small.wrong, large.wrong) == (0, 0), name
+        factor = pytest.approx(large.in_place.busbw_gbs / large.in_place.algbw_gbs)
+        assert (large.count, large.op, large.root, factor) == conventions[name]
+        assert large.bytes == (300_000 if large.count == 25000 else 300_004)
 
 
 def test_with_no_gpu_it_takes_the_cpu_and_prints_the_columns_of_nccl_tests():
@@ -151,6 +184,7 @@ def test_ranks_that_hold_other_data_than_expected_fail_the_run(tmp_path):
         (["-b", "4Q"], "'4Q' is not a size"),
         (["-b", "2M", "-e", "1M"], "-b 2 MiB is more than -e 1 MiB"),
         (["-e", "2"], "holds one element"),
+        (["gather", "-n", "3", "-e", "8"], "one element for each of 3 ranks"),
         (["-d", "float8"], "unknown type 'float8'"),
         (["-d", "int32", "-o", "avg"], "int32 has no op 'avg'"),
         (["--device", "cpu", "--graph"], "--graph needs a GPU"),

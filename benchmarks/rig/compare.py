@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -46,11 +47,18 @@ class _Entry:
 class Comparison:
     """Clique and some peers, set up on every rank. All ranks make the same calls on it."""
 
-    def __init__(self, setting: Setting, peers: Sequence[str], json_file: Path | None) -> None:
+    def __init__(
+        self,
+        setting: Setting,
+        peers: Sequence[str],
+        collectives: Sequence[str],
+        json_file: Path | None,
+    ) -> None:
+        self._collectives = collectives
         self._setting = setting
         self._comm = setting.comm
         self._json_file = json_file
-        self._ways: dict[tuple[str, str], Way] = {}
+        self._ways: dict[tuple[str, str, str], Way] = {}  # by contender, collective and name
         self._not_run: dict[str, str] = {}
         self._tables: list[dict[str, Any]] = []
         self.wrong = 0
@@ -58,15 +66,21 @@ class Comparison:
             self._set_up(contender)
 
     def table(
-        self, title: str, method: Method, sizes: Sequence[int], seconds: float, target: float | None
+        self,
+        title: str,
+        method: Method,
+        sizes: Sequence[int],
+        seconds: float,
+        targets: Mapping[str, float],
     ) -> None:
-        """Measure and print. `target` is the least that best peer's time over Clique's may be."""
-        columns = list(dict.fromkeys(contender for contender, _ in self._ways))
+        """Measure and print. A target is the least that best peer's time over Clique's may be."""
+        columns = list(dict.fromkeys(contender for contender, _, _ in self._ways))
         self._print(report.comparison_head(f"{title}; {self._comm.size} ranks", columns))
         rows: list[dict[str, Any]] = []
         self._tables.append({"title": title, "ranks": self._comm.size, "rows": rows})
-        for size in sizes:
-            row = report.Row(size, self._measure(method, size, seconds, cold=not rows), target)
+        for collective, size in itertools.product(self._collectives, sizes):
+            figures = self._measure(method, collective, size, seconds, cold=not rows)
+            row = report.Row(collective, size, figures, targets.get(collective))
             self._print(report.comparison_row(row, columns))
             rows.append(row.record())
             # After every row, so that a run cut short keeps what it had.
@@ -76,9 +90,10 @@ class Comparison:
 
     def _set_up(self, contender: str) -> None:
         ways = self._attempt(contender, functools.partial(CONTENDERS[contender], self._setting))
-        for name, way in (ways or {}).items():
-            if self._attempt(f"{contender} {name}", functools.partial(self._try_out, way)):
-                self._ways[contender, name] = way
+        for (collective, name), way in (ways or {}).items():
+            who, try_out = f"{contender} {name} {collective}", functools.partial(self._try_out, way)
+            if collective in self._collectives and self._attempt(who, try_out):
+                self._ways[contender, collective, name] = way
 
     def _try_out(self, way: Way) -> bool:
         """Libraries connect and load kernels at their first call, so that is part of set-up."""
@@ -106,12 +121,14 @@ class Comparison:
         return result
 
     def _measure(
-        self, method: Method, size: int, seconds: float, *, cold: bool
+        self, method: Method, collective: str, size: int, seconds: float, *, cold: bool
     ) -> list[report.Figure]:
         entries = []
-        for (contender, name), way in self._ways.items():
+        for (contender, its_collective, name), way in self._ways.items():
+            if its_collective != collective:
+                continue
             case = way(size // 4)
-            who = f"{contender} {name} at {size} B"
+            who = f"{contender} {name} {collective} at {size} B"
             if sampler := self._attempt(who, functools.partial(self._warm_up, method, case)):
                 entries.append(_Entry(contender, name, case, sampler))
         for entry in entries:
@@ -170,10 +187,11 @@ def comparison(
     sizes: Sequence[int],
     peers: Sequence[str],
     json_file: Path | None,
+    collectives: Sequence[str] = ("all_reduce",),
 ) -> Iterator[Comparison]:
     """Set the contenders up, and afterwards take torch's groups down."""
     # Held until the barrier: a peer's memory must outlive the other ranks' last use of it.
-    contest = Comparison(Setting(comm, device, max(sizes) // 4), peers, json_file)
+    contest = Comparison(Setting(comm, device, max(sizes) // 4), peers, collectives, json_file)
     yield contest
     comm.barrier()
     distributed = sys.modules.get("torch.distributed")

@@ -1,18 +1,22 @@
-"""Clique and its peers behind one interface. Each does a float32 sum all-reduce its fastest way."""
+"""Clique and its peers behind one interface. Each makes a call on float32 its fastest way."""
 
 import dataclasses
 import datetime
-import functools
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import clique_client as clique
 from rig import job
+from rig.collectives import COLLECTIVES, ROOT, lengths, ping_pong
 
 _SET_UP_TIMEOUT = datetime.timedelta(seconds=30)
+# Gloo's send and recv take any pointer for a host pointer. Whether it takes CUDA tensors in the
+# other two depends on torch's version, so there both ways are tried.
+_GLOO_STAGED = ("sendrecv", "all_to_all", "reduce_scatter")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,10 +27,13 @@ class Case:
     result: Any
     call: Callable[[], object]
     note: str = ""
+    collective: str = "all_reduce"
 
 
 Way = Callable[[int], Case]
 """Gives the case for a number of elements."""
+Ways = dict[tuple[str, str], Way]
+"""By collective and name."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,18 +52,38 @@ class Setting:
 
         return torch.zeros(self.longest, dtype=torch.float32, device="cuda")
 
+    def arrays(self, in_place: tuple[str, ...]) -> Callable[[str, int], tuple[Any, Any]]:
+        """Gives the input and the output for a collective and a count, always from two buffers."""
+        buffer, output = self.buffer(), self.buffer()
 
-def _clique(setting: Setting) -> dict[str, Way]:
-    buffer = setting.buffer()
+        def cut(collective: str, count: int) -> tuple[Any, Any]:
+            given, taken = lengths(collective, count, self.comm.size)
+            x = buffer[:given]
+            return x, x if collective in in_place else output[:taken]
 
-    def in_place(count: int) -> Case:
-        x = buffer[:count]
-        return Case(x, x, functools.partial(setting.comm.all_reduce, x), setting.comm.explain(x))
-
-    return {"in place": in_place}
+        return cut
 
 
-def _mpi(setting: Setting) -> dict[str, Way]:
+def _ways(name: str, case: Callable[[str, int], Case], collectives: tuple[str, ...]) -> Ways:
+    return {(collective, name): partial(case, collective) for collective in collectives}
+
+
+def _clique(setting: Setting) -> Ways:
+    comm, arrays = setting.comm, setting.arrays(in_place=("all_reduce", "broadcast"))
+
+    def case(collective: str, count: int) -> Case:
+        x, out = arrays(collective, count)
+        if collective == "sendrecv":
+            call = ping_pong(comm.rank, comm.size, partial(comm.send, x), partial(comm.recv, out))
+            return Case(x, out, call, comm.explain(x, "send"), collective)
+        given = None if collective == "scatter" and comm.rank != ROOT else x
+        call = partial(getattr(comm, collective), given, **({} if out is x else {"out": out}))
+        return Case(x, out, call, comm.explain(x, collective), collective)
+
+    return _ways("plain", case, COLLECTIVES)
+
+
+def _mpi(setting: Setting) -> Ways:
     import mpi4py
 
     mpi4py.rc.thread_level = "funneled"  # The default takes a lock in every call.
@@ -66,26 +93,42 @@ def _mpi(setting: Setting) -> dict[str, Way]:
     if world.size != setting.comm.size:
         raise RuntimeError("the ranks were not started by the mpirun that mpi4py belongs to")
     version = "{} {}.{}.{}".format(MPI.get_vendor()[0], *MPI.get_vendor()[1])
-    buffer, output = setting.buffer(), setting.buffer()
+    arrays = setting.arrays(in_place=("broadcast",))
 
     def in_place(count: int) -> Case:
-        x = buffer[:count]
-        call = functools.partial(world.Allreduce, MPI.IN_PLACE, [x, MPI.FLOAT])
-        return Case(x, x, call, version)
+        x, _ = arrays("all_reduce", count)
+        return Case(x, x, partial(world.Allreduce, MPI.IN_PLACE, [x, MPI.FLOAT]), version)
 
-    def out_of_place(count: int) -> Case:
-        x, out = buffer[:count], output[:count]
-        call = functools.partial(world.Allreduce, [x, MPI.FLOAT], [out, MPI.FLOAT])
-        return Case(x, out, call, version)
+    def case(collective: str, count: int) -> Case:
+        x, out = arrays(collective, count)
+        given, taken = [x, MPI.FLOAT], [out, MPI.FLOAT]
+        send, recv = partial(world.Send, given), partial(world.Recv, taken)
+        calls: dict[str, Callable[[], object]] = {
+            "all_reduce": partial(world.Allreduce, given, taken),
+            "reduce": partial(world.Reduce, given, taken),
+            "broadcast": partial(world.Bcast, given),
+            "all_gather": partial(world.Allgather, given, taken),
+            "reduce_scatter": partial(world.Reduce_scatter_block, given, taken),
+            "all_to_all": partial(world.Alltoall, given, taken),
+            "gather": partial(world.Gather, given, taken),
+            "scatter": partial(world.Scatter, given, taken),
+            "sendrecv": ping_pong(world.rank, world.size, send, recv),
+        }
+        return Case(x, out, calls[collective], version, collective)
 
-    return {"in place": in_place, "out of place": out_of_place}
+    return {("all_reduce", "in place"): in_place} | _ways("out of place", case, COLLECTIVES)
 
 
-def _gloo(setting: Setting) -> dict[str, Way]:
-    return _through_group(setting, _world_group(setting))
+def _gloo(setting: Setting) -> Ways:
+    group = _world_group(setting)
+    ways = _through_group(setting, group)
+    if setting.device == "cuda":
+        del ways["sendrecv", "direct"]
+        ways |= _staged(setting, group)
+    return ways
 
 
-def _nccl(setting: Setting) -> dict[str, Way]:
+def _nccl(setting: Setting) -> Ways:
     import torch.distributed as dist
 
     # NCCL refuses two ranks on one GPU of one host, so each rank claims a host of its own.
@@ -96,7 +139,7 @@ def _nccl(setting: Setting) -> dict[str, Way]:
     return _through_group(setting, dist.new_group(backend="nccl", timeout=_SET_UP_TIMEOUT))
 
 
-def _symmetric_memory(setting: Setting) -> dict[str, Way]:
+def _symmetric_memory(setting: Setting) -> Ways:
     import torch
     import torch.distributed._symmetric_memory as symmetric
 
@@ -110,15 +153,15 @@ def _symmetric_memory(setting: Setting) -> dict[str, Way]:
 
     def one_shot(count: int) -> Case:
         x, out = buffer[:count], output[:count]
-        call = functools.partial(ops.one_shot_all_reduce_out.default, x, "sum", group, out)
+        call = partial(ops.one_shot_all_reduce_out.default, x, "sum", group, out)
         return Case(x, out, call, f"torch {torch.__version__}")
 
     def two_shot(count: int) -> Case:
         x = buffer[:count]
-        call = functools.partial(ops.two_shot_all_reduce_.default, x, "sum", group)
+        call = partial(ops.two_shot_all_reduce_.default, x, "sum", group)
         return Case(x, x, call, f"torch {torch.__version__}")
 
-    return {"one-shot": one_shot, "two-shot": two_shot}
+    return {("all_reduce", "one-shot"): one_shot, ("all_reduce", "two-shot"): two_shot}
 
 
 def _world_group(setting: Setting) -> Any:
@@ -143,25 +186,71 @@ def _world_group(setting: Setting) -> Any:
     return dist.group.WORLD
 
 
-def _through_group(setting: Setting, group: Any) -> dict[str, Way]:
-    import torch
+def _torch_call(collective: str, x: Any, out: Any, group: Any) -> Callable[[], object]:
     import torch.distributed as dist
 
-    buffer = setting.buffer()
+    rank, size = dist.get_rank(), dist.get_world_size()
+    match collective:
+        case "all_reduce":
+            return partial(dist.all_reduce, x, group=group)
+        case "reduce" | "broadcast":
+            return partial(getattr(dist, collective), x, ROOT, group=group)
+        case "all_gather":
+            return partial(dist.all_gather_into_tensor, out, x, group=group)
+        case "reduce_scatter":
+            return partial(dist.reduce_scatter_tensor, out, x, group=group)
+        case "all_to_all":
+            return partial(dist.all_to_all_single, out, x, group=group)
+        case "gather":
+            pieces = list(out.chunk(size)) if rank == ROOT else None
+            return partial(dist.gather, x, pieces, ROOT, group=group)
+        case "scatter":
+            pieces = list(x.chunk(size)) if rank == ROOT else None
+            return partial(dist.scatter, out, pieces, ROOT, group=group)
+    send, recv = partial(dist.send, x, group=group), partial(dist.recv, out, group=group)
+    return ping_pong(rank, size, send, recv)
 
-    def in_place(count: int) -> Case:
-        x = buffer[:count]
-        call = functools.partial(dist.all_reduce, torch.as_tensor(x), group=group)
-        return Case(x, x, call, f"torch {torch.__version__}")
 
-    return {"in place": in_place}
+def _through_group(setting: Setting, group: Any) -> Ways:
+    import torch
+
+    arrays = setting.arrays(in_place=("all_reduce", "reduce", "broadcast"))
+
+    def case(collective: str, count: int) -> Case:
+        x, out = arrays(collective, count)
+        call = _torch_call(collective, torch.as_tensor(x), torch.as_tensor(out), group)
+        return Case(x, out, call, f"torch {torch.__version__}", collective)
+
+    return _ways("direct", case, COLLECTIVES)
 
 
-CONTENDERS: dict[str, Callable[[Setting], dict[str, Way]]] = {
+def _staged(setting: Setting, group: Any) -> Ways:
+    """Copy to pinned host memory, make the call there, and copy the result back."""
+    import torch
+
+    arrays = setting.arrays(in_place=())
+    pinned = torch.zeros(2, setting.longest, dtype=torch.float32, pin_memory=True)
+
+    def case(collective: str, count: int) -> Case:
+        x, out = arrays(collective, count)
+        host_x, host_out = pinned[0, : len(x)], pinned[1, : len(out)]
+        on_host = _torch_call(collective, host_x, host_out, group)
+
+        def call() -> None:
+            host_x.copy_(x)  # Blocks, so the last call's copy out of `host_out` is over too.
+            on_host()
+            out.copy_(host_out, non_blocking=True)
+
+        return Case(x, out, call, f"torch {torch.__version__}, through the host", collective)
+
+    return _ways("staged", case, _GLOO_STAGED)
+
+
+CONTENDERS: dict[str, Callable[[Setting], Ways]] = {
     "clique": _clique,
     "mpi": _mpi,
     "gloo": _gloo,
     "nccl": _nccl,
     "symm": _symmetric_memory,
 }
-"""Sets a contender up, on all ranks together, and gives its ways by name."""
+"""Sets a contender up, on all ranks together, and gives its ways."""

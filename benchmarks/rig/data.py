@@ -1,11 +1,10 @@
-"""Random inputs whose sum every library must get exactly."""
+"""Random inputs whose sum every library must get exactly, and each collective's result."""
 
-import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+
+from rig.collectives import ROOT, partner
 
 # Whole numbers this small add exactly in float32, in whatever order a library adds them.
 _LIMIT = 1 << 16
@@ -15,48 +14,63 @@ _STEP = 64
 _SLACK = _WINDOWS * _STEP
 
 
-@dataclasses.dataclass
 class Data:
-    """One long random array a rank. Each round's input is a window on it, a step further along."""
+    """One long random array. Each rank's input is a window on it, a step further along each round.
 
-    own: Any
-    total: Any
-    _offset: int = 0
+    So every rank knows all inputs, for the memory of one.
+    """
+
+    def __init__(self, library: Any, pool: Any, rank: int, size: int) -> None:
+        self._library, self._pool, self._rank, self._size = library, pool, rank, size
+        self._offset = 0
+        length = len(pool) - (size - 1) * _SLACK
+        self._total: Any = sum(pool[peer * _SLACK :][:length] for peer in range(size))
 
     def advance(self, count: int) -> Any:
         """This rank's input for a new round."""
         self._offset = (self._offset + _STEP) % _SLACK
-        return self.own[self._offset : self._offset + count]
+        return self._input(self._rank, count)
 
-    def expected(self, count: int) -> Any:
-        """The sum of all ranks' inputs in the latest round."""
-        return self.total[self._offset : self._offset + count]
+    def expected(self, count: int, collective: str = "all_reduce") -> Any:
+        """This rank's result in the latest round, for inputs of `count` elements, or `None`."""
+        rank, size = self._rank, self._size
+        own_piece = slice(rank * (count // size), (rank + 1) * (count // size))
+        total = self._total[self._offset : self._offset + count]
+        inputs = [self._input(peer, count) for peer in range(size)]
+        match collective:
+            case "reduce" | "gather" if rank != ROOT:
+                return None
+            case "all_reduce" | "reduce":
+                return total
+            case "reduce_scatter":
+                return total[own_piece]
+            case "broadcast":
+                return inputs[ROOT]
+            case "scatter":
+                return inputs[ROOT][own_piece]
+            case "all_gather" | "gather":
+                return self._library.concatenate(inputs)
+            case "all_to_all":
+                return self._library.concatenate([each[own_piece] for each in inputs])
+        peer = partner(rank, size)
+        return None if peer is None else inputs[peer]
+
+    def _input(self, rank: int, count: int) -> Any:
+        start = rank * _SLACK + self._offset
+        return self._pool[start : start + count]
 
 
 def host_data(rank: int, size: int, longest: int) -> Data:
     """NumPy data for messages of up to `longest` elements."""
-
-    def values(seed: int) -> NDArray[np.float32]:
-        generator = np.random.default_rng(seed)
-        return generator.integers(-_LIMIT, _LIMIT, longest + _SLACK, np.int32).astype(np.float32)
-
-    return _gather(values, rank, size)
+    pool = np.random.default_rng(0).integers(-_LIMIT, _LIMIT, longest + size * _SLACK, np.int32)
+    return Data(np, pool.astype(np.float32), rank, size)
 
 
 def gpu_data(rank: int, size: int, longest: int) -> Data:
     """The same as torch tensors, made on the GPU."""
     import torch
 
-    def values(seed: int) -> Any:
-        generator = torch.Generator("cuda").manual_seed(seed)
-        shape = (longest + _SLACK,)
-        return torch.randint(-_LIMIT, _LIMIT, shape, generator=generator, device="cuda").float()
-
-    return _gather(values, rank, size)
-
-
-def _gather(values: Callable[[int], Any], rank: int, size: int) -> Data:
-    total = values(0)
-    for other in range(1, size):
-        total += values(other)
-    return Data(values(rank), total)
+    generator = torch.Generator("cuda").manual_seed(0)
+    shape = (longest + size * _SLACK,)
+    pool = torch.randint(-_LIMIT, _LIMIT, shape, generator=generator, device="cuda")
+    return Data(torch, pool.float(), rank, size)

@@ -7,6 +7,9 @@ from pathlib import Path
 
 from clique_client._cli.sizes import parse_size
 from clique_proto.layout import MAX_RANKS
+from rig.collectives import COLLECTIVES
+
+_SURVEY_SIZES = "4K,1M,64M"
 
 
 def base_parser(description: str | None) -> argparse.ArgumentParser:
@@ -35,6 +38,25 @@ def comparison_parser(
         help="time to spend on each contender at each size",
     )
     return parser
+
+
+def parse_with_collectives(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Add `--collective` to a comparison's parser, and parse the command line."""
+    first_peer = parser.get_default("peers").split(",")[0]
+    parser.add_argument(
+        "--collective",
+        type=_collectives,
+        default="all_reduce",
+        help=f"'all', or some of {', '.join(COLLECTIVES)}, with commas. Unless it is all_reduce "
+        f"alone, the defaults become --sizes {_SURVEY_SIZES} --peers {first_peer}",
+    )
+    options = parser.parse_args()
+    if options.collective != ["all_reduce"]:
+        parser.set_defaults(sizes=_SURVEY_SIZES, peers=first_peer)
+        options = parser.parse_args()
+        if min(options.sizes) < 4 * options.ranks:
+            parser.error("every size must hold a float32 for each rank")
+    return options
 
 
 def add_sizes(parser: argparse.ArgumentParser, default: str) -> None:
@@ -67,6 +89,13 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
     return int(text)
+
+
+def _collectives(text: str) -> list[str]:
+    chosen = list(COLLECTIVES) if text == "all" else names_from(COLLECTIVES)(text)
+    if not chosen:
+        raise argparse.ArgumentTypeError("name a collective, or 'all'")
+    return chosen
 
 
 def _ranks(text: str) -> int:

@@ -26,8 +26,9 @@ class Figure:
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """All contenders at one size."""
+    """All contenders in one collective at one size."""
 
+    collective: str
     size: int
     figures: list[Figure]
     target: float | None
@@ -60,6 +61,7 @@ class Row:
     def record(self) -> dict[str, Any]:
         """The row for a JSON file, with every way of every contender."""
         return {
+            "collective": self.collective,
             "bytes": self.size,
             "ratio": self.ratio,
             "target": self.target,
@@ -92,12 +94,12 @@ def comparison_head(title: str, columns: Sequence[str]) -> str:
     return (
         f"\n{title}\n"
         "microseconds a call on the slowest rank, median (p99); ratio = best peer / clique\n"
-        f"{'size':>8}{names}{'ratio':>8}{'target':>8}"
+        f"{'':14}{'size':>8}{names}{'ratio':>8}{'target':>8}"
     )
 
 
 def comparison_row(row: Row, columns: Sequence[str]) -> str:
-    """One line of a comparison. Where a contender has several ways, it names the fastest."""
+    """One line of a comparison. It names a contender's fastest way, and any staged one."""
     cells = []
     for contender in columns:
         figure = row.best(contender)
@@ -106,10 +108,11 @@ def comparison_row(row: Row, columns: Sequence[str]) -> str:
             continue
         several = sum(other.contender == contender for other in row.figures) > 1
         times = f"{_number(figure.median_us)} ({_number(figure.p99_us)})"
-        cells.append(f"{figure.way}: {times}" if several else times)
+        cells.append(f"{figure.way}: {times}" if several or figure.way == "staged" else times)
     ratio, target = ("-" if value is None else f"{value:.2f}" for value in (row.ratio, row.target))
     line = "".join(f" {cell:>{_CELL - 1}}" for cell in cells)
-    return f"{format_size(row.size):>8}{line}{ratio:>8}{target:>8}  {row.verdict}"
+    label = f"{row.collective:14}{format_size(row.size):>8}"
+    return f"{label}{line}{ratio:>8}{target:>8}  {row.verdict}"
 
 
 def show_readings(title: str, readings: Sequence[Reading], json_file: Path | None) -> None:

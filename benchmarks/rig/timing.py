@@ -50,7 +50,9 @@ class HostCalls:
                 call()
                 end = clock()
                 times.append((end - start) / 1e3)
-            return Samples(times, int(np.count_nonzero(case.result != self.data.expected(count))))
+            return Samples(
+                times, _count_wrong(case.result, self.data.expected(count, case.collective))
+            )
 
         return sample
 
@@ -81,7 +83,9 @@ class GpuSteps:
                 mark.record()
             _finish(self.comm)
             times = [_microseconds(*span) / steps for span in itertools.pairwise(marks)]
-            return Samples(times, _count_wrong(case.result, self.data.expected(count)))
+            return Samples(
+                times, _count_wrong(case.result, self.data.expected(count, case.collective))
+            )
 
         return sample
 
@@ -168,4 +172,4 @@ def _finish(comm: clique.Communicator) -> None:
 
 
 def _count_wrong(result: Any, expected: Any) -> int:
-    return int((result != expected).sum().item())
+    return 0 if expected is None else int((result != expected).sum().item())

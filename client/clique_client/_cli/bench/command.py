@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from clique_client._cli.bench.plan import (
-    BUS_FACTORS,
+    COLLECTIVES,
     Plan,
     check_collective,
     plan_series,
@@ -30,7 +30,7 @@ class _Device(enum.StrEnum):
 
 def bench(
     collective: Annotated[
-        str, typer.Argument(metavar="COLLECTIVE", help=f"One of: {', '.join(BUS_FACTORS)}.")
+        str, typer.Argument(metavar="COLLECTIVE", help=f"One of: {', '.join(COLLECTIVES)}.")
     ] = "all_reduce",
     ranks: Ranks = 2,
     device: Annotated[
@@ -71,7 +71,8 @@ def bench(
     """Check a collective bit for bit and time it, over a range of sizes."""
     try:
         check_collective(collective)
-        series = plan_series(dtype, op, sweep_sizes(*_size_range(smallest, largest), factor))
+        sizes = sweep_sizes(*_size_range(smallest, largest), factor)
+        series = plan_series(collective, ranks, dtype, op, sizes)
     except ValueError as error:
         raise CommandError(str(error), USAGE_STATUS) from None
     chosen = _choose_device(device, gpu_flag="--mps" if mps else "--graph" if graph else None)

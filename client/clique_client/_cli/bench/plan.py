@@ -7,10 +7,36 @@ from typing import Self
 
 from clique_client._cli.sizes import format_size
 
-# What turns algorithm bandwidth into bus bandwidth for a number of ranks, as in nccl-tests.
-# Each collective here has its case in `cases.CASES`.
-BUS_FACTORS: dict[str, Callable[[int], float]] = {
-    "all_reduce": lambda ranks: 2 * (ranks - 1) / ranks,
+ROOT = 0
+NO_OP = "none"
+
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """A collective's conventions, which are those of nccl-tests."""
+
+    bus_factor: Callable[[int], float]
+    """Turns algorithm bandwidth into bus bandwidth, for a number of ranks."""
+    reduces: bool = False
+    rooted: bool = False
+    in_pieces: bool = False
+    """Whether a message has one piece for each rank. Its size is then that of them all."""
+
+
+def _others(ranks: int) -> float:
+    return (ranks - 1) / ranks
+
+
+COLLECTIVES = {
+    "all_reduce": Traits(lambda ranks: 2 * _others(ranks), reduces=True),
+    "reduce": Traits(lambda _: 1, reduces=True, rooted=True),
+    "broadcast": Traits(lambda _: 1, rooted=True),
+    "all_gather": Traits(_others, in_pieces=True),
+    "reduce_scatter": Traits(_others, reduces=True, in_pieces=True),
+    "all_to_all": Traits(_others, in_pieces=True),
+    "gather": Traits(_others, rooted=True, in_pieces=True),
+    "scatter": Traits(_others, rooted=True, in_pieces=True),
+    "sendrecv": Traits(lambda _: 1),
 }
 
 _FLOAT_OPS = ("sum", "prod", "min", "max", "avg")
@@ -62,8 +88,8 @@ class Plan:
 
 def check_collective(name: str) -> None:
     """Raise `ValueError` unless the collective can be measured."""
-    if name not in BUS_FACTORS:
-        raise _unknown("collective", name, BUS_FACTORS)
+    if name not in COLLECTIVES:
+        raise _unknown("collective", name, COLLECTIVES)
 
 
 def sweep_sizes(smallest: int, largest: int, factor: int) -> list[int]:
@@ -77,25 +103,31 @@ def sweep_sizes(smallest: int, largest: int, factor: int) -> list[int]:
     return sizes
 
 
-def plan_series(dtype: str, op: str, sizes: list[int]) -> list[Series]:
+def plan_series(collective: str, ranks: int, dtype: str, op: str, sizes: list[int]) -> list[Series]:
     """The series for a type and an op, either of which may be 'all'.
 
-    Sizes are rounded down to whole elements, and those too small for one are left out.
+    Sizes are rounded down to whole elements in each piece, and those too small for one are left
+    out. A collective that only moves data ignores the op.
     """
+    traits = COLLECTIVES[collective]
+    pieces = ranks if traits.in_pieces else 1
     dtype = _NCCL_TYPE_NAMES.get(dtype, dtype)
     if dtype not in (*_TYPES, "all"):
         raise _unknown("type", dtype, [*_TYPES, "all"])
     if op not in (*_OPS, "all"):
         raise _unknown("op", op, [*_OPS, "all"])
-    if "all" not in (dtype, op) and op not in _TYPES[dtype][1]:
+    if traits.reduces and "all" not in (dtype, op) and op not in _TYPES[dtype][1]:
         raise ValueError(f"{dtype} has no op {op!r}; choose from {', '.join(_TYPES[dtype][1])}")
     series = []
     for name, (width, ops) in _TYPES.items():
-        counts = sorted({size // width for size in sizes if size == 0 or size >= width})
+        unit = width * pieces
+        counts = sorted({size // unit * pieces for size in sizes if size == 0 or size >= unit})
+        chosen = [each for each in ops if op in (each, "all")] if traits.reduces else [NO_OP]
         if counts and dtype in (name, "all"):
-            series += [Series(name, each, counts) for each in ops if op in (each, "all")]
+            series += [Series(name, each, counts) for each in chosen]
     if not series:
-        raise ValueError(f"no size up to {format_size(sizes[-1])} holds one element; raise -e")
+        least = "one element" if pieces == 1 else f"one element for each of {pieces} ranks"
+        raise ValueError(f"no size up to {format_size(sizes[-1])} holds {least}; raise -e")
     return series
 
 

@@ -10,10 +10,10 @@ import numpy as np
 
 import clique_client as clique
 from clique_client._cli.bench import report
-from clique_client._cli.bench.cases import CASES, Trial
+from clique_client._cli.bench.cases import Case, Trial
 from clique_client._cli.bench.data import numpy_type
 from clique_client._cli.bench.devices import Cuda, Device, Host
-from clique_client._cli.bench.plan import BUS_FACTORS, Plan
+from clique_client._cli.bench.plan import COLLECTIVES, ROOT, Plan
 from clique_client._cli.messages import say
 
 # Two, so that the second meets whatever the first left in buffers and flags.
@@ -24,20 +24,25 @@ class _Sweep:
     def __init__(self, comm: clique.Communicator, plan: Plan) -> None:
         self._comm = comm
         self._plan = plan
+        self._traits = COLLECTIVES[plan.collective]
         self.device: Device = Cuda(comm, graph=plan.graph) if plan.device == "cuda" else Host(comm)
         # Kept apart from the totals, which pass through the very call that is in doubt.
         self.wrong_here = 0
 
     def rows(self) -> Iterator[report.Row]:
+        pieces = self._comm.size if self._traits.in_pieces else 1
+        root = ROOT if self._traits.rooted else report.NO_ROOT
         for series in self._plan.series:
-            case = CASES[self._plan.collective](self._comm, self.device, series)
+            case = Case(self._comm, self.device, self._plan.collective, series)
             for count in series.counts:
                 size = count * numpy_type(series.dtype).itemsize
                 apart = self._measure(case.trial(count, in_place=False), size)
                 trial = case.trial(count, in_place=True)
                 in_place = self._measure(trial, size)
                 path = trial.explain()
-                yield report.Row(size, count, series.dtype, series.op, path, apart, in_place)
+                yield report.Row(
+                    size, count // pieces, series.dtype, series.op, root, path, apart, in_place
+                )
 
     def _measure(self, trial: Trial, size: int) -> report.Timing:
         for _ in range(self._plan.warmup):
@@ -55,7 +60,7 @@ class _Sweep:
         slowest = float(self._comm.all_reduce(np.array([time_us]), "max")[0])
         wrong_anywhere = int(self._comm.all_reduce(np.array([wrong]), "sum")[0])
         algbw = size / slowest / 1e3 if slowest else 0.0
-        busbw = algbw * BUS_FACTORS[self._plan.collective](self._comm.size)
+        busbw = algbw * self._traits.bus_factor(self._comm.size)
         return report.Timing(slowest, algbw, busbw, wrong_anywhere)
 
 

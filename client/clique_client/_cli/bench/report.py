@@ -5,7 +5,7 @@ import json
 import statistics
 from collections.abc import Sequence
 
-_NO_ROOT = -1
+NO_ROOT = -1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Row:
     count: int
     type: str
     op: str
+    root: int
     path: str
     out_of_place: Timing
     in_place: Timing
@@ -56,7 +57,7 @@ def table_row(row: Row) -> str:
         f"{each.time_us:10.2f} {each.algbw_gbs:7.2f} {each.busbw_gbs:7.2f} {each.wrong:6}"
         for each in (row.out_of_place, row.in_place)
     )
-    return f"{row.bytes:12} {row.count:10} {row.type:>10} {row.op:>5} {_NO_ROOT:4} {timings}"
+    return f"{row.bytes:12} {row.count:10} {row.type:>10} {row.op:>5} {row.root:4} {timings}"
 
 
 def table_foot(rows: Sequence[Row]) -> str:
