@@ -55,7 +55,9 @@ class HostRuntime(Runtime):
         self._captures: dict[int, _Graph] = {}
         self._graphs: dict[int, _Graph] = {}
         self._lengths: dict[int, int] = {}
-        os.register_at_fork(after_in_child=self._streams.clear)  # a child has no workers
+        self._ending: set[Future[None]] = set()  # the last jobs of destroyed streams
+        for state in (self._streams, self._ending):
+            os.register_at_fork(after_in_child=state.clear)  # a child has no workers
 
     def launch(self, function: Callable[[], object], stream: int) -> Future[None]:
         """The host's kernels are functions."""
@@ -70,14 +72,18 @@ class HostRuntime(Runtime):
         return contextlib.nullcontext()
 
     def synchronize(self) -> None:
-        wait([worker.submit(lambda: None) for worker in list(self._streams.values())])
+        marks = [worker.submit(lambda: None) for worker in list(self._streams.values())]
+        wait([*marks, *self._ending])
 
     def create_stream(self) -> int:
         self._streams[stream := next(self._numbers)] = Worker()
         return stream
 
     def destroy_stream(self, stream: int) -> None:
-        self._streams.pop(stream).stop()
+        worker = self._streams.pop(stream)
+        self._ending.add(last := worker.submit(lambda: None))
+        last.add_done_callback(self._ending.discard)
+        worker.stop()
 
     def synchronize_stream(self, stream: int) -> None:
         self._refuse_capture(stream)

@@ -1,0 +1,415 @@
+"""What `docs/runtimes.md` promises, checked on every runtime."""
+
+import ctypes
+import inspect
+import mmap
+import os
+import socket
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import pytest
+
+from clique_client import UnsupportedError
+from clique_client._runtime import cuda_driver
+from clique_client._runtime.base import Capability, DeviceError, Runtime
+from clique_client._runtime.host import HostDriver
+from clique_client._session import address_of
+from clique_proto.layout import DType, Op
+from harness import Ranks, caught, eventually
+from reference import assert_same_bits, data
+
+DRIVERS = {"host": HostDriver, "cuda": cuda_driver}
+OPTIONAL = {
+    Capability.KERNELS: "common_kernels kernels",
+    Capability.GATES: "write_word wait_for_any_bit",
+    Capability.GRAPHS: "begin_capture end_capture replay flag_when_destroyed destroy_graph",
+    Capability.ORDERED_ALLOCATION: "allocate_async free_async",
+    Capability.DESCRIPTORS: "granularity allocate_shareable reserve unreserve map unmap",
+    Capability.HANDLES: "buffer_id export open_handle close_handle",
+}
+WORDS = 1000
+BYTES = 4 * WORDS
+
+
+class Bench(ExitStack):
+    """Device 0 of a driver, selected, and things on it that last until the end of a test."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.driver = DRIVERS[kind]()
+        self.runtime = self.driver.runtime(0)
+        self.enter_context(self.runtime.selected())
+
+    def owned(self, thing, release):
+        self.callback(release, thing)
+        return thing
+
+    def stream(self):
+        return self.owned(self.runtime.create_stream(), self.runtime.destroy_stream)
+
+    def event(self, timed=False):
+        return self.owned(self.runtime.create_event(timed), self.runtime.destroy_event)
+
+    def memory(self, nbytes=BYTES):
+        return self.owned(self.runtime.allocate(nbytes), self.runtime.free)
+
+    def pinned(self):
+        address = self.owned(self.runtime.allocate_pinned(BYTES), self.runtime.free_pinned)
+        words = np.ctypeslib.as_array((ctypes.c_uint32 * WORDS).from_address(address))
+        words[:] = 0
+        return words
+
+    def read(self, address, stream=0):
+        words = np.zeros(WORDS, np.uint32)
+        self.runtime.copy(words.ctypes.data, address, BYTES, stream)
+        return words
+
+    def put(self, value, memory, pinned, stream):
+        """Queues a fill and a copy, after which `pinned` is all `value`."""
+        self.runtime.fill(memory, value, WORDS, stream)
+        self.runtime.copy_async(pinned.ctypes.data, memory, BYTES, stream)
+
+    @contextmanager
+    def holding(self, stream):
+        """Nothing more runs on the stream until the block ends. A call that wrongly waits for the
+        stream gets going again after 5 s, and the assertions behind it fail."""
+        gate = self.pinned()
+        self.put(0, self.memory(), gate, stream)  # a driver may load code at its first use
+        self.runtime.synchronize_stream(stream)
+        if Capability.GATES in self.runtime.capabilities:
+            self.runtime.wait_for_any_bit(stream, gate.ctypes.data)
+        else:
+            self.runtime.launch(lambda: eventually(gate.any), stream)
+        timer = threading.Timer(5, gate.put, (0, 1))
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
+            gate[0] = 1
+            self.callback(self.runtime.synchronize)
+
+
+@pytest.fixture(scope="module", params=["host", pytest.param("cuda", marks=pytest.mark.gpu)])
+def processes(request):
+    """Two of them, so that pytest's own never holds a context."""
+    with Ranks(2, env={"CUDA_DEVICE_MAX_CONNECTIONS": "32"}) as ranks:
+        yield request.param, ranks
+
+
+def conformance(needs=None, *, pair=False):
+    """Makes a test of `check(bench, runtime)`. In a pair of processes it also gets its index, and
+    a socket to the other."""
+
+    def decorate(check):
+        def test(processes):
+            kind, ranks = processes
+            with tempfile.TemporaryDirectory() as directory:
+                name = pair and f"{directory}/pair.sock"
+                ranks.start_raw(lambda index: perform(kind, needs, check, index, name))
+                if not ranks.results(seconds=60)[0]:
+                    pytest.skip(f"the {kind} runtime does not have {needs.name}")
+
+        return test
+
+    return decorate
+
+
+def perform(kind, needs, check, index, name):
+    if index and not name:
+        return None
+    with Bench(kind) as bench:
+        if needs and needs not in bench.runtime.capabilities:
+            return False
+        check(bench, bench.runtime, *((index, connect(bench, name, index)) if name else ()))
+    return True
+
+
+def connect(stack, name, index):
+    end = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+    end.settimeout(20)
+    if index:
+        eventually(lambda: end.connect_ex(name) == 0, 20)
+        return end
+    end.bind(name)
+    end.listen()
+    accepted = stack.enter_context(end.accept()[0])
+    accepted.settimeout(20)
+    return accepted
+
+
+@conformance()
+def test_devices_are_counted_and_each_has_one_runtime(bench, runtime):
+    count = bench.driver.device_count()
+    assert count >= 1 and runtime.multiprocessors >= 1
+    assert bench.driver.runtime(0) is runtime
+    assert bench.driver.current_device() == runtime.device == 0
+    assert [type(caught(bench.driver.runtime, bad)) for bad in (-1, count)] == [ValueError] * 2
+
+
+@conformance(pair=True)
+def test_device_has_one_identity_in_every_process(bench, runtime, index, other):
+    other.send(runtime.uuid)
+    assert other.recv(100) == runtime.uuid and len(runtime.uuid) == 16
+
+
+@conformance()
+def test_any_thread_may_select_the_device_and_nest(bench, runtime):
+    memory = bench.memory()
+
+    def fill():
+        with runtime.selected():
+            with runtime.selected():
+                runtime.fill(memory, 7, WORDS, 0)
+            runtime.synchronize()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(fill).result()
+    assert (bench.read(memory) == 7).all()
+
+
+@conformance()
+def test_what_a_runtime_lacks_raises_and_what_it_claims_is_there(bench, runtime):
+    for capability, names in OPTIONAL.items():
+        for name in names.split():
+            if capability in runtime.capabilities:
+                assert getattr(type(runtime), name) is not getattr(Runtime, name), name
+                continue
+            method = getattr(runtime, name)
+            error = caught(method, *[0] * len(inspect.signature(method).parameters))
+            assert type(error) is UnsupportedError and capability.name in str(error), name
+
+
+@conformance()
+def test_memory_is_aligned_and_running_out_leaves_the_device_usable(bench, runtime):
+    assert type(caught(runtime.allocate, 1 << 60)) is DeviceError
+    addresses = [bench.memory(nbytes) for nbytes in (0, 1, 257, 3 << 20)]
+    assert len(set(addresses)) == 4 and not any(address % 256 for address in addresses)
+
+
+@conformance()
+def test_copies_go_in_each_direction_and_touch_nothing_else(bench, runtime):
+    first, second, stream = bench.memory(), bench.memory(), bench.stream()
+    values = data(0, BYTES, "uint8")
+    runtime.fill(second, 0xA5A5A5A5, WORDS, stream)
+    runtime.copy(first, values.ctypes.data, BYTES, stream)
+    runtime.copy(second + 3, first + 1, 1001, stream)
+    runtime.copy(second, first, 0, stream)
+    want = np.full(BYTES, 0xA5, np.uint8)
+    want[3:1004] = values[1:1002]
+    assert_same_bits(bench.read(second).view(np.uint8), want)
+
+
+@conformance()
+def test_work_is_queued_without_waiting_and_runs_in_order(bench, runtime):
+    stream, first, second = bench.stream(), bench.memory(), bench.memory()
+    source, target = bench.pinned(), bench.pinned()
+    source[:] = data(0, WORDS, "uint32")
+    with bench.holding(stream):
+        runtime.copy_async(first, source.ctypes.data, BYTES, stream)
+        runtime.fill(first + 4, 0xDEADBEEF, 2, stream)
+        runtime.copy_async(second, first, BYTES, stream)
+        runtime.copy_async(target.ctypes.data, second, BYTES, stream)
+        assert not target.any()
+    runtime.synchronize_stream(stream)
+    assert target.tolist() == [source[0], 0xDEADBEEF, 0xDEADBEEF, *source[3:]]
+
+
+@conformance()
+def test_held_stream_does_not_hold_another(bench, runtime):
+    held, free, event = bench.stream(), bench.stream(), bench.event()
+    memory, seen = bench.memory(), bench.pinned()
+    with bench.holding(held):
+        runtime.record(event, held)
+        bench.put(3, memory, seen, free)
+        runtime.synchronize_stream(free)
+        assert (seen == 3).all() and not runtime.done(event)
+    runtime.synchronize_event(event)
+    assert runtime.done(event)
+
+
+@conformance()
+def test_stream_waits_for_the_record_that_was_latest_when_it_asked(bench, runtime):
+    producer, consumer, idle = bench.stream(), bench.stream(), bench.stream()
+    event, memory, seen = bench.event(), bench.memory(), bench.pinned()
+    assert runtime.done(event)
+    runtime.wait(consumer, event)  # never recorded, so it holds nothing
+    runtime.synchronize_stream(consumer)
+    with bench.holding(producer):
+        runtime.fill(memory, 5, WORDS, producer)
+        runtime.record(event, producer)
+        runtime.wait(consumer, event)
+        runtime.record(event, idle)
+        runtime.copy_async(seen.ctypes.data, memory, BYTES, consumer)
+        time.sleep(0.02)
+        assert not seen.any()
+    runtime.synchronize_stream(consumer)
+    assert (seen == 5).all()
+
+
+@conformance()
+def test_elapsed_time_is_in_seconds(bench, runtime):
+    stream, start, end = bench.stream(), bench.event(timed=True), bench.event(timed=True)
+    before = time.perf_counter()
+    runtime.record(start, stream)
+    runtime.synchronize_event(start)
+    time.sleep(0.02)
+    runtime.record(end, stream)
+    runtime.synchronize_event(end)
+    assert 0.019 < runtime.elapsed(start, end) < time.perf_counter() - before + 0.001
+
+
+@conformance()
+def test_device_waits_for_every_stream_even_a_destroyed_one(bench, runtime):
+    memory, seen = bench.memory(), bench.pinned()
+    for value, wait in enumerate([runtime.synchronize, runtime.drain], 1):
+        stream = runtime.create_stream()
+        with bench.holding(stream):
+            bench.put(value, memory, seen, stream)
+            runtime.destroy_stream(stream)
+            assert not (seen == value).any()
+        wait()
+        assert (seen == value).all()
+
+
+@conformance()
+def test_device_reaches_host_memory_that_is_pinned_in_place(bench, runtime):
+    host, memory = mmap.mmap(-1, 1 << 16), bench.memory()
+    known_as = runtime.pin(address_of(host), len(host))
+    runtime.fill(memory, 9, WORDS, 0)
+    runtime.copy(known_as + 64, memory, BYTES)
+    runtime.unpin(address_of(host))
+    assert np.frombuffer(host, np.uint32, WORDS + 17).tolist() == [0] * 16 + [9] * WORDS + [0]
+
+
+@conformance(Capability.ORDERED_ALLOCATION)
+def test_stream_ordered_memory_lasts_until_its_free_is_reached(bench, runtime):
+    stream, seen = bench.stream(), bench.pinned()
+    memory = runtime.allocate_async(BYTES, stream)
+    with bench.holding(stream):
+        bench.put(4, memory, seen, stream)
+        runtime.free_async(memory, stream)
+        assert not seen.any()
+    runtime.synchronize_stream(stream)
+    assert (seen == 4).all() and memory % 256 == 0
+
+
+@conformance(Capability.GATES)
+def test_either_half_opens_a_gate(bench, runtime):
+    waiter, opener, event, gates = bench.stream(), bench.stream(), bench.event(), bench.pinned()
+    bench.callback(gates.fill, 1)
+    for word in (0, 3):  # the low half of one gate, and the high half of the next
+        runtime.wait_for_any_bit(waiter, gates.ctypes.data + word // 2 * 8)
+        runtime.record(event, waiter)
+        time.sleep(0.02)
+        assert not runtime.done(event)
+        runtime.write_word(opener, gates.ctypes.data + 4 * word, 1 << 31)
+        eventually(lambda: runtime.done(event), 5)
+    assert gates[:5].tolist() == [1 << 31, 0, 0, 1 << 31, 0]
+
+
+@conformance(Capability.GRAPHS)
+def test_graph_runs_nothing_until_it_is_replayed_on_new_data(bench, runtime):
+    stream, other, memory = bench.stream(), bench.stream(), bench.memory()
+    source, target = bench.pinned(), bench.pinned()
+    source[:] = 1
+    runtime.begin_capture(stream)
+    runtime.copy_async(memory, source.ctypes.data, BYTES, stream)
+    runtime.fill(memory, 6, 1, stream)
+    runtime.copy_async(target.ctypes.data, memory, BYTES, stream)
+    captures = runtime.capture(stream), runtime.capture(stream), runtime.capture(other)
+    graph = bench.owned(runtime.end_capture(stream), runtime.destroy_graph)
+    assert captures[0].id == captures[1].id and captures[2] is runtime.capture(stream) is None
+    runtime.synchronize()
+    assert not target.any()
+    for round, on in enumerate([stream, other, stream]):
+        source[:] = data(0, WORDS, "uint32", round)
+        runtime.replay(graph, on)
+        runtime.synchronize_stream(on)
+        assert target.tolist() == [6, *source[1:]]
+
+
+@conformance(Capability.GRAPHS)
+def test_flag_rises_only_after_a_destroyed_graph_has_run(bench, runtime):
+    stream, memory, seen, flag = bench.stream(), bench.memory(), bench.pinned(), bench.pinned()
+    runtime.begin_capture(stream)
+    bench.put(8, memory, seen, stream)
+    runtime.flag_when_destroyed(runtime.capture(stream), flag.ctypes.data)
+    graph = runtime.end_capture(stream)
+    runtime.replay(graph, stream)
+    runtime.synchronize_stream(stream)
+    seen[:] = 0
+    with bench.holding(stream):
+        runtime.replay(graph, stream)
+        runtime.destroy_graph(graph)
+        time.sleep(0.02)
+        assert not flag[0] and not seen.any()
+    runtime.synchronize_stream(stream)
+    eventually(lambda: flag[0], 5)
+    assert (seen == 8).all()
+
+
+@conformance(Capability.DESCRIPTORS, pair=True)
+def test_memory_shared_by_descriptor_outlives_its_makers_hold(bench, runtime, index, other):
+    length = runtime.granularity()
+    base = runtime.reserve(2 * length)
+    bench.callback(runtime.unreserve, base, 2 * length)
+    if index == 0:
+        socket.send_fds(other, [b"."], [fd := runtime.allocate_shareable(length)])
+    else:
+        (fd,) = socket.recv_fds(other, 1, 1)[1]
+    address = base + index * length
+    runtime.map(address, length, fd)
+    os.close(fd)
+    runtime.fill(address + index * BYTES // 2, index + 1, WORDS // 2, 0)
+    runtime.synchronize()
+    other.send(b".")
+    assert other.recv(1)
+    if index == 1:
+        assert other.recv(1) == b""  # the maker has unmapped it
+    assert bench.read(address).tolist() == [1] * (WORDS // 2) + [2] * (WORDS // 2)
+    runtime.unmap(address, length)
+    other.close()
+
+
+@conformance(Capability.HANDLES, pair=True)
+def test_ordinary_memory_is_shared_by_handle(bench, runtime, index, other):
+    if index == 1:
+        message = other.recv(100)
+        base = runtime.open_handle(message[8:])
+        runtime.fill(base + int.from_bytes(message[:8]), 11, WORDS, 0)
+        runtime.synchronize()
+        runtime.close_handle(base)
+        other.send(b".")
+        return
+    inside = bench.memory(4 << 20) + 4096
+    base, handle = runtime.export(inside)
+    assert base == inside - 4096 and len(handle) == 64
+    other.send((inside - base).to_bytes(8) + handle)
+    assert other.recv(1) and (bench.read(inside) == 11).all()
+
+
+@conformance(Capability.HANDLES)
+def test_address_that_comes_back_has_a_new_buffer_id(bench, runtime):
+    ids = set()
+    for _ in range(3):
+        memory = runtime.allocate(4 << 20)
+        assert runtime.buffer_id(memory + 100) == runtime.buffer_id(memory) != 0
+        ids.add(runtime.buffer_id(memory))
+        runtime.free(memory)
+    ordinary = np.zeros(10)
+    assert len(ids) == 3 and runtime.buffer_id(ordinary.ctypes.data) == 0
+    assert runtime.export(ordinary.ctypes.data) is None
+
+
+@conformance(Capability.KERNELS)
+def test_kernels_are_loaded_once(bench, runtime):
+    sums = runtime.kernels(DType.FLOAT32, Op.SUM)
+    assert runtime.kernels(DType.FLOAT32, Op.SUM) is sums
+    assert runtime.common_kernels() is runtime.common_kernels() is not sums
