@@ -1,6 +1,6 @@
 // The entry of a small call. Checking arguments in Python would take ten times as long as the call.
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
-#include "member.h"
+#include "in_turn.h"
 
 #include <numpy/arrayobject.h>
 
@@ -83,20 +83,8 @@ nb::object output(const Plain& x, nb::handle out, u32 times, u32 parts) {
   return fits && (apart || same) ? nb::borrow(out) : nb::object();
 }
 
-void run_turn(Member& member, Signature call, const Arrays& arrays) {
-  call.call = member.turns.take();
-  struct Finish {
-    Turns& turns;
-    u64 call;
-    ~Finish() { turns.finish(call); }
-  } finish{member.turns, call.call};
-  member.begin(call);
-  try {
-    member.run(arrays);
-  } catch (const nb::python_error&) {
-    member.abort("interrupted in the middle of a call");
-    throw;
-  }
+void run_turn(Member& member, const Signature& call, const Arrays& arrays) {
+  in_turn(member, call, [&](const Signature&) { member.run(arrays); });
 }
 
 }  // namespace
