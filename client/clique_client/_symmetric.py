@@ -1,8 +1,10 @@
 """Symmetric memory: allocations of which every rank has a copy, and can reach all the others."""
 
+import contextlib
 import dataclasses
 import math
 import mmap
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,8 +13,12 @@ from clique_client import _arrays, _checks, _numbers
 from clique_client._arrays import View
 from clique_client._calls import Call, Who, digest
 from clique_client._errors import CliqueError
-from clique_client._session import Session, address_of
+from clique_client._gpu.side_by_side import map_side_by_side
+from clique_client._runtime.host import HOST
+from clique_client._session import Session
 from clique_proto.layout import Collective, DType
+
+_MOST_AXES = 32  # as in NumPy 1
 
 
 class OutOfMemoryError(CliqueError, MemoryError):
@@ -32,6 +38,11 @@ class Region:
     base: int
     stride: int
     owner: object  # the memory stays mapped for as long as anything holds this
+
+
+class _Mapping:
+    def __init__(self, cleanup: contextlib.ExitStack) -> None:
+        weakref.finalize(self, cleanup.close).atexit = False
 
 
 class SymmetricHeap:
@@ -72,14 +83,21 @@ class SymmetricHeap:
         session = self._session
         stride = -(-max(nbytes, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
         total, room = session.size * stride, _available_bytes()
-        # Pages are taken on first use, when running out would mean the kernel's killing a rank.
+        # Taking pages that are not there would not fail: the kernel would kill some process.
         complaint = (
             f"all ranks need {total} B, and {room} B are available" if total > room else None
         )
-        memory = session.first_complaint(complaint) or session.try_to_share_memory(total)
-        if isinstance(memory, str):
-            return out_of_memory(nbytes, memory)
-        return Region(number, None, address_of(memory), stride, memory)
+
+        def populate(base: int) -> None:
+            HOST.populate(base + session.rank * stride, stride)
+
+        with contextlib.ExitStack() as cleanup:
+            base = session.first_complaint(complaint) or map_side_by_side(
+                session, HOST, stride, cleanup, populate
+            )
+            if isinstance(base, str):
+                return out_of_memory(nbytes, base)
+            return Region(number, None, base, stride, _Mapping(cleanup.pop_all()))
 
     def array(self, region: Region, shape: tuple[int, ...], dtype: _numbers.NumpyType) -> Any:
         own = region.base + self._session.rank * region.stride
@@ -109,8 +127,11 @@ def describe_empty(
     element = _numbers.to_dtype(dtype)
     if element.shape or not element.itemsize:
         raise TypeError(f"dtype must be that of one element of a fixed size, got {element}")
-    if (count := math.prod(lengths)) * element.itemsize * who.size >= 2**62:
+    if len(lengths) > _MOST_AXES:
+        raise ValueError(f"shape must have at most {_MOST_AXES} axes, got {len(lengths)}")
+    if math.prod(filter(None, lengths)) * element.itemsize * who.size >= 2**62:
         raise ValueError(f"an array of shape {lengths} is too large for any machine")
+    count = math.prod(lengths)
     call = Call(Collective.EMPTY, _checks.device(device), _numbers.code_of(element), count=count)
     call.digest = digest(str(element)) if call.dtype is DType.OTHER else 0
     call.sends = (count * element.itemsize,)
@@ -118,9 +139,16 @@ def describe_empty(
 
 
 def _available_bytes() -> int:
-    fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
-    room = sum(int(fields[name].split()[0]) for name in ("MemAvailable", "SwapFree")) * 1024
+    machine = _figures("/proc/meminfo")
+    room = (machine["MemAvailable:"] + machine["SwapFree:"]) * 1024
     try:
-        return min(room, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        container = _figures("/sys/fs/cgroup/memory.stat")
     except (OSError, ValueError):  # no container, or no limit
         return room
+    return min(room, limit - container["anon"] - container["shmem"])
+
+
+def _figures(path: str) -> dict[str, int]:
+    lines = map(str.split, Path(path).read_text().splitlines())
+    return {name: int(value) for name, value, *_ in lines}

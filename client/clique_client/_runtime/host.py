@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import fcntl
 import itertools
 import mmap
@@ -15,12 +16,14 @@ from clique_client._runtime.base import Capability, Capture, DeviceError, Driver
 from clique_client._runtime.worker import Worker
 
 _MAP_FIXED = 0x10
+_POPULATE_WRITE = 23
 _PRIVATE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_size_t,) * 2 + (ctypes.c_int,) * 3 + (ctypes.c_long,)
 _libc.munmap.argtypes = (ctypes.c_size_t,) * 2
+_libc.madvise.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
 
 
 @dataclass
@@ -199,6 +202,11 @@ class HostRuntime(Runtime):
 
     def unmap(self, address: int, nbytes: int) -> None:
         _map(address, nbytes, 0, _PRIVATE | _MAP_FIXED)
+
+    def populate(self, address: int, nbytes: int) -> None:
+        """Takes the pages now, near this thread's core. Linux before 5.14 waits for their use."""
+        if _libc.madvise(address, nbytes, _POPULATE_WRITE) and ctypes.get_errno() != errno.EINVAL:
+            raise DeviceError(f"cannot take {nbytes} B: {os.strerror(ctypes.get_errno())}")
 
     def _refuse_capture(self, stream: int) -> None:
         if stream in self._captures:
