@@ -4,6 +4,7 @@ import copy
 import os
 import secrets
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, Self
 
@@ -62,6 +63,8 @@ class Communicator:
     `async_op` a `Work`. On the GPU it runs on `stream`, by default the current one of the array's
     library, and returns once it is queued.
     """
+
+    _spans_nodes = False
 
     def __init__(self, session: Session) -> None:
         self._rank, self._size, self._timeout = session.rank, session.size, session.timeout
@@ -368,6 +371,15 @@ class Communicator:
         dispatcher.check()
         call = _calls.message(dispatcher.who, Collective(collective), x, peer, tag)
         return dispatcher.transfer(call, stream, async_op)
+
+    def _refusing(self) -> AbstractContextManager[None]:
+        """For a layer above: an exception in the block refuses the next collective."""
+        return self._open().refusing()
+
+    def _raise_if_failed(self) -> None:
+        """Unlike `synchronize`, it waits for nothing, and a closed communicator passes."""
+        if dispatcher := self._dispatcher:
+            dispatcher.check()
 
     def _open(self) -> Dispatcher:
         dispatcher = self._dispatcher

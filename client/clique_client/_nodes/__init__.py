@@ -1,0 +1,1 @@
+"""Communicators whose ranks have different daemons. `meeting.py` is the way in."""

@@ -1,0 +1,1 @@
+"""The torch.distributed backend. `group.py` is the way in."""

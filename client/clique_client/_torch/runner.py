@@ -1,0 +1,104 @@
+"""Decides where a group's call runs: in its caller, on a side stream, or in the background."""
+
+import contextlib
+import datetime
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from clique_client._backlog import Backlog
+from clique_client._communicator import Communicator
+from clique_client._errors import CliqueError
+from clique_client._torch.work import Finished, InBackground, OnStream, timing_out_after
+
+_UNSET = datetime.timedelta(0)  # torch's own mark is -1 ms
+
+
+class Runner:
+    def __init__(self, comm: Communicator) -> None:
+        self.device: Any = None  # the GPU that the group is known to use
+        self._comm = comm
+        self._backlog = Backlog(self.abort)
+        self._stream: Any = None
+
+    def run(
+        self,
+        options: Any,
+        outputs: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        function: Callable[..., None],
+        *arguments: object,
+    ) -> Finished:
+        """Make the blocking call `function(comm, *arguments)` as the options ask."""
+        job: Callable[[], None] = functools.partial(function, self._comm, *arguments)
+        if (timeout := options.timeout) > _UNSET:
+            job = functools.partial(self._within, timeout.total_seconds(), job)
+        first = outputs[0] if outputs else inputs[0] if inputs else None
+        device = first.device if first is not None and first.is_cuda else None
+        self.device = device or self.device
+        if not options.asyncOp:
+            self._backlog.drain()
+            job()
+            return Finished(outputs)
+        if device is None:
+            return InBackground(outputs, self._comm, self._backlog.submit(job))
+
+        stream = self._side_stream()
+        ready = torch.cuda.current_stream(self.device).record_event()
+        # Clique holds the arrays that it is given, but the job may also copy to and from these.
+        for tensor in (*outputs, *inputs):
+            if tensor.is_cuda and tensor.layout is torch.strided:
+                tensor.record_stream(stream)
+
+        def queue() -> None:
+            stream.wait_event(ready)
+            with torch.cuda.stream(stream):
+                job()
+
+        def queue_and_finish() -> None:
+            queue()
+            stream.synchronize()
+
+        if self._comm._spans_nodes:  # where a call holds up its thread until the data has crossed
+            return InBackground(outputs, self._comm, self._backlog.submit(queue_and_finish))
+        self._backlog.drain()
+        queue()
+        return OnStream(outputs, self._comm, stream)
+
+    def barrier(self, options: Any) -> Finished:
+        """As with NCCL, a rank arrives when the work on its current stream has ended."""
+        device = torch.device("cuda", options.device_ids[0]) if options.device_ids else self.device
+        if device is None:
+            return self.run(options, (), (), _barrier, ())
+        ready = torch.cuda.current_stream(device).record_event()
+        return self.run(options, (), (), _barrier, (ready, self._stream))
+
+    def abort(self, reason: str) -> None:
+        with contextlib.suppress(CliqueError):  # it has failed or closed already
+            self._comm.abort(reason)
+
+    def close(self) -> None:
+        with contextlib.suppress(CliqueError):  # in a forked child
+            self._backlog.drain()
+        self._backlog.stop()
+        self._comm.close()
+
+    def _side_stream(self) -> Any:
+        if self._stream is None or self._stream.device != self.device:
+            # Peers wait for this work, so it goes ahead of the compute that it overlaps.
+            self._stream = torch.cuda.Stream(self.device, priority=-1)
+        return self._stream
+
+    def _within(self, seconds: float, job: Callable[[], None]) -> None:
+        with timing_out_after(self._comm, seconds):
+            job()
+
+
+def _barrier(comm: Communicator, earlier: Sequence[Any]) -> None:
+    for event_or_stream in earlier:
+        if event_or_stream is not None:
+            event_or_stream.synchronize()
+    comm.barrier()

@@ -1,0 +1,185 @@
+"""The handles that the backend's calls return, one for each way in which a call may be running."""
+
+import concurrent.futures
+import contextlib
+import datetime
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import clique_client as clique
+from clique_client._backlog import in_a_thread
+
+_POLL_SECONDS = 1e-3
+
+
+@contextlib.contextmanager
+def timing_out_after(comm: clique.Communicator, seconds: float) -> Iterator[None]:
+    usual, comm.timeout = comm.timeout, seconds
+    try:
+        yield
+    finally:
+        comm.timeout = usual
+
+
+class Finished(dist.Work):  # type: ignore[misc]
+    """A call that has ended or, on the GPU, is queued on the stream of its caller."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.tensors = tensors
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+    def exception(self) -> BaseException | None:
+        if self.is_completed():
+            try:
+                self.wait()
+            except Exception as error:
+                return error
+        return None
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return list(self.tensors)
+
+    def get_future(self) -> Any:
+        future = self._new_future()
+        future.set_result(list(self.tensors))
+        return future
+
+    def _new_future(self) -> Any:
+        """On the GPU, it orders whoever waits for it after the stream on which it is set."""
+        devices = {tensor.device for tensor in self.tensors if tensor.is_cuda}
+        return torch.futures.Future(devices=list(devices))
+
+    def _future_after(self, done: concurrent.futures.Future[None]) -> Any:
+        tensors, start = list(self.tensors), self._new_future()
+
+        def outcome(_: object) -> list[Tensor]:
+            done.result()
+            return tensors
+
+        # Only a callback can really fail a future. To C++, as in DDP, `set_exception` sets a value.
+        future = start.then(outcome)
+        done.add_done_callback(lambda _: start.set_result(tensors))
+        return future
+
+
+class OnStream(Finished):
+    """A call that is queued on a side stream."""
+
+    def __init__(self, tensors: Sequence[Tensor], comm: clique.Communicator, stream: Any) -> None:
+        super().__init__(tensors)
+        self._comm = comm
+        self._stream = stream
+        self._event = stream.record_event()
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        """As with NCCL, it blocks only if it is given a timeout."""
+        if timeout:
+            with timing_out_after(self._comm, timeout.total_seconds()):
+                while not self._event.query():
+                    time.sleep(_POLL_SECONDS)
+        self._comm._raise_if_failed()
+        torch.cuda.current_stream(self._stream.device).wait_event(self._event)
+        return True
+
+    def is_completed(self) -> bool:
+        return bool(self._event.query())
+
+    def get_future(self) -> Any:
+        with torch.cuda.stream(self._stream):
+            return super().get_future()
+
+
+class InBackground(Finished):
+    """A call that another thread is making. That thread waits for its GPU work, if it has any."""
+
+    def __init__(
+        self,
+        tensors: Sequence[Tensor],
+        comm: clique.Communicator,
+        done: concurrent.futures.Future[None],
+    ) -> None:
+        super().__init__(tensors)
+        self._comm = comm
+        self._done = done
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        if timeout and concurrent.futures.wait([self._done], timeout.total_seconds()).not_done:
+            # The clique's own timeout ends the call, so that every rank learns who was late.
+            with timing_out_after(self._comm, timeout.total_seconds()):
+                self._done.result()
+        self._done.result()
+        return True
+
+    def is_completed(self) -> bool:
+        return self._done.done()
+
+    def get_future(self) -> Any:
+        return self._future_after(self._done)
+
+
+class Awaited(Finished):
+    """Sends and receives, or several calls as one. They go on by themselves, but tell nobody of
+    their end: the first question about it starts a thread that waits."""
+
+    def __init__(
+        self,
+        tensors: Sequence[Tensor],
+        comm: clique.Communicator,
+        waits: Sequence[Callable[[], object]],
+        source: int | None = None,
+    ) -> None:
+        super().__init__(tensors)
+        self._comm = comm
+        self._waits = waits
+        self._source = source
+        self._done: concurrent.futures.Future[None] | None = None
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        if timeout:
+            with timing_out_after(self._comm, timeout.total_seconds()):
+                return self.wait()
+        for wait in self._waits:
+            wait()
+        return True
+
+    def is_completed(self) -> bool:
+        return self._watch().done()
+
+    def get_future(self) -> Any:
+        return self._future_after(self._watch())
+
+    def source_rank(self) -> int:
+        if self._source is None:
+            raise ValueError("only a recv has a source rank")
+        return self._source
+
+    _source_rank = source_rank
+
+    def _watch(self) -> concurrent.futures.Future[None]:
+        self._done = self._done or in_a_thread(self._wait_to_the_end, "clique-wait")
+        return self._done
+
+    def _wait_to_the_end(self) -> None:
+        if device := next((tensor.device for tensor in self.tensors if tensor.is_cuda), None):
+            with torch.cuda.stream(stream := torch.cuda.Stream(device)):
+                self.wait()
+            stream.synchronize()
+        self.wait()
