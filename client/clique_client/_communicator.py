@@ -11,7 +11,7 @@ from typing import Any, Self
 from clique_client import _arrays, _calls, _checks, _explain, _symmetric, _teams
 from clique_client._calls import Call
 from clique_client._dispatcher import CLOSED, FORKED, Dispatcher
-from clique_client._errors import CliqueError, PeerLostError
+from clique_client._errors import AbortedError, CliqueError, CollectiveTimeoutError, PeerLostError
 from clique_client._session import Session
 from clique_client._setup.join import join, regroup
 from clique_client._setup.launcher import find_place
@@ -48,7 +48,7 @@ def init(
     """
     seconds = _checks.seconds(timeout)
     place = find_place(name, rank, size, os.environ)
-    return Communicator(Session(join(place, seconds), place.rank, seconds))._start()
+    return _started(Session(join(place, seconds), place.rank, seconds))
 
 
 def unique_id() -> str:
@@ -263,13 +263,11 @@ class Communicator:
 
         All ranks call it. One whose color is None or negative joins no team.
         """
-        session = _teams.split(self._open(), color, key)
-        return Communicator(session)._start() if session else None
+        return _teams.split(self._open(), color, key, _started)
 
     def split_strided(self, start: int, stride: int, size: int) -> "Communicator | None":
         """The team of `size` ranks `start`, `start + stride`, ..., or None for one outside it."""
-        session = _teams.split_strided(self._open(), start, stride, size)
-        return Communicator(session)._start() if session else None
+        return _teams.split_strided(self._open(), start, stride, size, _started)
 
     def shrink(self) -> "Communicator":
         """After a failure, the survivors' new communicator, in their old order.
@@ -286,9 +284,7 @@ class Communicator:
             self._unusable = dispatcher.failure()
             self.close()
             try:
-                self._successor = successor._start(close_on=())
-            except PeerLostError:  # another rank has died meanwhile
-                self._successor = successor.shrink()
+                self._successor = successor._start_or_shrink()
             except BaseException:
                 successor.close()
                 raise
@@ -333,12 +329,11 @@ class Communicator:
     def __reduce__(self) -> str:
         raise TypeError("a Communicator cannot be copied or pickled: each rank calls init")
 
-    def _start(self, close_on: tuple[type[BaseException], ...] = (BaseException,)) -> Self:
+    def _start_or_shrink(self) -> "Communicator":
         try:
             self._open().start()
-        except close_on:
-            self.close()
-            raise
+        except (PeerLostError, CollectiveTimeoutError, AbortedError):  # another rank, meanwhile
+            return self.shrink()
         return self
 
     def _quick(
@@ -398,3 +393,13 @@ class Communicator:
     def _after_fork(self) -> None:
         self._unusable = CliqueError(FORKED)
         self._let_go()
+
+
+def _started(session: Session) -> Communicator:
+    comm = Communicator(session)
+    try:
+        comm._open().start()
+    except BaseException:
+        comm.close()
+        raise
+    return comm

@@ -1,12 +1,14 @@
 """Forms a clique from some of another's ranks."""
 
+import contextlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import Protocol, TypeVar
 
 from clique_client import _checks
 from clique_client._calls import Call
 from clique_client._dispatcher import Dispatcher
-from clique_client._errors import PeerLostError
+from clique_client._errors import AbortedError, CollectiveTimeoutError, PeerLostError
 from clique_client._session import Session
 from clique_client._setup.join import join
 from clique_client._setup.launcher import Place
@@ -17,36 +19,46 @@ _COLOR_AND_KEY = struct.Struct("qq")
 _TRIPLET = struct.Struct("qqq")
 
 
-def split(parent: Dispatcher, color: object, key: object) -> Session | None:
+class _Team(Protocol):
+    def close(self) -> None: ...
+
+
+T = TypeVar("T", bound=_Team)
+Start = Callable[[Session], T]  # makes a team's first call
+
+
+def split(parent: Dispatcher, color: object, key: object, start_team: Start[T]) -> T | None:
+    call = Call(Collective.SPLIT)
     with parent.refusing():
         own = -1 if color is None else _checks.integer("color", color)
         message = _COLOR_AND_KEY.pack(own, _checks.integer("key", key))
 
-    def run(number: int) -> Session | None:
+    def run(number: int) -> T | None:
         choices = [_COLOR_AND_KEY.unpack(raw) for raw in parent.session.exchange(message)]
         members = [rank for rank, (theirs, _) in enumerate(choices) if theirs == own >= 0]
-        return _form(parent.session, number, sorted(members, key=lambda rank: choices[rank][1]))
+        members.sort(key=lambda rank: choices[rank][1])
+        return _form(parent.session, call, number, members, start_team)
 
-    return parent.control(Call(Collective.SPLIT), run)
+    return parent.control(call, run)
 
 
 def split_strided(
-    parent: Dispatcher, start: object, stride: object, size: object
-) -> Session | None:
+    parent: Dispatcher, start: object, stride: object, size: object, start_team: Start[T]
+) -> T | None:
     session, call = parent.session, Call(Collective.SPLIT_STRIDED)
     with parent.refusing():
         names = ("start", "stride", "size")
         triplet = tuple(map(_checks.integer, names, (start, stride, size)))
         members = strided_ranks(triplet[0], triplet[1], triplet[2], session.size)
 
-    def run(number: int) -> Session | None:
+    def run(number: int) -> T | None:
         triplets = [_TRIPLET.unpack(raw) for raw in session.exchange(_TRIPLET.pack(*triplet))]
         for rank, theirs in enumerate(triplets):
             if theirs != triplets[0]:
                 text = f"rank 0 gave {triplets[0]}, but rank {rank} gave {theirs}"
                 session.member.fail(Failure.MISMATCH, 1 << rank, call.signature(number), text)
                 raise Halted
-        return _form(session, number, members)
+        return _form(session, call, number, members, start_team)
 
     return parent.control(call, run)
 
@@ -65,21 +77,27 @@ def strided_ranks(start: int, stride: int, size: int, parent_size: int) -> list[
     return [start + stride * index for index in range(size)]
 
 
-def _form(parent: Session, number: int, members: Sequence[int]) -> Session | None:
-    """Ends with a step of the parent's, so that a death while teams form fails every rank."""
-    team = None
-    if parent.rank in members:
-        name = f"team {members[0]} of call {number} of {parent.clique:016x}".encode()
-        place = Place(name, members.index(parent.rank), len(members))
-        try:
-            team = Session(join(place, parent.timeout, parent.check), place.rank, parent.timeout)
-        except PeerLostError:
-            parent.exchange(b"")  # fails, and names the rank by its number in the parent
-            raise
-    try:
+def _form(
+    parent: Session, call: Call, number: int, members: list[int], start: Start[T]
+) -> T | None:
+    """Ends with a step of the parent's. So what goes wrong while teams form fails the parent, on
+    every rank, and names ranks by their numbers there."""
+    with contextlib.ExitStack() as on_failure:
+        team = None
+        if parent.rank in members:
+            name = f"team {members[0]} of call {number} of {parent.clique:016x}".encode()
+            place = Place(name, members.index(parent.rank), len(members))
+            try:
+                membership = join(place, parent.timeout, parent.check)
+                team = start(Session(membership, place.rank, parent.timeout))
+            except CollectiveTimeoutError as error:
+                culprits = sum(1 << members[rank] for rank in error.ranks)
+                parent.member.fail(Failure.TIMEOUT, culprits, call.signature(number), "")
+                raise Halted from None
+            except (PeerLostError, AbortedError):
+                parent.exchange(b"")  # the culprit will not come
+                raise
+            on_failure.callback(team.close)
         parent.exchange(b"")
-    except BaseException:
-        if team:
-            team.leave()
-        raise
-    return team
+        on_failure.pop_all()
+        return team

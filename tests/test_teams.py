@@ -1,0 +1,195 @@
+"""split and split_strided."""
+
+import threading
+import time
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import calls
+import clique_client as clique
+from calls import blamed, check_all, members
+from clique_client import _teams
+from clique_client._dispatcher import Dispatcher
+from harness import Ranks, caught, die, eventually, holdings, run
+
+SIZE = 4
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    with Ranks(SIZE) as ranks:
+        yield ranks
+
+
+def roll_call(team, name):
+    if team is None:
+        return None
+    with team:
+        names = members(team, name)
+        assert names[team.rank] == name and len(names) == team.size
+        return names
+
+
+def test_any_colors_and_keys_give_teams_in_key_and_then_rank_order(ranks):
+    drawn = []
+    colors, keys = st.sampled_from([0, 1, 2**62, None, -1]), st.sampled_from([0, 1, -(2**63)])
+
+    @settings(max_examples=15)
+    @given(st.lists(st.tuples(colors, keys), min_size=SIZE, max_size=SIZE))
+    def draw(choices):
+        drawn.append(choices)
+
+    draw()
+    results = ranks.run(lambda c: [roll_call(c.split(*case[c.rank]), c.rank) for case in drawn])
+    for rank, teams in enumerate(results):
+        for case, team in zip(drawn, teams, strict=True):
+            mates = sorted(
+                (key, r) for r, (color, key) in enumerate(case) if color == case[rank][0]
+            )
+            assert team == (None if case[rank][0] in (None, -1) else [r for _, r in mates])
+
+
+@given(st.integers(-2, 9), st.integers(-9, 9), st.integers(-1, 9), st.integers(1, 8))
+def test_triplet_is_taken_exactly_when_it_names_distinct_ranks(start, stride, size, parent):
+    named = [start + stride * index for index in range(size)]
+    if named and len(set(named) & set(range(parent))) == size:
+        assert _teams.strided_ranks(start, stride, size, parent) == named
+    else:
+        assert type(caught(_teams.strided_ranks, start, stride, size, parent)) is ValueError
+
+
+def test_strided_teams(ranks):
+    cases = {(0, 2, 2): [0, 2], (3, -1, 3): [3, 2, 1], (2, 0, 1): [2], (0, 1, 4): [0, 1, 2, 3]}
+    results = ranks.run(lambda c: [roll_call(c.split_strided(*case), c.rank) for case in cases])
+    assert results == [[t if rank in t else None for t in cases.values()] for rank in range(SIZE)]
+
+
+def test_nested_and_overlapping_teams_work_at_once_and_outlive_their_parent(ranks):
+    def member(comm):
+        comm.timeout = 25
+        row, column = comm.split(comm.rank // 2), comm.split(comm.rank % 2)
+        tail = comm.split_strided(1, 1, 3)
+        inner = tail and tail.split_strided(2, -2, 2)
+        teams = [team for team in (comm, row, column, tail, inner) if team]
+        assert {team.timeout for team in teams} == {25}
+        order = teams[::-1] if comm.rank % 2 else teams
+        works = [calls.plain(team, "all_to_all", 70_000, async_op=True) for team in order]
+        for team, work in zip(order, works, strict=True):
+            calls.verify(team, "all_to_all", work.wait(), 70_000)
+        comm.close()
+        for team in teams[1:]:
+            check_all(team)
+        return [roll_call(team, comm.rank) for team in teams[1:]]
+
+    assert ranks.run(member) == [
+        [[0, 1], [0, 2]],
+        [[0, 1], [1, 3], [1, 2, 3], [3, 1]],
+        [[2, 3], [0, 2], [1, 2, 3]],
+        [[2, 3], [1, 3], [1, 2, 3], [3, 1]],
+    ]
+
+
+def test_threads_form_teams():
+    teams = run(4, lambda comm: roll_call(comm.split(comm.rank % 2), comm.rank), threads=4)
+    assert teams == [[0, 2], [1, 3]] * 2
+
+
+def test_bad_arguments_on_all_ranks_harm_nobody(ranks):
+    def member(comm):
+        for kind, words, call, *arguments in [
+            (ValueError, "leave the range", comm.split_strided, 1, 2, 3),
+            (ValueError, "leave the range", comm.split_strided, -1, 1, 2),
+            (ValueError, "leave the range", comm.split_strided, 0, 2**62, 2**62),
+            (ValueError, "at least 1", comm.split_strided, 0, 1, 0),
+            (ValueError, "twice", comm.split_strided, 0, 0, 2),
+            (TypeError, "stride must be an integer", comm.split_strided, 0, 1.0, 2),
+            (TypeError, "color must be an integer", comm.split, "red"),
+            (ValueError, "key must fit", comm.split, 0, 2**63),
+        ]:
+            error = caught(call, *arguments)
+            assert type(error) is kind and words in str(error), error
+        return roll_call(comm.split(0), comm.rank)
+
+    assert ranks.run(member) == [[0, 1, 2, 3]] * SIZE
+
+
+@pytest.mark.parametrize(
+    ("odd", "words"),
+    [
+        (
+            lambda comm: comm.split_strided(0, 1, 3),
+            "rank 0 gave (0, 1, 2), but rank 3 gave (0, 1, 3)",
+        ),
+        (lambda comm: comm.split(0), "split(cpu)"),
+        (lambda comm: comm.barrier(), "barrier"),
+        (lambda comm: (caught(comm.split_strided, 0, 9, 2), comm.barrier()), "refused"),
+    ],
+    ids=["triplet", "split", "barrier", "out of range"],
+)
+def test_rank_outside_the_team_that_differs_raises_on_all(ranks, odd, words):
+    def member(comm):
+        return caught(odd, comm) if comm.rank == 3 else caught(comm.split_strided, 0, 1, 2)
+
+    errors = ranks.run(member)
+    assert blamed(errors) == (clique.MismatchError,) and words in str(errors[0])
+
+
+def test_failure_of_a_team_leaves_its_parent_and_the_other_team_sound(ranks):
+    def member(comm):
+        with comm.split(comm.rank % 2, -comm.rank) as team:
+            if comm.rank == 1:
+                team.abort("enough")
+            error = caught(team.barrier) if comm.rank % 2 else check_all(team)
+        check_all(comm)
+        return str(error)
+
+    assert ranks.run(member) == ["None", "rank 1 aborted the clique: enough"] * 2
+
+
+def test_closed_teams_leave_nothing_behind(ranks):
+    def member(comm):
+        def held():
+            return holdings(), threading.active_count()
+
+        roll_call(comm.split(0), 0)
+        time.sleep(0.05)
+        before = held()
+        for _ in range(5):
+            with comm.split(comm.rank % 2) as team:
+                calls.plain(team, "all_gather", async_op=True).wait()
+        eventually(lambda: len(held()[0]) <= len(before[0]) and held()[1] <= before[1])
+
+    ranks.run(member)
+
+
+POINTS = {"join": _teams, "start": Dispatcher}  # in the forming of a team
+
+
+@pytest.mark.parametrize("where", POINTS)
+def test_rank_that_dies_while_teams_form_is_named_by_its_number_in_the_parent(where):
+    def member(comm):
+        if comm.rank == 2:
+            calls.before_next(POINTS[where], where, die)
+        return caught(comm.split_strided, 1, 1, 2)
+
+    assert blamed(run(3, member, deaths=[2])[:2]) == (clique.PeerLostError, 2)
+
+
+@pytest.mark.parametrize("where", POINTS)
+def test_rank_that_stalls_while_teams_form_is_named_by_its_number_in_the_parent(
+    ranks, where, tmp_path
+):
+    def member(comm):
+        if comm.rank == 2:
+            calls.before_next(_teams, "_form", lambda: setattr(comm, "timeout", 0.2))
+        if comm.rank == 3:
+            calls.before_next(
+                POINTS[where], where, lambda: eventually((tmp_path / "failed").exists)
+            )
+        error = caught(comm.split_strided, 2, 1, 2)
+        (tmp_path / "failed").touch()
+        return error
+
+    assert blamed(ranks.run(member)) == (clique.CollectiveTimeoutError, 3)
