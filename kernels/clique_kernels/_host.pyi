@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from mmap import mmap
 from typing import Any
 
@@ -88,3 +88,72 @@ class Member:
         """Start the watchdog on (rank, pidfd) pairs, which must stay open until it stops."""
     def watch_device(self) -> None: ...
     def stop_watching(self) -> None: ...
+
+class Flights:
+    """The eager GPU calls that may still be running. Each runs after the one before."""
+
+    @property
+    def added(self) -> int: ...
+    @property
+    def landed(self) -> int:
+        """How many have been seen to finish."""
+    def __init__(self, entry_points: bytes, error_type: type[Exception], /) -> None: ...
+    def __len__(self) -> int: ...
+    def follow(self, stream: int, /) -> None:
+        """Before a call: hold its stream for the last one."""
+    def add(self, stream: int, ticket: int, signature: bytes, held: object, /) -> None: ...
+    def sweep(self) -> list[tuple[int, bytes, list[object]]]:
+        """Take off the calls that have finished: their tickets, signatures and what they held."""
+    def signature_of(self, ticket: int, /) -> bytes | None: ...
+    def close(self) -> None: ...
+
+class Directory:
+    """Where recipes look up arrays. An entry holds `keep` until `clear`."""
+
+    def add_own(self, key: int, row: int, base: int, nbytes: int, keep: object, /) -> None: ...
+    def add_peers(self, rank: int, key: int, row: int, base: int, keep: object, /) -> None: ...
+    def clear(self) -> None: ...
+
+class Form:
+    """`overlap` is how far the target may start after the source, if they share bytes."""
+
+    def __init__(
+        self,
+        signature: bytes,
+        sends: Sequence[int],
+        receives: Sequence[int],
+        source_bytes: int,
+        target_bytes: int,
+        overlap: int | None,
+        /,
+    ) -> None: ...
+
+class HostRecipe:
+    def __init__(self, member: Member, form: Form, /) -> None: ...
+    def run(self, source: int, target: int, /) -> bool:
+        """A whole call; or False, having done nothing."""
+
+class RecipeBook:
+    """What a rank's GPU recipes share, and their counters."""
+
+    calls: int
+    bytes: int
+    symmetric_calls: int
+    export_hits: int
+    def __init__(self, member: Member, flights: Flights, directory: Directory, /) -> None: ...
+
+class GpuRecipe:
+    """`recipes.h` describes the arguments."""
+
+    def __init__(
+        self,
+        book: RecipeBook,
+        form: Form,
+        actions: Sequence[tuple[int, int, int, int, bytes]],
+        arrays: Sequence[int],
+        lengths: Sequence[int],
+        /,
+    ) -> None: ...
+    def run(
+        self, source: int, target: int, stream: int, request: object, resume: Callable[..., None], /
+    ) -> bool: ...

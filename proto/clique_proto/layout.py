@@ -223,7 +223,7 @@ class RankBlock(ctypes.Structure):
             ("release", Gate),
             ("stuck", c_uint64),  # round and ticket of a kernel that has spun for long
             ("lane_wait", c_uint32),  # the lane ticket of the gate that this rank waits at
-            ("unused2", c_uint32),
+            ("spun_ms", c_uint32),  # how long that kernel has spun, for `clique status` alone
         ],
         [("lanes", Lane * MAX_RANKS)],
         [("host_report", Report), ("device_report", Report)],

@@ -69,6 +69,8 @@ class Member {
 
 Loop find_loop(u8 dtype, u8 op);
 
+void bind_recipes(nb::module_& module);
+
 // quick.cpp: whole calls on contiguous NumPy arrays. They return NotImplemented, having done
 // nothing, for whatever they do not recognise, bad arguments included.
 void register_name(nb::handle dtype_or_op, u8 code);

@@ -61,6 +61,7 @@ NB_MODULE(_host, module) {
   module.attr("Halted") = nb::handle(halted_type);
   nb::register_exception_translator(translate);
 
+  bind_recipes(module);
   module.def("register_name", register_name);
   module.def("reduce_with", reduce_with);
   module.def("instruction_sets", [] {
