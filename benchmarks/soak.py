@@ -26,6 +26,7 @@ import clique_client as clique
 
 PATIENCE = 60  # seconds; whatever takes longer is a hang
 COUNTS = (1, 400, 5_000, 120_000)  # on both sides of the host's thresholds
+GROWTH_BYTES = 16 << 20  # what the daemon's allocators may keep; more is a leak
 
 
 class SoakError(Exception):
@@ -196,6 +197,8 @@ def soak(directory: Path, jobs: list[Job]) -> None:
         daemon.stop(signal.SIGTERM)
         wait_for(lambda: segments() <= before, "shared memory was left in /dev/shm")
         first, most = memory[0] / 1e6, max(memory) / 1e6
+        if max(memory) - memory[0] > GROWTH_BYTES:
+            raise SoakError(f"the daemon grew from {first:.0f} MB to {most:.0f} MB")
         print(f"the daemon's resident memory: {first:.0f} MB at first, {most:.0f} MB at most")
     finally:
         for pid in pids.values():

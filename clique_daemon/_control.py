@@ -20,8 +20,8 @@ from clique_proto.layout import Failure, Gate, Header, RankBlock, Report, State
 _FUTEX_OWNER_DIED = 1 << 30
 _SHM = Path("/dev/shm")
 
-# The words of a rank that are all zero unless it waits, as a mask over the span that holds them.
-_WAIT_WORDS = (RankBlock.waiting_since_ns, RankBlock.arrive, RankBlock.lane_wait)
+# The words of a rank of which one is set while it waits, as a mask over the span that holds them.
+_WAIT_WORDS = (RankBlock.waiting_since_ns, RankBlock.arrive, RankBlock.lane_wait, RankBlock.spun_ms)
 _WAIT_START = min(word.offset for word in _WAIT_WORDS)
 _WAIT_BYTES = max(word.offset + word.size for word in _WAIT_WORDS) - _WAIT_START
 _WAIT_MASK = sum(((1 << 8 * w.size) - 1) << 8 * (w.offset - _WAIT_START) for w in _WAIT_WORDS)
@@ -52,13 +52,15 @@ def remove_leftovers() -> None:
                 path.unlink()
 
 
-def is_shared_memory(fd: int) -> bool:
-    """Asks no file system: one that a user serves could keep the daemon waiting for ever."""
+def could_be_block(fd: int, size: int) -> bool:
+    """Whether it is shared memory of the right length, from which reads can never fail."""
     try:
+        # First, as it asks no file system: one that a user serves could keep us waiting for ever.
         fcntl.fcntl(fd, fcntl.F_GET_SEALS)
     except OSError:
         return False
-    return True
+    mode = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
+    return mode == os.O_RDWR and os.fstat(fd).st_size == layout.block_bytes(size)
 
 
 class ControlBlock:

@@ -17,6 +17,7 @@ from clique_proto.lease import SERVICE
 
 log = logging.getLogger(__name__)
 _SERVICES = ("", SERVICE)
+_STOPPING = "stopping"
 _FAREWELL_SECONDS = 0.1
 
 
@@ -37,7 +38,7 @@ class Health(HealthServicer):  # type: ignore[misc]
 
     async def stop(self) -> None:
         """Gives the news time to reach the watchers before their connections end."""
-        self._announce("stopping")
+        self._announce(_STOPPING)
         if self._watchers:
             await asyncio.sleep(_FAREWELL_SECONDS)
 
@@ -55,9 +56,11 @@ class Health(HealthServicer):  # type: ignore[misc]
         self._watchers += 1
         try:
             while True:
-                changed = self._changed
+                changed, stopping = self._changed, self.problem == _STOPPING
                 if (status := self._status(request.service)) != last:
                     yield (last := status)
+                if stopping:  # gRPC logs a traceback for each call that it has to cut off
+                    return
                 await changed.wait()
         finally:
             self._watchers -= 1

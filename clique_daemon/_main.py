@@ -14,7 +14,8 @@ from clique_daemon._settings import Address, Settings
 from clique_daemon._systemd import set_up_logging
 from clique_proto.lease import EXIT_TRY_AGAIN, SYSTEM_DIR
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+# Plain text, because its errors go to logs, of which a rank reports the last line.
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 @app.command()
@@ -100,7 +101,7 @@ def _detach() -> Callable[[], object]:
         if os.read(read, 1):
             os._exit(0)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        os._exit(status if status > 0 else EXIT_TRY_AGAIN)
+        os._exit(status if status > 0 else 128 - status)  # as a shell reports a signal
     os.close(read)
     os.setsid()
     os.chdir("/")

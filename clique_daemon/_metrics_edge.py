@@ -1,12 +1,43 @@
 """Prometheus metrics. Anybody who reaches the port reads them, so they name no job and no user."""
 
+import socket
+import threading
 from collections import Counter as Tally
+from socketserver import ThreadingMixIn
+from typing import Any
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, start_http_server
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, make_wsgi_app
 
 from clique_daemon._events import Event, Kind
 from clique_daemon._health import Health
 from clique_daemon._registry import Registry
+
+_MOST_THREADS = 32
+
+
+class _Handler(WSGIRequestHandler):
+    timeout = 10
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass
+
+
+class _Server(ThreadingMixIn, WSGIServer):
+    """The library's own server lets any number of idle connections keep a thread for ever."""
+
+    daemon_threads = True
+    request_queue_size = socket.SOMAXCONN
+
+    def __init__(self, host: str, port: int) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        super().__init__((host, port), _Handler)
+
+    def verify_request(self, request: object, client_address: object) -> bool:
+        return threading.active_count() < _MOST_THREADS
+
+    def handle_error(self, request: object, client_address: object) -> None:
+        """A caller that hangs up or says nothing is not worth a traceback."""
 
 
 class Metrics:
@@ -25,9 +56,11 @@ class Metrics:
             self._events.labels(kind.value)
         self.refresh()
         try:
-            self._server, _ = start_http_server(port, host, own)
+            self._server = _Server(host, port)
         except OSError as error:
             raise OSError(f"cannot serve metrics on {host}:{port}: {error}") from error
+        self._server.set_app(make_wsgi_app(own))
+        threading.Thread(target=self._server.serve_forever, daemon=True).start()
         self.port = self._server.server_port
 
     def count(self, event: Event) -> None:

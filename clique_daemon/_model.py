@@ -60,7 +60,10 @@ class Clique:
     lost: set[int] = field(default_factory=set)
     failure_told: bool = False
     stalled: bool = False
-    gpu_waits: dict[tuple[int, ...], int] = field(default_factory=dict)  # when first seen, in ns
+    # What earlier looks at the block saw, in ns: when a wait at a gate was first seen, and for each
+    # rank its `stuck`, its `spun_ms` and when that last moved.
+    gpu_waits: dict[tuple[int, ...], int] = field(default_factory=dict)
+    spins: dict[int, tuple[int, int, float]] = field(default_factory=dict)
 
     def seat(self, rank: int, lease: Lease) -> None:
         lease.rank, lease.clique = rank, self

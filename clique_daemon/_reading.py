@@ -6,7 +6,7 @@ code, and the result is for people to look at: nothing is decided by it.
 
 import enum
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from clique_proto import layout
 from clique_proto.layout import Collective, Device, DType, Failure, Op, RankBlock, Report, Signature
@@ -21,8 +21,10 @@ _STATES = {
 }
 
 
-def read_ranks(blocks: Sequence[RankBlock], now_ns: int) -> list[RankStatus]:
-    """The block has no clock for waits on the GPU, so their `waiting_seconds` is left at 0."""
+def read_ranks(
+    blocks: Sequence[RankBlock], spinning: Container[int], now_ns: int
+) -> list[RankStatus]:
+    """The block has no clock for waits at gates, so their `waiting_seconds` is left at 0."""
     slots = [max(block.slots, key=lambda slot: slot.step) for block in blocks]
     steps = [slot.step for slot in slots]
     not_at_gate = [rank for rank, block in enumerate(blocks) if not block.arrive.passed]
@@ -56,8 +58,9 @@ def read_ranks(blocks: Sequence[RankBlock], now_ns: int) -> list[RankStatus]:
             status.wait, waited_for = RankStatus.GPU, not_at_gate or [0]
         elif (peer := _lane_peer(block)) is not None:
             status.wait, waited_for = RankStatus.GPU_TRANSFER, [peer]
-        elif block.stuck and block.stuck == max(spins):
-            status.last_spun_for.extend(p for p, spin in enumerate(spins) if spin != block.stuck)
+        elif rank in spinning:
+            status.wait, status.waiting_seconds = RankStatus.GPU_KERNEL, block.spun_ms / 1e3
+            waited_for = [peer for peer, spin in enumerate(spins) if spin != block.stuck]
         status.waiting_for.extend(p for p in waited_for if p != rank and p < len(blocks))
         ranks.append(status)
     return ranks

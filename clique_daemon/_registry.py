@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Iterator
 
-from clique_daemon._control import ControlBlock, is_shared_memory
+from clique_daemon._control import ControlBlock, could_be_block
 from clique_daemon._events import Kind, Listener
 from clique_daemon._limits import Limits
 from clique_daemon._model import (
@@ -19,7 +19,7 @@ from clique_daemon._model import (
 )
 from clique_daemon._reading import name_ranks
 from clique_daemon._regroup import Regrouping
-from clique_proto.layout import MAX_RANKS, block_bytes
+from clique_proto.layout import MAX_RANKS
 from clique_proto.lease import MAX_NAME
 from clique_proto.v1.clique_pb2 import Formed, JoinReply, JoinRequest, NotFormed, ShrinkRequest
 from clique_proto.v1.lease_pb2 import Resume
@@ -134,7 +134,7 @@ class Registry:
         """Take back a rank of a clique that an earlier daemon formed. Borrows the descriptor."""
         user, size = lease.user, len(place.processes)
         _check_place(lease, place.name, place.rank, size)
-        if not is_shared_memory(control_fd) or os.fstat(control_fd).st_size != block_bytes(size):
+        if not could_be_block(control_fd, size):
             raise RefusedError(f"that is not the control block of {size} ranks")
         clique = user.cliques.get(place.clique)
         if clique is None:

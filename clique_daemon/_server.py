@@ -6,7 +6,7 @@ import logging
 import resource
 import signal
 from collections.abc import Callable
-from contextlib import AsyncExitStack, closing, suppress
+from contextlib import AsyncExitStack, closing
 
 from clique_daemon import _control, _systemd
 from clique_daemon._events import log_event
@@ -66,8 +66,7 @@ class _Daemon:
 
     def _make_round(self) -> None:
         self._health.set_problem(_control.why_no_room())
-        with suppress(OSError):  # an unreadable block costs the others no more than a round
-            self._watch.make_round()
+        self._watch.make_round()
         self._refresh_metrics()
 
     async def _open_ports(self, stack: AsyncExitStack) -> str:

@@ -1,5 +1,6 @@
 """Looks into running cliques: for `clique status`, and for stalls and failures nobody reports."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -8,7 +9,7 @@ from clique_daemon import _reading
 from clique_daemon._events import Kind
 from clique_daemon._model import Clique, Joiner, User
 from clique_daemon._registry import Registry
-from clique_proto.layout import State, block_bytes
+from clique_proto.layout import RankBlock, State, block_bytes
 from clique_proto.lease import printable
 from clique_proto.v1.status_pb2 import CliqueStatus, RankStatus
 
@@ -16,6 +17,7 @@ from clique_proto.v1.status_pb2 import CliqueStatus, RankStatus
 # many cliques there are; beyond it they take turns.
 _READS_A_ROUND = 600
 _READS_A_FULL_LOOK = 10  # for each rank, in time rather than in calls
+_SPIN_PAUSE_NS = 500_000_000  # a kernel that spins may be off the GPU for a while
 
 
 class Watch:
@@ -95,7 +97,7 @@ class Watch:
     def _read_ranks(self, clique: Clique) -> list[RankStatus]:
         now = self._clock()
         blocks, rounds = clique.control.ranks(), clique.control.rounds()
-        ranks = _reading.read_ranks(blocks, now)
+        ranks = _reading.read_ranks(blocks, _spinning(clique, blocks, now), now)
         earlier, clique.gpu_waits = clique.gpu_waits, {}
         for status, block in zip(ranks, blocks, strict=True):
             if lease := clique.members.get(status.rank):
@@ -106,6 +108,18 @@ class Watch:
                 clique.gpu_waits[key] = earlier.get(key, now)
                 status.waiting_seconds = (now - clique.gpu_waits[key]) / 1e9
         return ranks
+
+
+def _spinning(clique: Clique, blocks: list[RankBlock], now_ns: int) -> set[int]:
+    """A kernel leaves its words as they are when a spin ends, so only a count that moves is one."""
+    for rank, block in enumerate(blocks):
+        stuck, spun_ms, moved = clique.spins.get(rank, (None, 0, -math.inf))
+        if stuck != block.stuck:
+            moved = -math.inf
+        elif spun_ms != block.spun_ms:
+            moved = now_ns
+        clique.spins[rank] = (block.stuck, block.spun_ms, moved)
+    return {rank for rank, (*_, moved) in clique.spins.items() if now_ns - moved < _SPIN_PAUSE_NS}
 
 
 def _forming(user: User, name: bytes, waiting: dict[int, Joiner]) -> CliqueStatus:

@@ -16,38 +16,18 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import clique_client as clique
 import harness
-from clique_client._setup.daemon import Daemon
-from clique_client._setup.lease import Lease
 from clique_daemon._handles import CAPACITY
 from clique_proto import lease as wire
 from clique_proto.v1.clique_pb2 import JoinRequest
 from clique_proto.v1.clique_pb2_grpc import CliqueStub
 from clique_proto.v1.lease_pb2 import Attach, LeaseReply, LeaseRequest
 from harness import Ranks, eventually, holdings
+from node_tools import connect, new_channel, new_lease, serves
 from reference import assert_same_bits, data, expected
 
 
 def lease(stack):
-    opened = Lease(Daemon.find(), 10, 30)
-    stack.callback(opened.close)
-    return opened
-
-
-def connect(directory):
-    sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    sock.settimeout(10)
-    with wire.socket_path(str(directory), wire.LEASE_SOCKET) as path:
-        sock.connect(path)
-    return sock
-
-
-def channel():
-    return grpc.insecure_channel(f"unix:{os.environ['CLIQUE_DIR']}/{wire.GRPC_SOCKET}")
-
-
-def serves():
-    with clique.init(rank=0, size=1, timeout=30) as comm:
-        return comm.all_reduce(bytearray(b"yes")) == b"yes"
+    return stack.enter_context(new_lease())
 
 
 def test_second_daemon_exits_with_a_message_and_leaves_the_sockets_alone():
@@ -60,7 +40,7 @@ def test_second_daemon_exits_with_a_message_and_leaves_the_sockets_alone():
 
 def test_health_answers_with_200_joins_waiting():
     with ExitStack() as stack:
-        joining, probing = (stack.enter_context(channel()) for _ in range(2))
+        joining, probing = (stack.enter_context(new_channel()) for _ in range(2))
         joins = []
         for _ in range(200):
             name, token = clique.unique_id().encode(), lease(stack).token
@@ -82,7 +62,7 @@ def test_bad_requests_are_refused_and_harm_nobody():
         with pytest.raises(ConnectionError):
             wire.receive(sock)
     with ExitStack() as stack:
-        stub = CliqueStub(stack.enter_context(channel()))
+        stub = CliqueStub(stack.enter_context(new_channel()))
         for token, size, code in [
             (b"stale", 1, grpc.StatusCode.UNAUTHENTICATED),
             (lease(stack).token, 65, grpc.StatusCode.INVALID_ARGUMENT),
@@ -133,6 +113,7 @@ def private(tmp_path, monkeypatch):
     monkeypatch.delenv("CLIQUE_DIR")
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
     monkeypatch.setenv("CLIQUE_IDLE_EXIT", "2")
+    monkeypatch.setenv("CLIQUE_STALL_SECONDS", "0.1")  # it then looks at its clock that often
     directory = tmp_path / f"clique-{os.geteuid()}"
     yield directory
     eventually(lambda: not (directory / wire.LEASE_SOCKET).exists(), 30)
@@ -159,26 +140,38 @@ def test_16_ranks_racing_to_start_a_daemon_end_with_one_that_exits_when_idle(pri
     assert not list(private.glob("*.sock"))
 
 
-def test_private_daemon_is_started_again_by_a_rank_that_misses_it(private):
+def test_private_daemon_is_started_again_by_a_rank_that_misses_it(private, monkeypatch):
+    monkeypatch.setenv("CLIQUE_IDLE_EXIT", "1")
+
     def member(comm):
         first = pid_of_daemon(private)
         psutil.Process(first).kill()
         eventually(lambda: (private / "daemon.log").read_text().count("serving") == 2, 30)
-        time.sleep(2.5)  # past its idle time, which a running clique holds off
+        time.sleep(1.3)  # past its idle time, which a running clique holds off
         return pid_of_daemon(private) != first
 
     with Ranks(1) as ranks:
         assert ranks.run(member) == [True]
 
 
-def test_private_daemon_that_cannot_start_is_an_error_with_its_reason(
-    private, tmp_path, monkeypatch
+@pytest.mark.parametrize(
+    ("module", "setting", "cause"),
+    [
+        ("raise ImportError('a broken installation')", "1", "ImportError: a broken"),
+        ("import os; os.abort()", "1", "it crashed: Abort"),
+        ("", "many", "Error: Invalid value .*--max-cliques"),
+    ],
+    ids=["exception", "crash", "setting"],
+)
+def test_private_daemon_that_cannot_start_is_an_error_with_its_reason_at_the_first_try(
+    private, tmp_path, monkeypatch, module, setting, cause
 ):
-    (tmp_path / "posix_ipc.py").write_text("raise ImportError('a broken installation')")
+    (tmp_path / "posix_ipc.py").write_text(module)
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(clique.DaemonError, match=r"failed to start .ImportError: a broken"):
+    monkeypatch.setenv("CLIQUE_MAX_CLIQUES", setting)
+    with pytest.raises(clique.DaemonError, match=rf"failed to start \({cause}"):
         clique.init()
-    assert (private / "daemon.log").read_text().count("Traceback") == 1
+    assert (private / "daemon.log").read_text().count("Traceback") <= 1
 
 
 @pytest.mark.parametrize("flaw", ["mode", "link", "file", "owner"])

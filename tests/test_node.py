@@ -3,7 +3,6 @@
 import gc
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -15,8 +14,11 @@ import pytest
 
 import clique_client as clique
 import harness
+from clique_client._cli.monitor import is_serving
+from clique_client._setup.daemon import Daemon
 from clique_proto import layout
 from harness import Ranks, caught, die, eventually, holdings, run
+from node_tools import cliques, unshare
 from reference import assert_same_bits, data, expected
 
 
@@ -113,9 +115,11 @@ def test_forked_child_cannot_use_or_harm_the_communicator():
         warnings.simplefilter("ignore", DeprecationWarning)  # Python's, on forks with threads
 
         def child():
+            global work
             for call in (comm.barrier, work.wait, lambda: comm.all_reduce(numpy.ones(2))):
                 assert "forked" in str(caught(call))
             comm.close()
+            del work  # it refers to the clique's memory
             held = str(holdings())
             assert "pidfd" not in held, held
             assert in_a_call or "clique" not in held, held  # a lost thread's frame stays
@@ -160,14 +164,7 @@ def test_forked_child_does_not_keep_a_dead_parents_place(tmp_path):
     assert (type(error), error.ranks) == (clique.PeerLostError, [0])
 
 
-def unshare(*flags):
-    """A command prefix that makes these namespaces."""
-    for as_root in ([], ["--map-root-user"]):
-        prefix = ["unshare", *as_root, "--mount", *flags]
-        mount = ["mount", "-t", "tmpfs", "tmpfs", "/dev/shm"]
-        if shutil.which("unshare") and not subprocess.run([*prefix, *mount]).returncode:
-            return prefix
-    pytest.skip("needs unshare, and the right to make namespaces")
+POD = ("--pid", "--ipc", "--net", "--kill-child", "--mount-proc")
 
 
 def with_own_shm(size):
@@ -175,7 +172,8 @@ def with_own_shm(size):
 
 
 def test_ranks_in_separate_namespaces_share_only_the_daemons_directory():
-    prefix = unshare("--pid", "--ipc", "--kill-child", "--mount-proc") + with_own_shm("4k")
+    read_only = 'mount --bind -o ro "$CLIQUE_DIR" "$CLIQUE_DIR" && exec "$@"'
+    prefix = [*unshare(*POD), *with_own_shm("4k"), "sh", "-c", read_only, "sh"]
     source = """
         import os, sys, time, clique_client as clique
         from reference import *
@@ -197,23 +195,27 @@ def test_ranks_in_separate_namespaces_share_only_the_daemons_directory():
     assert [(rank.stdout, rank.stderr) for rank in done] == [("1\n[1]\n", ""), ("1\n", "")]
 
 
-def test_small_dev_shm_takes_large_calls_and_a_full_one_says_what_it_needs(tmp_path):
+def test_small_dev_shm_takes_large_calls_and_a_full_one_says_what_it_needs(tmp_path, monkeypatch):
+    """The daemon has namespaces of its own, so it also has to do without the ranks' pids."""
+    monkeypatch.setenv("CLIQUE_DIR", str(tmp_path))
     room = layout.block_bytes(2) + 8192
-    command = [*unshare(), *with_own_shm(room), sys.executable, "-m", "clique_daemon"]
+    command = [*unshare(*POD), *with_own_shm(room), sys.executable, "-m", "clique_daemon"]
     name = clique.unique_id()
 
     def member(comm):
         checked(comm, 4_000_000)
+        assert [rank["pid"] for found in cliques().values() for rank in found["ranks"]] == [0, 0]
+        eventually(lambda: not is_serving(Daemon.find(), 30))
         return caught(clique.init, name, rank=comm.rank, size=2)
 
-    with subprocess.Popen([*command, "--dir", tmp_path], stderr=subprocess.PIPE) as daemon:
+    with subprocess.Popen([*command, "--stall-seconds", "0.1"], stderr=subprocess.PIPE) as daemon:
         try:
             assert b"serving" in daemon.stderr.readline()
-            with Ranks(2, env={"CLIQUE_DIR": str(tmp_path)}) as ranks:
+            with Ranks(2) as ranks:
                 for error in ranks.run(member):
                     assert type(error) is clique.DaemonError
                     assert f"need {layout.block_bytes(2)} bytes" in str(error)
-                eventually(lambda: not job_holdings(daemon.pid))
+                eventually(lambda: not cliques())
                 assert ranks.run(checked) == [None, None]
         finally:
             daemon.kill()

@@ -1,17 +1,18 @@
 """Set-up fails on all ranks together, with its cause, and the name is free again."""
 
-import os
+import dataclasses
 import resource
 import signal
 import threading
-import time
 
 import psutil
 import pytest
 
 import clique_client as clique
 import harness
+import node_tools as node
 from clique_client import _host_engine
+from clique_client._setup.daemon import Daemon
 from clique_proto import layout
 from harness import Ranks, caught, die, eventually
 from reference import assert_same_bits, data, expected
@@ -37,8 +38,13 @@ def assert_name_is_free(ranks, name):
 
 def test_absent_ranks_are_named(pair):
     name = clique.unique_id()
-    timeouts = [1, 30]
-    pair.start_raw(lambda r: caught(clique.init, name, rank=2 * r, size=4, timeout=timeouts[r]))
+    timeouts = [0.2, 30]
+
+    def member(rank):
+        eventually(lambda: rank == 1 or name in node.cliques(), 30)
+        return caught(clique.init, name, rank=2 * rank, size=4, timeout=timeouts[rank])
+
+    pair.start_raw(member)
     for error in pair.results():
         assert (type(error), error.ranks) == (clique.CollectiveTimeoutError, [1, 3])
     assert_name_is_free(pair, name)
@@ -99,8 +105,12 @@ def test_death_while_joining_is_named(pair):
     name = clique.unique_id()
 
     def member(rank):
+        def die_once_both_wait():
+            eventually(lambda: node.cliques().get(name, {}).get("culprits") == [2], 30)
+            die()
+
         if rank == 1:
-            threading.Timer(1, die).start()
+            threading.Thread(target=die_once_both_wait).start()
         return caught(clique.init, name, rank=rank, size=3, timeout=30)
 
     with Ranks(2) as ranks:
@@ -133,6 +143,9 @@ def test_any_string_is_a_name_and_may_be_used_again_at_once(pair, name):
 
 def test_missing_daemon_is_an_error_that_says_what_to_do(tmp_path, monkeypatch):
     monkeypatch.setenv("CLIQUE_DIR", str(tmp_path / "nobody"))
+    daemon = Daemon.find()
+    assert not daemon.private and daemon.patience <= 2
+    monkeypatch.setattr(Daemon, "find", lambda: dataclasses.replace(daemon, patience=0.05))
     with pytest.raises(clique.DaemonError, match=r"cliqued --dir .*nobody"):
         clique.init()
 
@@ -142,64 +155,8 @@ def test_busy_daemon_is_waited_for(tmp_path, monkeypatch):
     monkeypatch.setenv("CLIQUE_DIR", str(directory))
     with harness.daemon(directory) as daemon:
         daemon.send_signal(signal.SIGSTOP)
-        threading.Timer(2.5, daemon.send_signal, [signal.SIGCONT]).start()
+        impatient = dataclasses.replace(Daemon.find(), patience=0.05)
+        monkeypatch.setattr(Daemon, "find", lambda: impatient)
+        threading.Timer(0.3, daemon.send_signal, [signal.SIGCONT]).start()
         with clique.init(rank=0, size=1) as comm:
             assert_same_bits(comm.all_reduce(data(0, 3)), data(0, 3))
-
-
-@pytest.mark.parametrize(("how", "away"), [(signal.SIGKILL, 2), (signal.SIGTERM, 0)])
-def test_joins_outlast_a_restart_of_the_daemon(tmp_path, how, away):
-    name = clique.unique_id()
-
-    def member(rank):
-        if rank == 2:
-            eventually((tmp_path / "restarted").exists, 60)
-        with clique.init(name, rank=rank, size=3, timeout=60) as comm:
-            return comm.all_reduce(data(rank, 9))
-
-    with Ranks(3, env={"CLIQUE_DIR": str(tmp_path)}) as ranks:
-        with harness.daemon(tmp_path) as daemon:
-            ranks.start_raw(member)
-            eventually(lambda: leases(daemon) == 2)
-            time.sleep(0.3)
-            daemon.send_signal(how)
-            daemon.wait()
-        time.sleep(away)
-        with harness.daemon(tmp_path):
-            (tmp_path / "restarted").touch()
-            for got in ranks.results():
-                assert_same_bits(got, expected(3, 9))
-
-
-def leases(daemon):
-    return sum("pidfd" in held for held in harness.holdings(daemon.pid))
-
-
-def test_running_clique_outlasts_a_restart_and_is_watched_again(tmp_path):
-    def member(comm):
-        for round, stage in enumerate(["joined", "killed", "watched"]):
-            if round:
-                eventually((tmp_path / stage).exists, 60)
-            got = comm.all_reduce(data(comm.rank, 99_999, round=round))
-            assert_same_bits(got, expected(2, 99_999, round=round))
-            (tmp_path / f"{stage}-done").touch()
-        if comm.rank == 1:
-            os._exit(0)
-        return caught(comm.barrier)
-
-    with Ranks(2, env={"CLIQUE_DIR": str(tmp_path)}) as ranks:
-        with harness.daemon(tmp_path) as daemon:
-            ranks.start(member)
-            eventually((tmp_path / "joined-done").exists, 30)
-            daemon.kill()
-        (tmp_path / "killed").touch()
-        eventually((tmp_path / "killed-done").exists)
-        with harness.daemon(tmp_path) as daemon:
-            eventually(lambda: leases(daemon) == 2)
-            time.sleep(0.3)
-            (tmp_path / "watched").touch()
-            error, _ = ranks.results(deaths=[1])
-            eventually(lambda: leases(daemon) == 0)
-    assert (type(error), error.ranks) == (clique.PeerLostError, [1])
-    assert "rank 1 (pid" in daemon.log.result()
-    assert "rank 0" not in daemon.log.result()

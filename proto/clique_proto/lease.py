@@ -15,7 +15,7 @@ SERVICE = "clique.v1.Clique"
 EVENTS_SOCKET = "events.sock"
 GRPC_SOCKET = "grpc.sock"
 LEASE_SOCKET = "lease.sock"
-# The status of a daemon that found another in its directory, or was killed while it started.
+# The status of a daemon that found another in its directory.
 EXIT_TRY_AGAIN = os.EX_TEMPFAIL
 MAX_PACKET = 8192
 MAX_NAME = 1024

@@ -2,21 +2,36 @@
 
 import ctypes
 import importlib.util
+from typing import NamedTuple
 
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 
 
+class Driver(NamedTuple):
+    error: int  # CUDA's code, if it does not start
+    version: int
+    gpus: int
+
+
+def find_driver() -> Driver | None:
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    version, count = ctypes.c_int(0), ctypes.c_int(0)
+    library.cuDriverGetVersion(ctypes.byref(version))
+    status = library.cuInit(0) or library.cuDeviceGetCount(ctypes.byref(count))
+    return Driver(0 if status == _NO_DEVICE else status, version.value, count.value)
+
+
 def why_no_gpu() -> str | None:
     """What stands between this process and a GPU, or `None` if nothing does."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
+    driver = find_driver()
+    if driver is None:
         return "no NVIDIA driver is installed"
-    count = ctypes.c_int(0)
-    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    if status not in (0, _NO_DEVICE):
-        return f"the NVIDIA driver does not start (CUDA error {status})"
-    if count.value == 0:
+    if driver.error:
+        return f"the NVIDIA driver does not start (CUDA error {driver.error})"
+    if not driver.gpus:
         return "no GPU is visible"
     if importlib.util.find_spec("cupy") is None:
         return "CuPy is not installed; install clique-daemon[cuda12] or clique-daemon[cuda13]"

@@ -22,6 +22,7 @@ _STYLES = {
 _PLACES = {
     RankStatus.HOST_TRANSFER: " in send or recv",
     RankStatus.GPU: " on the GPU",
+    RankStatus.GPU_KERNEL: " on the GPU",
     RankStatus.GPU_TRANSFER: " in send or recv on the GPU",
 }
 _COLUMNS = ("rank", "pid", "state", "device", "latest call", "waits for", "memory", "hits")
@@ -89,7 +90,7 @@ def _wait(rank: RankStatus) -> str:
     if rank.waiting_for:
         place = _PLACES.get(rank.wait, "")
         return f"{name_ranks(rank.waiting_for)}{place}, {_span(rank.waiting_seconds)}"
-    return f"(last spun for {name_ranks(rank.last_spun_for)})" if rank.last_spun_for else "-"
+    return "-"
 
 
 def _span(seconds: float) -> str:

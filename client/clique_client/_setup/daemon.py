@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import signal
 import socket
 import stat
 import subprocess
@@ -15,6 +16,8 @@ from clique_proto.lease import EXIT_TRY_AGAIN, LEASE_SOCKET, SYSTEM_DIR, socket_
 _IDLE_EXIT_SECONDS = "60"
 # A job may itself be a systemd service, for which its daemon must not speak.
 _JOBS_OWN = ("NOTIFY_SOCKET", "WATCHDOG_USEC")
+# Sent from outside, so another try may succeed. Any other signal is a crash.
+_KILLS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,7 @@ class Daemon:
                 fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 return
+            earlier = log.seek(0, os.SEEK_END)
             path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
             inherited = {name: value for name, value in os.environ.items() if name not in _JOBS_OWN}
             try:
@@ -91,8 +95,16 @@ class Daemon:
                 raise self.unreachable("it did not start in time") from error
             finally:
                 fcntl.flock(log, fcntl.LOCK_UN)  # the daemon shares this open file
-        # A negative status is a signal from outside, after which another try may succeed.
-        if started.returncode > 0 and started.returncode != EXIT_TRY_AGAIN:
-            lines = Path(log.name).read_text(errors="replace").strip().splitlines()
-            last = lines[-1] if lines else f"exit status {started.returncode}"
-            raise DaemonError(f"a private daemon failed to start ({last}): {self.remedy}")
+        said = Path(log.name).read_bytes()[earlier:].decode(errors="replace")
+        if cause := _why_it_failed(started.returncode, said):
+            raise DaemonError(f"a private daemon failed to start ({cause}): {self.remedy}")
+
+
+def _why_it_failed(status: int, said: str) -> str | None:
+    """None if the daemon has started, or if it is worth another try."""
+    number = max(-status, status - 128, 0)  # of a signal, before or after it detached
+    if status in (0, EXIT_TRY_AGAIN) or number in _KILLS:
+        return None
+    if number in signal.valid_signals():
+        return f"it crashed: {signal.strsignal(number)}"
+    return said.strip().rpartition("\n")[2] or f"exit status {status}"

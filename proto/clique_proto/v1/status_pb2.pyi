@@ -73,7 +73,7 @@ class CliqueStatus(_message.Message):
     def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., uid: _Optional[int] = ..., state: _Optional[_Union[CliqueStatus.State, str]] = ..., age_seconds: _Optional[float] = ..., summary: _Optional[str] = ..., culprits: _Optional[_Iterable[int]] = ..., control_bytes: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ...) -> None: ...
 
 class RankStatus(_message.Message):
-    __slots__ = ("rank", "state", "attached", "pid", "gpu", "call", "step", "wait", "waiting_for", "waiting_seconds", "last_spun_for", "shared_bytes", "device_bytes", "export_hits", "export_misses")
+    __slots__ = ("rank", "state", "attached", "pid", "gpu", "call", "step", "wait", "waiting_for", "waiting_seconds", "shared_bytes", "device_bytes", "export_hits", "export_misses")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         STATE_UNSPECIFIED: _ClassVar[RankStatus.State]
@@ -97,11 +97,13 @@ class RankStatus(_message.Message):
         HOST_TRANSFER: _ClassVar[RankStatus.Wait]
         GPU: _ClassVar[RankStatus.Wait]
         GPU_TRANSFER: _ClassVar[RankStatus.Wait]
+        GPU_KERNEL: _ClassVar[RankStatus.Wait]
     NONE: RankStatus.Wait
     HOST: RankStatus.Wait
     HOST_TRANSFER: RankStatus.Wait
     GPU: RankStatus.Wait
     GPU_TRANSFER: RankStatus.Wait
+    GPU_KERNEL: RankStatus.Wait
     RANK_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     ATTACHED_FIELD_NUMBER: _ClassVar[int]
@@ -112,7 +114,6 @@ class RankStatus(_message.Message):
     WAIT_FIELD_NUMBER: _ClassVar[int]
     WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
     WAITING_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    LAST_SPUN_FOR_FIELD_NUMBER: _ClassVar[int]
     SHARED_BYTES_FIELD_NUMBER: _ClassVar[int]
     DEVICE_BYTES_FIELD_NUMBER: _ClassVar[int]
     EXPORT_HITS_FIELD_NUMBER: _ClassVar[int]
@@ -127,9 +128,8 @@ class RankStatus(_message.Message):
     wait: RankStatus.Wait
     waiting_for: _containers.RepeatedScalarFieldContainer[int]
     waiting_seconds: float
-    last_spun_for: _containers.RepeatedScalarFieldContainer[int]
     shared_bytes: int
     device_bytes: int
     export_hits: int
     export_misses: int
-    def __init__(self, rank: _Optional[int] = ..., state: _Optional[_Union[RankStatus.State, str]] = ..., attached: bool = ..., pid: _Optional[int] = ..., gpu: _Optional[str] = ..., call: _Optional[str] = ..., step: _Optional[int] = ..., wait: _Optional[_Union[RankStatus.Wait, str]] = ..., waiting_for: _Optional[_Iterable[int]] = ..., waiting_seconds: _Optional[float] = ..., last_spun_for: _Optional[_Iterable[int]] = ..., shared_bytes: _Optional[int] = ..., device_bytes: _Optional[int] = ..., export_hits: _Optional[int] = ..., export_misses: _Optional[int] = ...) -> None: ...
+    def __init__(self, rank: _Optional[int] = ..., state: _Optional[_Union[RankStatus.State, str]] = ..., attached: bool = ..., pid: _Optional[int] = ..., gpu: _Optional[str] = ..., call: _Optional[str] = ..., step: _Optional[int] = ..., wait: _Optional[_Union[RankStatus.Wait, str]] = ..., waiting_for: _Optional[_Iterable[int]] = ..., waiting_seconds: _Optional[float] = ..., shared_bytes: _Optional[int] = ..., device_bytes: _Optional[int] = ..., export_hits: _Optional[int] = ..., export_misses: _Optional[int] = ...) -> None: ...

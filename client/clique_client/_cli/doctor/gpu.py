@@ -1,6 +1,5 @@
 """Checks of the driver, CuPy and the GPUs: a program that prints a line of JSON for each."""
 
-import ctypes
 import dataclasses
 import itertools
 import json
@@ -12,9 +11,9 @@ import numpy as np
 
 from clique_client._cli.doctor.finding import Finding
 from clique_client._cli.doctor.trial import sums_exactly
+from clique_client._cli.gpus import Driver, find_driver
 from clique_client._errors import DaemonError
 
-_NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 _OLDEST_DRIVER = 12000
 _EXCLUSIVE_PROCESS = 3  # CU_COMPUTEMODE_EXCLUSIVE_PROCESS
 _WORDS = 1 << 16
@@ -27,11 +26,12 @@ extern "C" __global__ void add_index(unsigned* words) {
 
 
 def findings() -> Iterator[Finding]:
-    driver, cuda = _driver()
-    yield driver
-    if driver.outcome != "ok":
+    driver = find_driver()
+    yield (verdict := judge_driver(driver))
+    if driver is None or verdict.outcome != "ok":
         return
-    remedy = f"pip install 'clique-daemon[cuda{min(cuda // 1000, 13)}]', and keep no other CuPy"
+    extra = f"cuda{min(driver.version // 1000, 13)}"
+    remedy = f"install Clique with its extra [{extra}], and keep no other CuPy"
     try:
         import cupy
         from cuda.bindings import driver as bindings
@@ -49,26 +49,20 @@ def findings() -> Iterator[Finding]:
     yield _mps(bindings, count)
 
 
-def _driver() -> tuple[Finding, int]:
-    """Through ctypes, because the version decides which Python packages to ask for."""
-    try:
-        library = ctypes.CDLL("libcuda.so.1")
-    except OSError:
+def judge_driver(driver: Driver | None) -> Finding:
+    if driver is None:
         remedy = "for GPU arrays, install the NVIDIA driver, or start the container with GPUs"
-        return Finding("driver", "absent", "no NVIDIA driver: host arrays only", remedy), 0
-    version, count = ctypes.c_int(0), ctypes.c_int(0)
-    library.cuDriverGetVersion(ctypes.byref(version))
-    status = library.cuInit(0) or library.cuDeviceGetCount(ctypes.byref(count))
-    if status not in (0, _NO_DEVICE):
+        return Finding("driver", "absent", "no NVIDIA driver: host arrays only", remedy)
+    if driver.error:
         remedy = "run nvidia-smi; after an upgrade of the driver, reload its modules or reboot"
-        return Finding("driver", "failed", f"it does not start (CUDA error {status})", remedy), 0
-    if not count.value:
+        return Finding("driver", "failed", f"it does not start (CUDA error {driver.error})", remedy)
+    if not driver.gpus:
         remedy = "check CUDA_VISIBLE_DEVICES, and this user's access to /dev/nvidia*"
-        return Finding("driver", "absent", "no GPU is visible: host arrays only", remedy), 0
-    detail = f"CUDA {_version(version.value)}, {count.value} GPU{'s' * (count.value != 1)}"
-    if version.value < _OLDEST_DRIVER:
-        return Finding("driver", "failed", detail, "install a driver for CUDA 12 or later"), 0
-    return Finding("driver", "ok", detail), version.value
+        return Finding("driver", "absent", "no GPU is visible: host arrays only", remedy)
+    detail = f"CUDA {_version(driver.version)}, {driver.gpus} GPU{'s' * (driver.gpus != 1)}"
+    if driver.version < _OLDEST_DRIVER:
+        return Finding("driver", "failed", detail, "install a driver for CUDA 12 or later")
+    return Finding("driver", "ok", detail)
 
 
 def _device(cupy: Any, device: int, reinstall: str) -> Finding:
