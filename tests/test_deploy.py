@@ -2,6 +2,7 @@
 
 import os
 import re
+import select
 import shutil
 import socket
 import subprocess
@@ -103,8 +104,11 @@ def test_daemon_tells_its_manager_ready_watchdog_and_stopping(tmp_path, monkeypa
                 node.connect(tmp_path).close()
                 assert [notices.recv(100) for _ in range(3)] == [b"WATCHDOG=1\nSTATUS=serving"] * 3
                 harness.caught(clique.init, "two\nlines", rank=0, size=2, timeout=0.01)
+                while select.select([notices], [], [], 0)[0]:  # a full socket would lose the last
+                    notices.recv(100)
+                daemon.terminate()
                 while b"WATCHDOG=1" in (notice := notices.recv(100)):
-                    daemon.terminate()
+                    pass
                 assert (notice, daemon.wait(60)) == (b"STOPPING=1", 0)
             finally:
                 daemon.kill()
@@ -171,10 +175,8 @@ def test_sandbox_forbids_nothing_that_the_daemon_does(tmp_path, monkeypatch):
     families = set(re.findall(r" socket(?:pair)?\((AF_\w+)", text))
     assert "AF_UNIX" in families and families <= set(setting("RestrictAddressFamilies")[0].split())
     # MemoryDenyWriteExecute=, RestrictNamespaces=, RestrictRealtime= and LockPersonality=.
-    forbidden = (
-        r"PROT_WRITE\|PROT_EXEC|mprotect\(.*PROT_EXEC|CLONE_NEW|SCHED_(FIFO|RR)| personality"
-    )
-    assert not re.search(forbidden, text)
+    assert not re.search(r"PROT_WRITE\|PROT_EXEC|mprotect\(.*PROT_EXEC", text)
+    assert not re.search(r"CLONE_NEW|SCHED_(FIFO|RR)| personality\(", text)
     # ProtectSystem= and PrivateDevices=.
     changes = re.compile(r"(mkdir|unlink|rename|chmod|fchmodat|link|symlink|mknod|truncate).*")
     touched = set()
