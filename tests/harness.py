@@ -114,10 +114,14 @@ class Ranks:
                     pipe.send_bytes(b"")
                 except OSError:
                     pass  # it has just died
-        deadline = time.monotonic() + 10
+        # Ctrl-C first, which drains the GPU: a kill with work in flight can wedge an MPS server.
+        for last_resort in (signal.SIGINT, signal.SIGKILL):
+            deadline = time.monotonic() + 5
+            for process in self.processes:
+                process.join(max(deadline - time.monotonic(), 0))
+                if process.is_alive():
+                    os.kill(process.pid, last_resort)
         for process, pipe in zip(self.processes, self._pipes, strict=True):
-            process.join(max(deadline - time.monotonic(), 0))
-            process.kill()
             process.join()
             pipe.close()
 

@@ -90,7 +90,7 @@ def test_interrupt_at_any_moment_never_strands_later_calls():
         def call_until_interrupted(comm, seconds):
             signal.setitimer(signal.ITIMER_REAL, seconds, 1)  # a finalizer may swallow one
             while True:
-                comm.barrier()
+                comm.barrier(device="cpu")  # this way is through Python, where signals arrive
 
         for round in range(60):
             with clique.init(clique.unique_id(), rank=0, size=1) as comm:

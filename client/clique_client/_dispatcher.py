@@ -10,22 +10,24 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from clique_client import _arrays, _process, _verdict
+from clique_client import _arrays, _process, _repeats, _verdict
 from clique_client._calls import Call, Who
 from clique_client._courier import Courier
 from clique_client._errors import CliqueError
 from clique_client._gpu.counters import GpuCounters
 from clique_client._host_engine import HostEngine
+from clique_client._repeats import Arguments, Describe, Repeat
 from clique_client._runtime import cuda_driver
 from clique_client._runtime.host import HOST
 from clique_client._session import Session
 from clique_client._symmetric import SymmetricHeap
 from clique_client._work import Work
-from clique_kernels._host import Halted, Member
+from clique_kernels._host import Form, GpuRecipe, Halted, HostRecipe, Member
 from clique_proto.layout import Collective, Report, State
 
 if TYPE_CHECKING:
     from clique_client._gpu.engine import GpuEngine
+    from clique_client._gpu.ledger import Marker
 
 T = TypeVar("T")
 CLOSED = "the communicator is closed"
@@ -50,6 +52,7 @@ class Dispatcher:
         self._stream: int | None = None  # on the host, for calls with async_op
         self._last_queued: Future[None] | None = None
         self._closing = False
+        self._repeats = _repeats.Repeats()
         _process.present.add(self)
 
     def start(self) -> None:
@@ -57,19 +60,30 @@ class Dispatcher:
         self.host = self.control(Call(Collective.INIT), lambda _: HostEngine(self.session))
         self.session.usage.shared_bytes = self.host.shared_bytes
 
+    def call(self, describe: Describe, arguments: Arguments, stream: object, async_op: bool) -> Any:
+        """Check and run a collective."""
+        form, addresses = _repeats.glance(describe, arguments)
+        if repeat := self._repeats.get(form):
+            try:
+                result = self._repeat(repeat, describe, arguments, addresses, stream, async_op)
+            except Halted:
+                raise self.failure() from None
+            if result is not NotImplemented:
+                return result
+        with self.refusing():
+            call = describe(self.who, *arguments)
+        result = self.submit(call, stream, async_op)
+        if form:
+            self._repeats.learn(form, describe, arguments, call, self._write_recipe)
+        return result
+
     def submit(self, call: Call, stream: object, async_op: bool) -> Any:
         """Run a collective that has passed its checks."""
         if call.device is not None:
             with self.refusing():
                 gpu, handle = self.gpu_for(call), _stream_for(call, stream)
-            if not (end := self._perform_next(gpu.run, call, handle, async_op)):
-                return call.result
-
-            def follow() -> None:
-                self.check()
-                end.hold(call.current_stream())
-
-            return Work(functools.partial(self._await, follow), call.result)
+            end = self._perform_next(gpu.run, call, handle, async_op)
+            return self._work_until(end, call.current_stream, call.result) if end else call.result
         if stream is not None:
             with self.refusing():
                 _stream_for(call, stream)
@@ -103,7 +117,10 @@ class Dispatcher:
 
         def begin_and_run(number: int) -> T:
             self._member.begin(call.signature(number))
-            return run(number)
+            result = run(number)
+            if self.gpu and call.collective is Collective.FREE:
+                self.gpu.forget_regions()
+            return result
 
         return self._perform_next(begin_and_run)
 
@@ -194,6 +211,68 @@ class Dispatcher:
         self._on_fork()
         if self.gpu:
             _inherited.append(self.gpu)
+
+    def _repeat(
+        self,
+        repeat: Repeat,
+        describe: Describe,
+        arguments: Arguments,
+        addresses: list[int],
+        stream: object,
+        async_op: bool,
+    ) -> Any:
+        """The call's result, or NotImplemented if it has not been made."""
+        recipe = repeat.recipe
+        try:
+            if repeat.allocate:
+                if stream is not None:  # the allocator vouches for the current stream only
+                    return NotImplemented
+                out, at = repeat.allocate(arguments[0]), repeat.target
+                arguments = (*arguments[:at], out, *arguments[at + 1 :])
+                addresses[at] = _arrays.GLANCES[type(out)](out)[0]
+            if stream is None:
+                handle = repeat.current_stream(repeat.device) if repeat.device >= 0 else 0
+            else:
+                handle = _arrays.stream_handle(stream)
+        except Exception:  # it will be raised again, as a refusal
+            return NotImplemented
+        source, target = addresses[repeat.source], addresses[repeat.target]
+        result = None if repeat.result < 0 else arguments[repeat.result]
+        if isinstance(recipe, HostRecipe):
+            made = stream is None and not async_op and recipe.run(source, target)
+            return result if made else NotImplemented
+        if not recipe.run(source, target, handle, (describe, arguments, handle), self._resume):
+            return NotImplemented
+        if not async_op:
+            return result
+        assert self.gpu
+        current_stream = functools.partial(repeat.current_stream, repeat.device)
+        return self._work_until(self.gpu.mark(handle), current_stream, result)
+
+    def _resume(
+        self,
+        request: tuple[Describe, Arguments, int],
+        number: int,
+        lengths: list[int],
+        declarations: bytes | None,
+    ) -> None:
+        """Finish a call that a recipe has begun."""
+        describe, arguments, stream = request
+        assert self.gpu
+        call = describe(self.who, *arguments)
+        self._guard(self.gpu.run, number, call, stream, False, (lengths, declarations))
+
+    def _write_recipe(self, call: Call, form: Form) -> HostRecipe | GpuRecipe | None:
+        if call.device is None:
+            return HostRecipe(self._member, form)
+        return self.gpu.write_recipe(call, form) if self.gpu else None
+
+    def _work_until(self, end: "Marker", current_stream: Callable[[], int], result: T) -> Work[T]:
+        def follow() -> None:
+            self.check()
+            end.hold(current_stream())
+
+        return Work(functools.partial(self._await, follow), result)
 
     def _idle(self) -> bool:
         return self._member.idle() and self._courier.idle()

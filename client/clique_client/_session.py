@@ -6,7 +6,6 @@ import mmap
 import os
 import struct
 from collections.abc import Callable, Iterator
-from typing import cast
 
 from clique_client._runtime.host import sealed_memfd
 from clique_client._setup.join import Membership
@@ -89,22 +88,6 @@ class Session:
             memory = mmap.mmap(fd, nbytes)
             self.exchange(b"")
         return memory
-
-    def try_to_share_memory(self, nbytes: int) -> mmap.mmap | str:
-        """Like `share_memory`, but where a rank cannot, all learn why and the clique goes on."""
-        own = memory = complaint = None
-        try:
-            own = sealed_memfd(nbytes) if self.rank == 0 else None
-        except OSError as error:
-            complaint = str(error)
-        with self.trade(own) as fetch:
-            fd = fetch(0)
-            try:
-                memory = None if fd is None else mmap.mmap(fd, nbytes)
-            except OSError as error:
-                complaint = str(error)
-            failed = self.first_complaint(complaint)
-        return failed or cast(mmap.mmap, memory)
 
     def check(self) -> None:
         if self.member.halted():

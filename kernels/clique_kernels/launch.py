@@ -6,7 +6,7 @@ Each format here is that of a struct in `cuda/`.
 import functools
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import cupy
@@ -53,6 +53,7 @@ class Kernels:
         self._kernels = {name: module.get_function(name) for name in program.kernels}
         for kernel in self._kernels.values():
             kernel.compile()  # a lazy load at the first launch could wait behind a spinning kernel
+        self.functions = {name: int(kernel.kernel.ptr) for name, kernel in self._kernels.items()}
 
     def local(
         self,
@@ -119,6 +120,16 @@ class Kernels:
     def _launch(self, name: str, blocks: int, threads: int, argument: bytes, stream: int) -> None:
         by_value = np.frombuffer(argument, _opaque(len(argument)))
         self._kernels[name]((blocks,), (threads,), (by_value,), stream=_Stream(stream))
+
+
+class Notes(Kernels):
+    """Launches nothing, and tells `note` the function, blocks, threads and argument instead."""
+
+    def __init__(self, kernels: Kernels, note: Callable[[int, int, int, bytes], None]) -> None:
+        self.functions, self._note = kernels.functions, note
+
+    def _launch(self, name: str, blocks: int, threads: int, argument: bytes, stream: int) -> None:
+        self._note(self.functions[name], blocks, threads, argument)
 
 
 def batches(moves: Sequence[Move]) -> list[list[Move]]:

@@ -1,6 +1,7 @@
 """The calls besides all_reduce: graphs, staging, messages, symmetric memory, teams and recovery."""
 
 import gc
+import random
 import time
 
 import numpy as np
@@ -77,6 +78,26 @@ def test_every_call_replays_in_a_graph(ranks, count):
     assert ranks.run(rank) == [0] * 3
 
 
+@pytest.mark.parametrize("count", [999, 30_000, 300_000, 1_200_000])
+def test_repeated_calls_are_right_whichever_arrays_and_streams_each_rank_brings(ranks, count):
+    def rank(comm):
+        streams, own = [gpu.new_stream(), gpu.new_stream()], random.Random(comm.rank)
+        arrays = [gpu.mine(comm, count), gpu.mine(comm, count), gpu.mine(comm, count + 1)[1:]]
+        outs = outputs(comm, arrays[0])
+        gpu.download(arrays[0])
+        for round in range(12):
+            x = own.choice(arrays) if round > 3 else arrays[0]
+            with own.choice(streams):
+                gpu.write(x, reference.data(comm.rank, count, round=round))
+                total = comm.all_reduce(x, out=gpu.cupy().empty_like(x), async_op=round % 2)
+                every_call(comm, x, outs)
+                check(comm, outs | {"broadcast": x}, count, round)
+                gpu.check(comm, total.wait() if round % 2 else total, round)
+        return comm.stats()["repeated_calls"]
+
+    assert all(ranks.run(rank)) == (ranks.kind != "threads")
+
+
 def test_every_call_is_staged_in_rounds_where_memory_cannot_be_exported(ranks):
     count = 3 * 1_500_001
 
@@ -90,7 +111,7 @@ def test_every_call_is_staged_in_rounds_where_memory_cannot_be_exported(ranks):
         check(comm, outs, count)
         return comm.stats()["staged_calls"]
 
-    assert ranks.run(rank)[1] == (0 if ranks.kind == "threads" else 9)
+    assert ranks.run(rank)[1] == (0 if ranks.kind == "threads" else 8)
 
 
 def test_torch_tensors_come_back_as_tensors_and_use_symmetric_memory(ranks):

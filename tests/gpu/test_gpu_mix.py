@@ -16,9 +16,12 @@ pytestmark = gpu.on(*CALLS)
 
 def test_a_random_mix_of_calls_matches_numpy(ranks):
     calls = CALLS[ranks.kind, ranks.size]
+    own_streams = ranks.kind == "mixed"
 
     def rank(comm):
-        mix.Mix(comm, gpu.OnGpu(), seed=comm.size, longest=6_000_000).run(calls)
+        # Teams that span processes would wait for each other on a stream that threads share.
+        with gpu.new_stream() if own_streams else gpu.cupy().cuda.Stream.null:
+            mix.Mix(comm, gpu.OnGpu(), seed=comm.size, longest=6_000_000).run(calls)
         return comm.stats()
 
     for stats in ranks.run(rank, seconds=150):

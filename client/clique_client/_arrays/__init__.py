@@ -9,9 +9,13 @@ import numpy as np
 from clique_client._arrays import cupy, dlpack, protocols, torch
 from clique_client._arrays.view import View
 
-__all__ = ["View", "default_stream", "like", "stream_handle", "view"]
+__all__ = ["GLANCES", "View", "default_stream", "like", "stream_handle", "view"]
 
 _adapters: dict[type, Callable[[Any], View]] = {np.ndarray: protocols.from_numpy}
+
+# For the types seen so far: an array's address, or 0 unless it is contiguous and plain; and all
+# else that its `View` depends on. NumPy's arrays have a quicker way, in the extension.
+GLANCES: dict[type, Callable[[Any], tuple[int, object]]] = {}
 
 
 def view(array: object) -> View:
@@ -20,10 +24,10 @@ def view(array: object) -> View:
     if isinstance(array, np.ndarray):
         return protocols.from_numpy(array)
     # Whoever holds such an array has imported its library, so this need not.
-    for library, name, adapter in (("torch", "Tensor", torch.view), ("cupy", "ndarray", cupy.view)):
+    for library, name, glue in (("torch", "Tensor", torch), ("cupy", "ndarray", cupy)):
         if isinstance(array, getattr(sys.modules.get(library), name, ())):
-            _adapters[type(array)] = adapter
-            return adapter(array)
+            _adapters[type(array)], GLANCES[type(array)] = glue.view, glue.glance
+            return _adapters[type(array)](array)
     if hasattr(array, "__cuda_array_interface__"):
         return protocols.from_cuda_interface(array)
     try:

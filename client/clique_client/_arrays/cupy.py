@@ -9,9 +9,18 @@ from clique_client._arrays.view import View
 def view(array: Any) -> View:
     data = array.data
     strides = None if array.flags.c_contiguous else array.strides
-    return View(
-        array, data.ptr, array.shape, strides, array.dtype, True, data.device_id, current_stream
-    )
+    place = (data.ptr, array.shape, strides, array.dtype, True, data.device_id)
+    return View(array, *place, current_stream, None, empty)
+
+
+def glance(array: Any) -> tuple[int, object]:
+    data = array.data
+    return data.ptr * array.flags.c_contiguous, (array.dtype, array.shape, data.device_id)
+
+
+def empty(like: Any, shape: tuple[int, ...]) -> Any:
+    with like.device:
+        return sys.modules["cupy"].empty(shape, like.dtype)
 
 
 def current_stream(device: int) -> int:

@@ -29,6 +29,15 @@ def view(tensor: Any) -> View:
     return View(tensor, address, shape, strides, dtype, True, device, current_stream, None, _empty)
 
 
+def glance(tensor: Any) -> tuple[int, object]:
+    try:
+        if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+            return tensor.data_ptr(), (tensor.dtype, tensor.shape, tensor.device)
+    except RuntimeError:  # `view` will say what is wrong with it
+        pass
+    return 0, None
+
+
 def adopt(array: Any, like: Any) -> Any:
     """A NumPy or CuPy array as a tensor of `like`'s type, with no copy."""
     if array.dtype.isbuiltin == 2:  # one of ml_dtypes', which DLPack may not carry

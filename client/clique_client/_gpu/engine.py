@@ -11,7 +11,7 @@ from clique_client._courier import Errand
 from clique_client._errors import CliqueError, UnsupportedError
 from clique_client._gpu import frees
 from clique_client._gpu.counters import GpuCounters
-from clique_client._gpu.executor import Executor
+from clique_client._gpu.executor import Executor, Heard
 from clique_client._gpu.handles import Handles
 from clique_client._gpu.ledger import Ledger, Marker, follow_producer
 from clique_client._gpu.messages import Messages
@@ -22,7 +22,7 @@ from clique_client._session import Session, address_of
 from clique_client._symmetric import Region, SymmetricHeap, out_of_memory
 from clique_client._verdict import ticket
 from clique_kernels import shapes
-from clique_kernels._host import Halted
+from clique_kernels._host import Form, GpuRecipe, Halted, RecipeBook
 from clique_proto.layout import Collective, Signature
 
 _TICK_SECONDS = 0.2
@@ -55,6 +55,7 @@ class GpuEngine:
         self._cleanup.callback(self._handles.close)
         # Sends and receives are in no order with collectives, so they have a ledger of their own.
         self._ledgers = (Ledger(runtime, session.member), Ledger(runtime, session.member))
+        self._book = RecipeBook(session.member, self._ledgers[0].queued, self._handles.directory)
         self._among_threads = session.processes.count(session.processes[session.rank]) > 1
         for ledger in self._ledgers:
             self._cleanup.callback(ledger.close)
@@ -80,7 +81,9 @@ class GpuEngine:
             if view and view.strides is not None and len(view.axes()) > shapes.MAX_AXES:
                 raise UnsupportedError(f"the array has over {shapes.MAX_AXES - 1} strided axes")
 
-    def run(self, number: int, call: Call, stream: int, async_op: bool) -> Marker | None:
+    def run(
+        self, number: int, call: Call, stream: int, async_op: bool, heard: Heard = ([], None)
+    ) -> Marker | None:
         """Queue a collective. With `async_op`, returns the point in the stream after it."""
         runtime = self._runtime
         with runtime.selected():
@@ -88,12 +91,26 @@ class GpuEngine:
             signature = call.signature(number, capture is not None)
             self._member.begin(signature)
             try:
-                self._queue(call, ticket(number), signature, stream, capture)
+                self._queue(call, ticket(number), signature, stream, capture, heard)
             except Halted:
                 # Peers hold this rank's arrays until they acknowledge a failure, so it needs one.
                 self._member.abort("closed in the middle of a call")
                 raise
             return Marker(runtime, stream) if async_op else None
+
+    def mark(self, stream: int) -> Marker:
+        with self._runtime.selected():
+            return Marker(self._runtime, stream)
+
+    def write_recipe(self, call: Call, form: Form) -> GpuRecipe | None:
+        """For a call that `run` has made."""
+        if not (executor := self._executor):
+            return None
+        kernels = self._runtime.kernels(call.dtype, call.op)
+        return executor.write_recipe(call, kernels, form, self._book)
+
+    def forget_regions(self) -> None:
+        self._handles.directory.clear()
 
     def errand(self, call: Call, stream: int) -> Errand:
         """A send or recv, for the courier."""
@@ -146,9 +163,14 @@ class GpuEngine:
             return self._executor.explain(collective, view) if self._executor else None
 
     def counters(self) -> GpuCounters:
-        counters = self._counters
+        counters, book = self._counters, self._book
         return dataclasses.replace(
             counters,
+            bytes=counters.bytes + book.bytes,
+            gpu_calls=counters.gpu_calls + book.calls,
+            repeated_calls=book.calls,
+            symmetric_calls=counters.symmetric_calls + book.symmetric_calls,
+            export_hits=counters.export_hits + book.export_hits,
             exports=len(self._handles.exports),
             imports=counters.imports_opened - counters.imports_closed,
         )
@@ -188,7 +210,13 @@ class GpuEngine:
         return self._executor
 
     def _queue(
-        self, call: Call, ticket: int, signature: bytes, stream: int, capture: Capture | None
+        self,
+        call: Call,
+        ticket: int,
+        signature: bytes,
+        stream: int,
+        capture: Capture | None,
+        heard: Heard,
     ) -> None:
         kernels = self._runtime.kernels(call.dtype, call.op)  # before any peer can be waiting
         executor, ledger = self._set_up(), self._ledgers[0]
@@ -199,7 +227,7 @@ class GpuEngine:
                 if view:
                     entry.held.append(view.owner)
                     follow_producer(self._runtime, stream, None if capture else view.producer)
-            executor.run(call, kernels, ticket, capture is not None, stream, entry.held)
+            executor.run(call, kernels, ticket, capture is not None, stream, entry.held, heard)
         finally:
             ledger.commit(entry, stream, capture)
         self._counters.gpu_calls += 1
@@ -238,5 +266,6 @@ class GpuEngine:
                     ledger.lift_quarantine()
 
     def _publish_usage(self) -> None:
+        counters = self.counters()
         for name in ("device_bytes", "export_hits", "export_misses"):
-            setattr(self._session.usage, name, getattr(self._counters, name))
+            setattr(self._session.usage, name, getattr(counters, name))

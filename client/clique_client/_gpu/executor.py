@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import struct
+from collections.abc import Callable
 
 from clique_client._arrays import View
 from clique_client._calls import Call
-from clique_client._gpu import meetings
+from clique_client._gpu import meetings, recipes
 from clique_client._gpu.counters import GpuCounters
 from clique_client._gpu.exposure import Exposure
 from clique_client._gpu.handles import Handles
@@ -15,10 +16,15 @@ from clique_client._gpu.transfers import End, Schedule, schedule
 from clique_client._gpu.workspace import Workspaces
 from clique_client._runtime.base import Capability, Runtime
 from clique_client._session import Session
+from clique_kernels._host import Form, GpuRecipe, RecipeBook
 from clique_kernels.launch import Kernels, Meeting, Move, batches
 from clique_proto.layout import Collective
 
 _SEAT = struct.Struct("16sIIQ")
+
+
+# If a recipe has begun the call: the lengths agreed, and the declarations, as far as it got.
+Heard = tuple[list[int], bytes | None]
 
 
 class Executor:
@@ -73,15 +79,14 @@ class Executor:
         captured: bool,
         stream: int,
         held: list[object],
+        heard: Heard,
     ) -> None:
-        session, spaces = self._session, self._spaces
-        meeting = Meeting(
-            self._control, spaces.base, spaces.stride, session.rank, session.size, ticket
-        )
+        session, meeting = self._session, self._meeting(ticket)
+        agreed, declarations = heard
         self._counters.bytes += max(sum(call.sends), sum(call.receives))
         lengths = call.receives or call.sends
         if call.collective is Collective.ALL_TO_ALL:
-            lengths = tuple(session.member.agree(call.sends, call.receives))
+            lengths = tuple(agreed or session.member.agree(call.sends, call.receives))
         plan = schedule(call.collective, session.size, call.root, lengths)
         route = self._route(call.collective, plan.nbytes, captured)
         rendezvous = self._rendezvous[captured]
@@ -93,7 +98,39 @@ class Executor:
         elif route.algorithm in (Algorithm.PUSH, Algorithm.ONE_SHOT):
             self._run_local(route.algorithm, call, kernels, meeting, stream)
         else:
-            self._run_direct(route, rendezvous, plan, call, kernels, meeting, stream, held)
+            works = session.rank < self._workers(route)
+            arrays = self._exposure.trade(*self._exposed(call), works, held, declarations)
+            self._run_direct(route, rendezvous, plan, call, arrays, kernels, meeting, stream)
+
+    def write_recipe(
+        self, call: Call, kernels: Kernels, form: Form, book: RecipeBook
+    ) -> GpuRecipe | None:
+        """What `run` queues when the pieces are even, no array is staged and no ranks are threads
+        that meet on the host."""
+        rank, size, placement = self._session.rank, self._session.size, self._placement
+        if len(placement.groups) < size or self._exposed(call) != (call.source, call.target):
+            return None
+        agreed = call.sends * size if call.collective is Collective.ALL_TO_ALL else ()
+        plan = schedule(call.collective, size, call.root, agreed or call.receives or call.sends)
+        if not plan.transfers:
+            return None
+        route = self._route(call.collective, plan.nbytes, False)
+        script, meeting = recipes.Script(self._common), self._meeting(recipes.TICKET)
+        kernels = script.noting(kernels)
+        if route.algorithm in (Algorithm.PUSH, Algorithm.ONE_SHOT):
+            source, target = recipes.array(rank, 0), recipes.array(rank, 1)
+            self._launch_local(route.algorithm, kernels, meeting, source, target, plan.nbytes, 0)
+            return GpuRecipe(book, form, script.actions, (), ())
+        moves = self._moves(
+            route,
+            plan,
+            0,
+            plan.longest,
+            lambda end, side: recipes.array(end.rank, side) + end.offset,
+        )
+        rendezvous = meetings.on_the_device(script, placement, rank, False)
+        self._launch_moves(route, rendezvous, plan, moves, kernels, meeting, 0)
+        return GpuRecipe(book, form, script.actions, sorted(plan.arrays), agreed)
 
     def explain(self, collective: Collective, view: View) -> str:
         size, limits = self._session.size, self._placement.limits
@@ -125,8 +162,7 @@ class Executor:
             self._copy(source, 0, nbytes, read := staging, False, stream)
         if target.strides is not None:
             write = staging
-        blocks = self._placement.blocks(algorithm, nbytes)
-        kernels.local(algorithm.name.lower(), blocks, meeting, read, write, nbytes, stream)
+        self._launch_local(algorithm, kernels, meeting, read, write, nbytes, stream)
         if target.strides is not None:
             self._copy(target, 0, nbytes, staging, True, stream)
         self._counters.staged_calls += staging in (read, write)
@@ -137,17 +173,15 @@ class Executor:
         rendezvous: meetings.Rendezvous,
         plan: Schedule,
         call: Call,
+        arrays: list[int],
         kernels: Kernels,
         meeting: Meeting,
         stream: int,
-        held: list[object],
     ) -> None:
         """Peers work on these arrays. One that they cannot reach goes through its owner's
         staging, and then the call goes in rounds: a stretch of every transfer in each."""
         rank, spaces = meeting.rank, self._spaces
-        workers = meeting.size if route.meet is Meet.SPIN else 1
         views = (call.source, call.target)
-        arrays = self._exposure.trade(*self._exposed(call), rank < workers, held)
         staged = [
             side
             for side in (0, 1)
@@ -172,25 +206,69 @@ class Executor:
         for start in range(0, plan.longest, width):
             if 0 in staged:
                 stage(0, start)
-            moves = [
-                Move(
-                    [locate(end, 0, start) + offset for end in transfer.sources],
-                    [locate(end, 1, start) + offset for end in transfer.targets],
-                    length,
-                )
-                for transfer, offset, length in plan.work(rank, workers, start, width)
-            ]
-            if route.algorithm is Algorithm.TWO_SHOT:
-                blocks = self._placement.blocks(route.algorithm, plan.nbytes // workers)
-                kernels.moves("two_shot", blocks, meeting, moves, stream)
-            else:
-                rendezvous.enter(meeting, stream)
-                for batch in batches(moves):
-                    blocks = sum(self._placement.blocks(route.algorithm, m.nbytes) for m in batch)
-                    kernels.moves("move", blocks, meeting, batch, stream)
-                rendezvous.leave(meeting, stream)
+            moves = self._moves(route, plan, start, width, functools.partial(locate, start=start))
+            self._launch_moves(route, rendezvous, plan, moves, kernels, meeting, stream)
             if 1 in staged:
                 stage(1, start)
+
+    def _moves(
+        self,
+        route: Route,
+        plan: Schedule,
+        start: int,
+        width: int,
+        locate: Callable[[End, int], int],
+    ) -> list[Move]:
+        work = plan.work(self._session.rank, self._workers(route), start, width)
+        return [
+            Move(
+                [locate(end, 0) + offset for end in transfer.sources],
+                [locate(end, 1) + offset for end in transfer.targets],
+                length,
+            )
+            for transfer, offset, length in work
+        ]
+
+    def _launch_local(
+        self,
+        algorithm: Algorithm,
+        kernels: Kernels,
+        meeting: Meeting,
+        source: int,
+        target: int,
+        nbytes: int,
+        stream: int,
+    ) -> None:
+        blocks = self._placement.blocks(algorithm, nbytes)
+        kernels.local(algorithm.name.lower(), blocks, meeting, source, target, nbytes, stream)
+
+    def _launch_moves(
+        self,
+        route: Route,
+        rendezvous: meetings.Rendezvous,
+        plan: Schedule,
+        moves: list[Move],
+        kernels: Kernels,
+        meeting: Meeting,
+        stream: int,
+    ) -> None:
+        grid = functools.partial(self._placement.blocks, route.algorithm)
+        if route.algorithm is Algorithm.TWO_SHOT:
+            kernels.moves("two_shot", grid(plan.nbytes // meeting.size), meeting, moves, stream)
+            return
+        rendezvous.enter(meeting, stream)
+        for batch in batches(moves):
+            kernels.moves("move", sum(grid(move.nbytes) for move in batch), meeting, batch, stream)
+        rendezvous.leave(meeting, stream)
+
+    def _meeting(self, ticket: int) -> Meeting:
+        session, spaces = self._session, self._spaces
+        return Meeting(
+            self._control, spaces.base, spaces.stride, session.rank, session.size, ticket
+        )
+
+    def _workers(self, route: Route) -> int:
+        return self._session.size if route.meet is Meet.SPIN else 1
 
     def _exposed(self, call: Call) -> tuple[View | None, View | None]:
         if self.fallback:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from clique_client._gpu.counters import GpuCounters
 from clique_client._runtime.base import Runtime
+from clique_kernels._host import Directory
 from clique_proto import layout
 
 
@@ -38,8 +39,13 @@ class Exports:
     a freed address comes back, and its old handle would then name the old memory."""
 
     def __init__(
-        self, runtime: Runtime, table: "ctypes.Array[layout.Export]", counters: GpuCounters
+        self,
+        runtime: Runtime,
+        table: "ctypes.Array[layout.Export]",
+        directory: Directory,
+        counters: GpuCounters,
     ) -> None:
+        self._directory = directory
         self._runtime = runtime
         self._table = table
         self._counters = counters
@@ -81,13 +87,14 @@ class Exports:
             self._retire(export)
 
     def _make_room(self) -> bool:
-        if not self._free_rows and (
-            idle := next((export for export in self._entries.values() if not export.uses), None)
-        ):
-            self._retire(idle)
+        if not self._free_rows:
+            self._directory.clear()
+            if idle := next((export for export in self._entries.values() if not export.uses), None):
+                self._retire(idle)
         return bool(self._free_rows)
 
     def _retire(self, export: Export) -> None:
+        self._directory.clear()
         del self._entries[export.buffer]
         self._table[export.row].buffer = 0
         self._free_rows.append(export.row)

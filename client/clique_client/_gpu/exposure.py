@@ -20,17 +20,23 @@ class Exposure:
         self.across = len(placement.groups) > 1
 
     def trade(
-        self, source: View | None, target: View | None, works: bool, held: list[object]
+        self,
+        source: View | None,
+        target: View | None,
+        works: bool,
+        held: list[object],
+        heard: bytes | None = None,
     ) -> list[int]:
         """Declare this rank's arrays, and learn where everybody's are: each rank's source and
         then its target, with 0 for one that is absent or that its owner stages. A rank that does
-        no work can only test the addresses. What must outlive the call is added to `held`."""
+        no work can only test the addresses. What must outlive the call is added to `held`.
+        `heard` is what the first step has brought, if a recipe has already taken it."""
         member = self._session.member
         exports: list[Export] = []
         first = self._declare(source, exports, held)
         second = first if target is source else self._declare(target, exports, held)
         self._counters.symmetric_calls += SYMMETRIC in (first.row, second.row)
-        joined = member.exchange(DECLARATION.pack(*first) + DECLARATION.pack(*second))
+        joined = heard or member.exchange(DECLARATION.pack(*first) + DECLARATION.pack(*second))
         declared = list(map(Declaration._make, DECLARATION.iter_unpack(joined)))
         addresses = [declaration.address for declaration in declared]
         unreached = []

@@ -11,6 +11,7 @@ from clique_client._gpu.imports import Imports
 from clique_client._runtime.base import Capability, Runtime
 from clique_client._session import Session
 from clique_client._symmetric import SymmetricHeap
+from clique_kernels._host import Directory
 from clique_proto.layout import RankBlock, rank_offset
 
 DECLARATION = struct.Struct("QQQi?3x")
@@ -39,8 +40,9 @@ class Handles:
         ]
         self._lock = threading.Lock()
         self._exporting = Capability.HANDLES in runtime.capabilities
-        self.exports = Exports(runtime, tables[session.rank], counters)
-        self._imports = Imports(runtime, session.member, tables, counters)
+        self.directory = Directory()
+        self.exports = Exports(runtime, tables[session.rank], self.directory, counters)
+        self._imports = Imports(runtime, session.member, tables, self.directory, counters)
 
     def declare(
         self, view: View, across: bool, held: list[object]
@@ -50,15 +52,18 @@ class Handles:
         if view.strides is not None or not view.nbytes:
             return Declaration(), None
         if self._heap.regions and (region := self._heap.find(view)):
-            offset = view.address - region.base - self._rank * region.stride
-            return Declaration(view.address, offset, region.id, SYMMETRIC), None
+            own = region.base + self._rank * region.stride
+            self.directory.add_own(region.id, SYMMETRIC, own, region.stride, region.owner)
+            return Declaration(view.address, view.address - own, region.id, SYMMETRIC), None
         if not across:
             return Declaration(view.address), None
         with self._lock:
             export = self.exports.find(view.address) if self._exporting else None
             if export is None:
                 return Declaration(), None
-            held.append(export.use())
+            held.append(use := export.use())
+            if not export.is_new:
+                self.directory.add_own(export.buffer, export.row, export.base, 0, use)
         offset = view.address - export.base
         return Declaration(view.address, offset, export.buffer, export.row, export.is_new), export
 
@@ -66,11 +71,15 @@ class Handles:
         """This rank's address for an array in another context, or 0 if there can be none."""
         if declared.row == SYMMETRIC and (region := self._heap.regions.get(declared.key)):
             held.append(region.owner)
-            return region.base + owner * region.stride + declared.offset
+            theirs = region.base + owner * region.stride
+            self.directory.add_peers(owner, region.id, SYMMETRIC, theirs, region.owner)
+            return theirs + declared.offset
         if declared.row < 0 or not self._exporting:
             return 0
         with self._lock:
             mapping = self._imports.find(owner, declared.row, declared.key)
+            if mapping:
+                self.directory.add_peers(owner, declared.key, declared.row, mapping.base, mapping)
         held.append(mapping)
         return mapping.base + declared.offset if mapping else 0
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from clique_client._gpu.counters import GpuCounters
 from clique_client._runtime.base import DeviceError, Runtime
-from clique_kernels._host import Member
+from clique_kernels._host import Directory, Member
 from clique_proto import layout
 
 
@@ -34,8 +34,10 @@ class Imports:
         runtime: Runtime,
         member: Member,
         tables: Sequence["ctypes.Array[layout.Export]"],
+        directory: Directory,
         counters: GpuCounters,
     ) -> None:
+        self._directory = directory
         self._runtime = runtime
         self._member = member
         self._tables = tables
@@ -63,6 +65,7 @@ class Imports:
         for (peer, row), mapping in list(self._mappings.items()):
             gone = self._member.state(peer) >= layout.State.LEFT
             if gone or self._tables[peer][row].buffer != mapping.buffer:
+                self._directory.clear()
                 del self._mappings[peer, row]
 
     def close_unused(self) -> None:
@@ -74,6 +77,7 @@ class Imports:
                 counters.imports_closed += 1
 
     def close(self) -> None:
+        self._directory.clear()
         self._mappings.clear()
         self.close_unused()
 

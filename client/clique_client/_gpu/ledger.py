@@ -5,11 +5,10 @@ import os
 import threading
 import time
 import weakref
-from collections import deque
 from dataclasses import dataclass, field
 
-from clique_client._runtime.base import Capture, Runtime
-from clique_kernels._host import Member
+from clique_client._runtime.base import Capture, DeviceError, Runtime
+from clique_kernels._host import Flights, Member
 
 
 class Marker:
@@ -46,10 +45,9 @@ def _destroy(runtime: Runtime, event: int, pid: int) -> None:
 class Entry:
     """An eager call, or all the calls of one graph."""
 
-    event: int  # recorded after the (last) call
     held: list[object] = field(default_factory=list)
     calls: dict[int, bytes] = field(default_factory=dict)  # signatures, by ticket
-    finished: bool = False
+    event: int = 0  # of a graph: recorded after its last call
 
 
 # The driver sets these words when graphs are destroyed, which may be after everything else is.
@@ -64,11 +62,10 @@ class Ledger:
         self._runtime = runtime
         self._member = member
         self._lock = threading.RLock()
-        self.queued: deque[Entry] = deque()
+        self.queued = Flights(runtime.entry_points(), DeviceError)
         self.graphs: dict[int, tuple[Entry, ctypes.c_uint32]] = {}
         # After a failure a finished call proves nothing: a peer may still be writing its arrays.
         self._quarantined: list[Entry] = []
-        self._spare_events: list[int] = []
 
     def open(self, stream: int, capture: Capture | None) -> Entry:
         """Start a call on a stream, behind the call before it, whichever stream that is on."""
@@ -76,32 +73,30 @@ class Ledger:
         with self._lock:
             if capture is None:
                 self._sweep_calls()
-                if self.queued:
-                    runtime.wait(stream, self.queued[-1].event)
-                spare = self._spare_events
-                return Entry(spare.pop() if spare else runtime.create_event())
+                self.queued.follow(stream)
+                return Entry()
             if known := self.graphs.get(capture.id):
                 runtime.wait(stream, known[0].event)
                 return known[0]
             flag = ctypes.c_uint32()
             _flags[id(flag)] = flag
             runtime.flag_when_destroyed(capture, ctypes.addressof(flag))
-            entry = Entry(runtime.create_event())
+            entry = Entry(event=runtime.create_event())
             self.graphs[capture.id] = (entry, flag)
             return entry
 
     def commit(self, entry: Entry, stream: int, capture: Capture | None) -> None:
         with self._lock:
             if capture is None:
-                self.queued.append(entry)
-            self._runtime.record(entry.event, stream)
+                ((ticket, signature),) = entry.calls.items()
+                self.queued.add(stream, ticket, signature, entry.held)
+            else:
+                self._runtime.record(entry.event, stream)
 
     def wait(self) -> None:
         """For the eager calls made so far. It polls, since the driver's waits ignore Ctrl-C."""
-        with self._lock:
-            last = self.queued[-1] if self.queued else None
-        start = time.monotonic()
-        while last and not last.finished:
+        made, start = self.queued.added, time.monotonic()
+        while self.queued.landed < made:
             if (waited := time.monotonic() - start) > 1e-3:
                 time.sleep(min(waited / 16, 5e-3))
             with self._lock:
@@ -114,7 +109,8 @@ class Ledger:
                 if flag.value:
                     del self.graphs[number], _flags[id(flag)]
                     self._runtime.destroy_event(entry.event)
-                    self._release(entry)
+                    if self._member.halted():
+                        self._quarantined.append(entry)
 
     def lift_quarantine(self) -> None:
         with self._lock:
@@ -127,23 +123,15 @@ class Ledger:
 
     def signature_of(self, ticket: int) -> bytes | None:
         with self._lock:
-            graphs = (entry for entry, _ in self.graphs.values())
-            entries = (*self.queued, *graphs, *self._quarantined)
-            return next((e.calls[ticket] for e in entries if ticket in e.calls), None)
+            entries = (*(entry for entry, _ in self.graphs.values()), *self._quarantined)
+            known = (entry.calls[ticket] for entry in entries if ticket in entry.calls)
+            return self.queued.signature_of(ticket) or next(known, None)
 
     def close(self) -> None:
-        while self._spare_events:
-            self._runtime.destroy_event(self._spare_events.pop())
+        with self._lock:
+            self.queued.close()
 
     def _sweep_calls(self) -> None:
-        while self.queued and self._runtime.done(self.queued[0].event):
-            entry = self.queued.popleft()
-            self._spare_events.append(entry.event)
-            self._release(entry)
-
-    def _release(self, entry: Entry) -> None:
-        entry.finished = True
+        finished = self.queued.sweep()
         if self._member.halted():
-            self._quarantined.append(entry)
-        else:
-            entry.held.clear()
+            self._quarantined += (Entry(held, {ticket: call}) for ticket, call, held in finished)

@@ -9,7 +9,7 @@ from typing import Protocol
 from clique_client._gpu.plan import Meet, Placement
 from clique_client._runtime.base import Runtime
 from clique_client._session import Session
-from clique_kernels.launch import Meeting
+from clique_kernels.launch import Kernels, Meeting
 from clique_proto.layout import RankBlock, rank_offset
 
 
@@ -18,10 +18,18 @@ class Rendezvous(Protocol):
     def leave(self, meeting: Meeting, stream: int) -> None: ...
 
 
+class Queue(Protocol):
+    """The part of a runtime that processes need to meet."""
+
+    def common_kernels(self) -> Kernels: ...
+    def write_word(self, stream: int, address: int, value: int) -> None: ...
+    def wait_for_any_bit(self, stream: int, address: int) -> None: ...
+
+
 class Spin:
     """One block of each rank spins, and the work between may have the whole GPU."""
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Queue) -> None:
         self._kernels = runtime.common_kernels()
 
     def enter(self, meeting: Meeting, stream: int) -> None:
@@ -36,7 +44,7 @@ class Gates:
     The first rank of each group goes to the gates for the whole group.
     """
 
-    def __init__(self, runtime: Runtime, groups: Sequence[Sequence[int]], rank: int) -> None:
+    def __init__(self, runtime: Queue, groups: Sequence[Sequence[int]], rank: int) -> None:
         self._runtime = runtime
         self._kernels = runtime.common_kernels()
         self._own = next(group for group in groups if rank in group)
@@ -104,6 +112,13 @@ def _arrive(meeting: Meeting, rank: int) -> int:
     return meeting.control + rank_offset(rank) + RankBlock.arrive.offset
 
 
+def on_the_device(runtime: Queue, placement: Placement, rank: int, captured: bool) -> Rendezvous:
+    """Where the host takes no part: in a graph, or among ranks that each have a context."""
+    if placement.meet(captured)[0] is Meet.SPIN:
+        return Spin(runtime)
+    return Gates(runtime, [[each] for each in range(len(placement.seats))], rank)
+
+
 def choose(
     session: Session,
     runtime: Runtime,
@@ -112,10 +127,8 @@ def choose(
     captured: bool,
 ) -> Rendezvous:
     """`events` has one event of each rank's."""
-    if placement.meet(captured)[0] is Meet.SPIN:
-        return Spin(runtime)
     if captured or len(placement.groups) == session.size:
-        return Gates(runtime, [[rank] for rank in range(session.size)], session.rank)
+        return on_the_device(runtime, placement, session.rank, captured)
     gates = Gates(runtime, placement.groups, session.rank)
     group = next(group for group in placement.groups if session.rank in group)
     return Events(session, runtime, group, events, gates)

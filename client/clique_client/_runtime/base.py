@@ -21,7 +21,7 @@ class DeviceError(CliqueError):
 
 
 class Capability(enum.IntFlag):
-    KERNELS = enum.auto()  # common_kernels, kernels
+    KERNELS = enum.auto()  # common_kernels, kernels, entry_points
     GATES = enum.auto()  # write_word, wait_for_any_bit
     GRAPHS = enum.auto()  # begin_capture to destroy_graph
     ORDERED_ALLOCATION = enum.auto()  # allocate_async, free_async
@@ -154,6 +154,10 @@ class Runtime(abc.ABC):
         raise self._lacks(Capability.KERNELS)
 
     def kernels(self, dtype: DType, op: Op) -> "Kernels":
+        raise self._lacks(Capability.KERNELS)
+
+    def entry_points(self) -> bytes:
+        """The driver's functions that the extension calls itself: see `device_api.h`."""
         raise self._lacks(Capability.KERNELS)
 
     def write_word(self, stream: int, address: int, value: int) -> None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import struct
 import threading
 from types import TracebackType
 from typing import Any
@@ -29,6 +30,22 @@ _CAPABILITIES = {
     ),
     Capability.CONCURRENT_PROCESSES: ("MPS_ENABLED",),
 }
+_ENTRY_POINTS = (
+    b"cuCtxGetCurrent",
+    b"cuThreadExchangeStreamCaptureMode",
+    b"cuStreamIsCapturing",
+    b"cuStreamGetId",
+    b"cuPointerGetAttribute",
+    b"cuEventCreate",
+    b"cuEventDestroy",
+    b"cuEventRecord",
+    b"cuEventQuery",
+    b"cuStreamWaitEvent",
+    b"cuLaunchKernel",
+    b"cuStreamWriteValue32",
+    b"cuStreamWaitValue64",
+)
+_ENTRY_POINTS_VERSION = 12000  # of CUDA, whose signatures `device_api.h` has
 _HANDLE_BYTES = 64
 _OLDEST_ARCHITECTURE = 70  # the first with a memory model
 
@@ -154,6 +171,16 @@ class CudaRuntime(Runtime):
                 program = compiler.reduction(dtype, op)
                 self._kernels[dtype, op] = _load(self.device, program, self.architecture)
         return self._kernels[dtype, op]
+
+    def entry_points(self) -> bytes:
+        legacy = int(cu.CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM)
+        words = [
+            int(_call(cu.cuGetProcAddress, name, _ENTRY_POINTS_VERSION, legacy) or 0)
+            for name in _ENTRY_POINTS
+        ]
+        if not all(words):
+            raise UnsupportedError("the NVIDIA driver is older than CUDA 12")
+        return struct.pack(f"{len(words) + 1}Q", *words, int(self._context))
 
     def _require(self, capability: Capability) -> None:
         if capability not in self.capabilities:
