@@ -89,6 +89,13 @@ class Kernels:
         )
         self._launch(name, blocks, shapes.THREADS, argument, stream)
 
+    def launch(
+        self, name: str, blocks: int, meeting: Meeting | None, rest: bytes, stream: int
+    ) -> None:
+        """One of the codec's or the experts' kernels. `rest` follows the meeting, if it has one."""
+        argument = _MEETING.pack(*meeting) + rest if meeting else rest
+        self._launch(name, blocks, shapes.CODEC_THREADS, argument, stream)
+
     def attend(self, name: str, meeting: Meeting, at_gates: int, stream: int) -> None:
         """`meet`, `admit`, `dismiss` or `accept`."""
         argument = _MEETING.pack(*meeting) + _WORD.pack(at_gates)

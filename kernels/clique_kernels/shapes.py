@@ -13,10 +13,14 @@ MAX_BLOCKS = 64  # of a kernel that spins
 MAX_MOVES = 16
 MAX_POINTERS = 2 * MAX_RANKS
 MAX_AXES = 32
+GROUP = 128  # values that share LogFMT's metadata, or an E4M3 scale
+CODEC_THREADS = 256  # in a block of the codec's and the experts' kernels
+CODEC_TEAMS = CODEC_THREADS // 8  # groups that such a block works on at once
 
 # Offsets in `Workspace` (meeting.cuh).
 EPOCHS_BYTES = 2 * 4 * MAX_BLOCKS
 PROBE_OFFSET = EPOCHS_BYTES
+TALLY_OFFSET = 2048
 WORDS_BYTES = 4096  # all that comes before the flags
 WORKSPACE_BYTES = WORDS_BYTES + 2 * MAX_BLOCKS * (8 * MAX_RANKS + TILE_BYTES)
 

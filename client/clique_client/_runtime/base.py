@@ -13,6 +13,7 @@ from clique_client._errors import CliqueError, UnsupportedError
 from clique_proto.layout import DType, Op
 
 if TYPE_CHECKING:
+    from clique_kernels.compiler import Program
     from clique_kernels.launch import Kernels
 
 
@@ -149,6 +150,9 @@ class Runtime(abc.ABC):
 
     def free_async(self, address: int, stream: int) -> None:
         raise self._lacks(Capability.ORDERED_ALLOCATION)
+
+    def load(self, program: "Program") -> "Kernels":
+        raise self._lacks(Capability.KERNELS)
 
     def common_kernels(self) -> "Kernels":
         raise self._lacks(Capability.KERNELS)

@@ -161,9 +161,12 @@ class CudaRuntime(Runtime):
     def drain(self) -> None:
         self.free(self.allocate(1))  # a free waits for the device, and spoils no capture
 
-    def common_kernels(self) -> Kernels:
+    def load(self, program: compiler.Program) -> Kernels:
         with _loading:
-            return _load(self.device, compiler.COMMON, self.architecture)
+            return _load(self.device, program, self.architecture)
+
+    def common_kernels(self) -> Kernels:
+        return self.load(compiler.COMMON)
 
     def kernels(self, dtype: DType, op: Op) -> Kernels:
         if (dtype, op) not in self._kernels:

@@ -15,6 +15,7 @@ struct Workspace {
   u32 clearances[MAX_BLOCKS];  // block 0 tells each block whether the clique is sound
   u32 stop;                    // a kernel of this rank has seen the clique fail
   u32 reporting;
+  alignas(2048) u64 tally[3];  // encoded by this rank: bytes before, groups, and groups cast
   alignas(4096) u64 flags[2][MAX_BLOCKS][kMaxRanks];
   Pack pads[2][MAX_BLOCKS][PACKS][THREADS];
   // Then the inboxes: see push.cu.

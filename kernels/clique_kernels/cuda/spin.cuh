@@ -14,6 +14,7 @@ __device__ __noinline__ bool hopeless(const Meeting& meeting, u32 peer, u32 roun
   const u64 mine = u64(round) << 32 | meeting.ticket;
   if (blockIdx.x == 0) {
     store_relaxed(&meeting.block(meeting.rank).stuck, mine);
+    store_relaxed(&meeting.block(meeting.rank).spun_ms, u32(waited_ns / 1'000'000));
     const u64 theirs = load_relaxed(&meeting.block(peer).stuck);
     if (theirs && theirs >> 32 == round && theirs != mine) {
       meeting.fail(Failure::MISMATCH, 1ull << peer, 0, u32(theirs));
