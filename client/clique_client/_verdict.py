@@ -64,9 +64,10 @@ def to_error(report: Report, by_ticket: Callable[[int], Signature | None]) -> Cl
     if report.kind == Failure.LOST:
         return PeerLostError(f"{who} died, or exited without closing", culprits)
     if report.kind == Failure.TIMEOUT:
+        note = f"; {report.text.decode(errors='replace')}" if report.text else ""
         return CollectiveTimeoutError(
             f"{who} did not arrive at {call(report.mine)}: "
-            f"rank {report.reporter} waited {report.waited_ns / 1e9:.3g} s",
+            f"rank {report.reporter} waited {report.waited_ns / 1e9:.3g} s{note}",
             culprits,
         )
     if report.kind == Failure.MISMATCH and report.text:

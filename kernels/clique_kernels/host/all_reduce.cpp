@@ -16,11 +16,13 @@ void one_shot(const Job& job, size_t bytes) {
 
 // Each rank combines its slice of a chunk, and the others copy the result. One step carries both
 // halves: in a rank's box, the place of peer p holds p's slice of the next chunk, and the rank's
-// own place holds its result for the chunk before.
+// own place holds its result for the chunk before. With one peer, the result is a reply instead.
 void two_shot(const Job& job, size_t bytes) {
   Steps& steps = job.steps;
   const u32 me = job.rank(), size = job.size();
   const size_t slice = job.tuning.slice_bytes, box = slice * size;
+  const bool pair = size == 2;
+  const Copy deliver = job.target == job.source ? copy : copy_for(bytes * size);
   Chunk before(0, 0, size);
   for (size_t start = 0;; start = std::min(start + box, bytes)) {
     const Chunk chunk(start, std::min(start + box, bytes), size);
@@ -31,17 +33,19 @@ void two_shot(const Job& job, size_t bytes) {
     job.step();
     for (u32 turn = 1; job.target && turn < size; ++turn) {
       const u32 peer = (me + turn) % size;
-      const u8* const result = steps.inbox(peer, box) + peer * slice;
-      copy(job.target + before.start(peer), result, before.bytes(peer));
+      const u8* const results = pair ? steps.outbox(box) : steps.inbox(peer, box);
+      deliver(job.target + before.start(peer), results + peer * slice, before.bytes(peer));
     }
     if (start == bytes) return;
 
     const u8* sources[kMaxRanks];
     for (u32 rank = 0; rank < size; ++rank) sources[rank] = steps.inbox(rank, box) + me * slice;
     sources[me] = job.source + chunk.start(me);
-    u8* targets[2] = {steps.outbox(box) + me * slice};
-    if (job.target) targets[1] = job.target + chunk.start(me);
-    job.loop(sources, size, targets, job.target ? 2 : 1, chunk.bytes(me));
+    u8* targets[2] = {(pair ? steps.reply_box(1 - me, box) : steps.outbox(box)) + me * slice};
+    const bool at_once = job.target && deliver == copy;
+    if (at_once) targets[1] = job.target + chunk.start(me);
+    job.loop(sources, size, targets, at_once ? 2 : 1, chunk.bytes(me));
+    if (job.target && !at_once) deliver(job.target + chunk.start(me), targets[0], chunk.bytes(me));
     before = chunk;
   }
 }

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <vector>
 
+#include "copies.h"
 #include "loops.h"
 #include "steps.h"
 
@@ -63,10 +64,6 @@ class Chunk {
   size_t start_, end_, stride_;
 };
 
-inline void copy(u8* to, const u8* from, size_t bytes) {
-  if (bytes && to != from) std::memcpy(to, from, bytes);
-}
-
 // all_reduce.cpp. With a null target on all ranks but one, it is a reduce.
 void all_reduce(const Job& job, size_t bytes);
 
@@ -78,9 +75,9 @@ void all_gather(const Job& job, const Pieces& pieces);  // likewise a gather
 void scatter(const Job& job, const Pieces& pieces);
 void all_to_all(const Job& job, const Pieces& sends, const Pieces& receives);
 
-// One step, in which ranks check that each will send what the other will receive. Returns the
-// longest piece of any rank. Until the next step, `sent` gives every rank's pieces.
-size_t agree_on_pieces(const Job& job, const Pieces& sends, const Pieces& receives);
+// One step, in which ranks check that each will send what the other will receive. Until the next
+// step, `sent` gives every rank's pieces.
+void agree_on_pieces(const Job& job, const Pieces& sends, const Pieces& receives);
 size_t sent(const Steps& steps, u32 from, u32 to);
 
 // symmetric.cpp. Rank r's copy of a region starts at base + r * stride.

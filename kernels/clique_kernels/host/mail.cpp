@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdio>
 #include <cstring>
 #include <utility>
+
+#include "copies.h"
 
 namespace clique {
 namespace {
@@ -50,9 +53,8 @@ void Mail::transfer(const Message& message, Waiter& waiter) {
         check_peers();
         if (waited_ns < load_acquire(block_.me.timeout_ns)) return;
         if (std::lock_guard held(mutex_); request->finished) return;
-        Report report = blame(Failure::TIMEOUT, bit(peer), message.call);
-        report.waited_ns = waited_ns;
-        fail(report);
+        time_out(message.call, waited_ns);
+        throw Halted{};
       });
     }
   } catch (...) {
@@ -88,13 +90,27 @@ std::vector<u64> Mail::collect(Waiter& waiter) {
   return finished;
 }
 
+// Tags that differ cannot be told from a message that is late, but they are worth a mention.
+void Mail::time_out(const Signature& call, u64 waited_ns) {
+  Report report = blame(Failure::TIMEOUT, bit(call.root), call);
+  report.waited_ns = waited_ns;
+  std::lock_guard held(mutex_);
+  if (const auto& unmatched = peers_[call.root].set_aside; !unmatched.empty())
+    std::snprintf(report.text, sizeof report.text, "no recv has taken its message with tag %llu",
+                  unmatched.front()->message.call.call);
+  block_.fail(report);
+}
+
 void Mail::start(const Shared& request) {
   std::lock_guard held(mutex_);
   if (broken_ || block_.over()) throw Halted{};
   const Signature& call = request->message.call;
+  const bool sending = call.collective == Collective::SEND;
+  if (sending && load_acquire(block_.ranks[call.root].state) != State::ACTIVE)
+    fail(blame(Failure::LOST, bit(call.root), call));
   Peer& peer = peers_[call.root];
   active_ |= bit(call.root);
-  if (call.collective == Collective::SEND) return peer.sends.push_back(request);
+  if (sending) return peer.sends.push_back(request);
 
   const auto early = std::ranges::find(peer.set_aside, call.call,
                                        [](const Shared& r) { return r->message.call.call; });
@@ -103,7 +119,7 @@ void Mail::start(const Shared& request) {
   check_match(call, aside->message.call);
   peer.set_aside.erase(early);
   request->moved = aside->moved;
-  if (aside->moved) std::memcpy(request->message.data, aside->message.data, aside->moved);
+  copy(request->message.data, aside->message.data, aside->moved);
   if (aside->finished) finish(*request);
   else peer.arriving = request;
 }
@@ -147,7 +163,7 @@ bool Mail::write(u32 rank) {
   }
   const size_t at = peer.written % ring_bytes_;
   const size_t bytes = std::min(stretch(at, room), message.bytes - request.moved);
-  if (bytes) std::memcpy(out.data + at, message.data + request.moved, bytes);
+  copy(out.data + at, message.data + request.moved, bytes);
   store_release(out.written, peer.written += padded(bytes));
   if ((request.moved += bytes) == message.bytes) {
     finish(request);
@@ -173,7 +189,7 @@ bool Mail::read(u32 rank) {
   const Message& message = request.message;
   const size_t at = peer.read % ring_bytes_;
   const size_t bytes = std::min(stretch(at, ready), message.bytes - request.moved);
-  if (bytes) std::memcpy(message.data + request.moved, in.data + at, bytes);
+  copy_for(2 * message.bytes)(message.data + request.moved, in.data + at, bytes);
   store_release(in.read, peer.read += padded(bytes));
   if ((request.moved += bytes) == message.bytes) {
     finish(request);

@@ -37,6 +37,9 @@ class Mail {
   // Moves data until some posted transfers finish, or for a twentieth of a second.
   std::vector<u64> collect(Waiter& waiter);
 
+  // Fails the clique, because this transfer's peer has not come.
+  void time_out(const Signature& call, u64 waited_ns);
+
  private:
   struct Request {
     Message message;

@@ -6,52 +6,82 @@
 namespace clique {
 namespace {
 
-// The same stretch of every piece: what one step carries.
-struct Window {
-  size_t start, width;
-  size_t of(size_t piece_bytes) const {
-    return piece_bytes > start ? std::min(piece_bytes - start, width) : 0;
+// Carries pieces between ranks, the same stretch of every piece in each step. A rank's box has one
+// lane that all peers read, or a lane for each. Where a lane has one reader, the two ranks take
+// turns at writing it: every other step is a reply.
+class Relay {
+ public:
+  enum Lanes { kCommon, kPersonal };
+
+  // `longest` is the same on all ranks.
+  Relay(const Job& job, Lanes lanes, size_t longest)
+      : job_(job),
+        personal_(lanes == kPersonal),
+        width_(std::min((longest + 15) / 16 * 16, room())),
+        box_(width_ * (personal_ ? job.size() : 1)) {}
+
+  size_t start() const { return start_; }
+  size_t bytes(size_t piece) const { return piece > start_ ? std::min(piece - start_, width_) : 0; }
+
+  // Before the step.
+  void post(u32 peer, const u8* piece, size_t length) const {
+    u8* const lane = replying_ ? job_.steps.reply_box(peer, box_) + place(job_.rank())
+                               : job_.steps.outbox(box_) + place(peer);
+    copy(lane, piece + start_, bytes(length));
   }
+
+  // After the step.
+  const u8* from(u32 peer) const {
+    return replying_ ? job_.steps.outbox(box_) + place(peer)
+                     : job_.steps.inbox(peer, box_) + place(job_.rank());
+  }
+
+  // Moves on to the next stretch, if a piece of this length has one.
+  bool advance(size_t longest) {
+    replying_ = !replying_ && (personal_ || job_.size() == 2);
+    return (start_ += width_) < longest;
+  }
+
+ private:
+  // Short steps let a reader start early. Ranks that take turns on a core gain nothing from that.
+  size_t room() const {
+    const bool whole_box = !personal_ && !job_.steps.block.spins;
+    return job_.tuning.slice_bytes * (whole_box ? job_.size() : 1);
+  }
+  size_t place(u32 reader) const { return personal_ ? reader * width_ : 0; }
+
+  const Job& job_;
+  const bool personal_;
+  const size_t width_, box_;
+  size_t start_ = 0;
+  bool replying_ = false;
 };
 
-// A box has one lane that all peers read, or one lane for each. In each step `post(window, box)`
-// fills this rank's lanes, and `take(window, lane_of)` reads the lane that each peer has for it.
-template <class Post, class Take>
-void relay(const Job& job, bool personal, size_t longest, Post post, Take take) {
-  const size_t lanes = personal ? job.size() : 1;
-  const size_t room = job.tuning.slice_bytes * job.size() / lanes;
-  const size_t width = std::min((longest + 15) / 16 * 16, room), box = lanes * width;
-  const auto lane_of = [&](u32 peer) {
-    return job.steps.inbox(peer, box) + (personal ? job.rank() * width : 0);
-  };
-  size_t start = 0;
-  do {
-    const Window window{start, width};
-    post(window, job.steps.outbox(box));
-    job.step();
-    take(window, lane_of);
-  } while ((start += width) < longest);
+// Posts each peer's piece of the source.
+void deal(const Job& job, const Relay& relay, const Pieces& pieces) {
+  for (u32 turn = 1; job.source && turn < job.size(); ++turn) {
+    const u32 peer = (job.rank() + turn) % job.size();
+    relay.post(peer, job.source + pieces.start(peer), pieces.bytes(peer));
+  }
 }
 
-// Posts each peer's piece of the source in its lane.
-auto deal(const Job& job, const Pieces& pieces) {
-  return [&](Window window, u8* box) {
-    for (u32 peer = 0; job.source && peer < job.size(); ++peer)
-      if (peer != job.rank())
-        copy(box + peer * window.width, job.source + pieces.start(peer) + window.start,
-             window.of(pieces.bytes(peer)));
+// Takes the step, and fills the target's pieces: this rank's from `own`, the others from lanes.
+template <class Check = void (*)()>
+void collect(const Job& job, const Relay& relay, const Pieces& pieces, const u8* own,
+             Check check = [] {}) {
+  const u32 me = job.rank(), size = job.size();
+  // In place, the target's lines have just been read.
+  const bool cached = job.call.collective == Collective::ALL_TO_ALL && job.target == job.source;
+  const Copy deliver = cached ? copy : copy_for(pieces.start(size) * size);
+  const auto fill = [&](u32 rank, const u8* from) {
+    deliver(job.target + pieces.start(rank) + relay.start(), from, relay.bytes(pieces.bytes(rank)));
   };
-}
-
-// Fills each rank's piece of the target from its lane, and this rank's from `own`.
-auto collect(const Job& job, const Pieces& pieces, const u8* own) {
-  return [&job, &pieces, own](Window window, auto lane_of) {
-    for (u32 turn = 0; job.target && turn < job.size(); ++turn) {
-      const u32 rank = (job.rank() + turn) % job.size();
-      copy(job.target + pieces.start(rank) + window.start,
-           turn ? lane_of(rank) : own + window.start, window.of(pieces.bytes(rank)));
-    }
-  };
+  job.steps.post(job.call);
+  if (job.target && own) fill(me, own + relay.start());  // while the peers arrive
+  job.steps.wait(job.call, job.waiter);
+  check();
+  for (u32 turn = 1; job.target && turn < size; ++turn)
+    fill((me + turn) % size, relay.from((me + turn) % size));
 }
 
 Pieces only(u32 owner, u32 size, size_t bytes) {
@@ -62,61 +92,15 @@ const u64* counts_of(const Steps& steps, u32 rank) {
   return reinterpret_cast<const u64*>(steps.inbox(rank, 0));
 }
 
-}  // namespace
-
-void reduce_scatter(const Job& job, const Pieces& pieces) {
-  const u32 me = job.rank();
-  relay(job, true, pieces.longest, deal(job, pieces), [&](Window window, auto lane_of) {
-    const size_t bytes = window.of(pieces.bytes(me));
-    if (!bytes) return;
-    const u8* sources[kMaxRanks];
-    for (u32 rank = 0; rank < job.size(); ++rank) sources[rank] = lane_of(rank);
-    sources[me] = job.source + pieces.start(me) + window.start;
-    u8* const target = job.target + window.start;
-    job.loop(sources, job.size(), &target, 1, bytes);
-  });
-}
-
-// With more than one peer the root would be the bottleneck, so the others share the arithmetic.
-void reduce(const Job& job, size_t bytes) {
-  if (job.size() > 2 && bytes > job.tuning.one_shot_bytes) all_reduce(job, bytes);
-  else reduce_scatter(job, only(job.call.root, job.size(), bytes));
-}
-
-void broadcast(const Job& job, size_t bytes) {
-  all_gather(job, only(job.call.root, job.size(), bytes));
-}
-
-void all_gather(const Job& job, const Pieces& pieces) {
-  const bool wanted = job.call.collective != Collective::GATHER || job.rank() != job.call.root;
-  const size_t posted = wanted ? pieces.bytes(job.rank()) : 0;
-  const auto post = [&](Window window, u8* box) {
-    copy(box, job.source + window.start, window.of(posted));
-  };
-  relay(job, false, pieces.longest, post, collect(job, pieces, job.source));
-}
-
-void scatter(const Job& job, const Pieces& pieces) {
-  const u32 me = job.rank();
-  const Pieces wanted = only(job.call.root, job.size(), pieces.bytes(me));
-  const u8* const own = job.source ? job.source + pieces.start(me) : nullptr;
-  relay(job, true, pieces.longest, deal(job, pieces), collect(job, wanted, own));
-}
-
-void all_to_all(const Job& job, const Pieces& sends, const Pieces& receives) {
-  const size_t longest = agree_on_pieces(job, sends, receives);
-  const u8* const own = job.source + sends.start(job.rank());
-  relay(job, true, longest, deal(job, sends), collect(job, receives, own));
-}
-
-size_t sent(const Steps& steps, u32 from, u32 to) { return counts_of(steps, from)[2 * to]; }
-
-size_t agree_on_pieces(const Job& job, const Pieces& sends, const Pieces& receives) {
+void post_counts(const Job& job, const Pieces& sends, const Pieces& receives) {
   static_assert(2 * kMaxRanks * sizeof(u64) <= kInlineBytes);
   u64* const counts = reinterpret_cast<u64*>(job.steps.outbox(0));
   for (u32 rank = 0; rank < job.size(); ++rank)
     counts[2 * rank] = sends.bytes(rank), counts[2 * rank + 1] = receives.bytes(rank);
-  job.step();
+}
+
+// Returns the longest piece of any rank.
+size_t check_counts(const Job& job) {
   size_t longest = 0;
   for (u32 from = 0; from < job.size(); ++from) {
     for (u32 to = 0; to < job.size(); ++to) {
@@ -133,6 +117,77 @@ size_t agree_on_pieces(const Job& job, const Pieces& sends, const Pieces& receiv
     }
   }
   return longest;
+}
+
+}  // namespace
+
+void reduce_scatter(const Job& job, const Pieces& pieces) {
+  const u32 me = job.rank();
+  Relay relay(job, Relay::kPersonal, pieces.longest);
+  do {
+    deal(job, relay, pieces);
+    job.step();
+    const size_t bytes = relay.bytes(pieces.bytes(me));
+    if (!bytes) continue;
+    const u8* sources[kMaxRanks];
+    for (u32 rank = 0; rank < job.size(); ++rank) sources[rank] = relay.from(rank);
+    sources[me] = job.source + pieces.start(me) + relay.start();
+    u8* const target = job.target + relay.start();
+    job.loop(sources, job.size(), &target, 1, bytes);
+  } while (relay.advance(pieces.longest));
+}
+
+// With more than one peer the root would be the bottleneck, so the others share the arithmetic.
+void reduce(const Job& job, size_t bytes) {
+  if (job.size() > 2 && bytes > job.tuning.one_shot_bytes) all_reduce(job, bytes);
+  else reduce_scatter(job, only(job.call.root, job.size(), bytes));
+}
+
+void broadcast(const Job& job, size_t bytes) {
+  all_gather(job, only(job.call.root, job.size(), bytes));
+}
+
+void all_gather(const Job& job, const Pieces& pieces) {
+  const u32 me = job.rank(), next = (me + 1) % job.size();
+  const bool wanted = next != me && (job.call.collective != Collective::GATHER || me != job.call.root);
+  Relay relay(job, Relay::kCommon, pieces.longest);
+  do {
+    if (wanted) relay.post(next, job.source, pieces.bytes(me));
+    collect(job, relay, pieces, job.source);
+  } while (relay.advance(pieces.longest));
+}
+
+void scatter(const Job& job, const Pieces& pieces) {
+  const u32 me = job.rank();
+  const Pieces wanted = only(job.call.root, job.size(), pieces.bytes(me));
+  Relay relay(job, Relay::kPersonal, pieces.longest);
+  do {
+    deal(job, relay, pieces);
+    collect(job, relay, wanted, job.source ? job.source + pieces.start(me) : nullptr);
+  } while (relay.advance(pieces.longest));
+}
+
+// No rank knows the longest piece until the first step, which has the counts beside its flag.
+void all_to_all(const Job& job, const Pieces& sends, const Pieces& receives) {
+  const u32 me = job.rank();
+  const u8* const own = sends.bytes(me) == receives.bytes(me) ? job.source + sends.start(me) : nullptr;
+  Relay relay(job, Relay::kPersonal, job.tuning.slice_bytes);
+  size_t longest = 0;
+  post_counts(job, sends, receives);
+  do {
+    deal(job, relay, sends);
+    collect(job, relay, receives, own, [&] {
+      if (!relay.start()) longest = check_counts(job);
+    });
+  } while (relay.advance(longest));
+}
+
+size_t sent(const Steps& steps, u32 from, u32 to) { return counts_of(steps, from)[2 * to]; }
+
+void agree_on_pieces(const Job& job, const Pieces& sends, const Pieces& receives) {
+  post_counts(job, sends, receives);
+  job.step();
+  check_counts(job);
 }
 
 }  // namespace clique

@@ -15,7 +15,7 @@ Signature refusal(u64 call) {
 
 }  // namespace
 
-void Steps::step(const Signature& call, Waiter& waiter) {
+void Steps::post(const Signature& call) {
   // A failure is looked for before posting and while waiting, never after: once any rank has
   // finished a step everybody can, whatever that rank does next.
   if (block.over()) throw Halted{};
@@ -23,7 +23,9 @@ void Steps::step(const Signature& call, Waiter& waiter) {
   slot.signature = call;
   store_release(slot.step, step_);
   unfinished_ = true;
+}
 
+void Steps::wait(const Signature& call, Waiter& waiter) {
   u64 missing = block.peers;
   Asleep asleep(block.me);
   wait_until(
@@ -35,6 +37,15 @@ void Steps::step(const Signature& call, Waiter& waiter) {
       });
   unfinished_ = false;
   block.wake_sleepers();
+}
+
+void Steps::check_loans(const Signature& call) {
+  fence();
+  u64 gone = 0;
+  for (u32 rank = 0; rank < block.size; ++rank)
+    if (load_acquire(block.ranks[rank].state) != State::ACTIVE) gone |= bit(rank);
+  if (gone & block.peers) block.fail(blame(Failure::LOST, gone & block.peers, call));
+  if (block.over()) throw Halted{};
 }
 
 u64 Steps::still_missing(u64 ranks, const Signature& call) {

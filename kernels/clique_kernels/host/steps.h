@@ -24,8 +24,20 @@ class Steps {
   }
   const u8* inbox(u32 rank, size_t bytes) const { return box(rank, step_, bytes); }
 
+  // A part of an inbox that has no other reader may be overwritten, and is then in its owner's
+  // outbox after the next step. That spares moving the cache lines back before they are written.
+  u8* reply_box(u32 rank, size_t bytes) const { return box(rank, step_, bytes); }
+
   // Posts the outbox and waits until every rank has posted for the same call.
-  void step(const Signature& call, Waiter& waiter);
+  void step(const Signature& call, Waiter& waiter) { post(call), wait(call, waiter); }
+
+  // The halves of a step, for a rank that has work of its own to do between them.
+  void post(const Signature& call);
+  void wait(const Signature& call, Waiter& waiter);
+
+  // Call after using peers' own arrays, which they have lent until the next step. One that has
+  // left meanwhile may have posted that step, and have reused its array.
+  void check_loans(const Signature& call);
 
   Block& block;
 

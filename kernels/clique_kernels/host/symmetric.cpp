@@ -48,13 +48,15 @@ bool reduce_symmetric(const Job& job, const std::vector<Region>& regions, size_t
   }
   // A rank that was stopped must not wake up and go on writing into arrays that peers now reuse.
   constexpr size_t kStretch = 64 << 10;
-  for (size_t left = whole.bytes(job.rank()); left && !job.steps.block.halted();) {
+  for (size_t left = whole.bytes(job.rank()); left;) {
     const size_t stretch = std::min(left, kStretch);
+    job.steps.check_loans(job.call);
     job.loop(sources, job.size(), targets, target_count, stretch);
     for (u32 rank = 0; rank < job.size(); ++rank) sources[rank] += stretch;
     for (u32 index = 0; index < target_count; ++index) targets[index] += stretch;
     left -= stretch;
   }
+  job.steps.check_loans(job.call);
   job.step();
   return true;
 }

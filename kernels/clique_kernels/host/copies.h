@@ -1,0 +1,48 @@
+// The two ways of copying bytes.
+#pragma once
+
+#include <cstring>
+
+#include "layout.h"
+
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
+
+namespace clique {
+
+using Copy = void (*)(u8* to, const u8* from, size_t bytes);
+
+inline void copy(u8* to, const u8* from, size_t bytes) {
+  if (bytes && to != from) std::memcpy(to, from, bytes);
+}
+
+// Writes past the caches, so the target is not read first. A core has more misses in flight with
+// four runs at once than with one.
+inline void stream(u8* to, const u8* from, size_t bytes) {
+#if defined(__x86_64__)
+  constexpr size_t kLine = 64, kRuns = 4;
+  if (to == from || bytes < 4 * kRuns * kLine) return copy(to, from, bytes);
+  const size_t head = -reinterpret_cast<size_t>(to) % kLine;
+  const size_t run = (bytes - head) / (kRuns * kLine) * kLine, end = head + kRuns * run;
+  copy(to, from, head);
+  for (size_t first = head; first < head + run; first += kLine) {
+    for (size_t at = first; at < end; at += run) {
+      __m128i parts[kLine / sizeof(__m128i)];
+      std::memcpy(parts, from + at, kLine);
+      __m128i* line = reinterpret_cast<__m128i*>(to + at);
+      for (const __m128i part : parts) _mm_stream_si128(line++, part);
+    }
+  }
+  _mm_sfence();
+  copy(to + end, from + end, bytes - end);
+#else
+  copy(to, from, bytes);
+#endif
+}
+
+// For results of which all ranks together write `total` bytes. Past this many, they would be out
+// of the caches by the end of the call in any case.
+inline Copy copy_for(size_t total) { return total >= (16 << 20) ? stream : copy; }
+
+}  // namespace clique
