@@ -21,14 +21,15 @@ include_directories(${CMAKE_BINARY_DIR})
 add_compile_options(-O3 -Wall -Wextra -ffp-contract=off)
 
 file(GLOB SOURCES CONFIGURE_DEPENDS ${HOST}/*.cpp)
-list(REMOVE_ITEM SOURCES ${HOST}/loops.cpp)
+set(LOOPS ${HOST}/loops.cpp ${HOST}/codec_loops.cpp)
+list(REMOVE_ITEM SOURCES ${LOOPS})
 nanobind_add_module(_host NOMINSIZE ${SOURCES})
 add_dependencies(_host layout)
 target_link_libraries(_host PRIVATE Python::NumPy Threads::Threads)
 
-# loops.cpp is compiled once for each instruction set; dispatch.cpp picks one at run time.
+# The loops are compiled once for each instruction set; dispatch.cpp picks one at run time.
 function(add_loops name)
-  add_library(loops_${name} OBJECT ${HOST}/loops.cpp)
+  add_library(loops_${name} OBJECT ${LOOPS})
   add_dependencies(loops_${name} layout)
   target_compile_definitions(loops_${name} PRIVATE CLIQUE_ISA=${name})
   target_compile_options(loops_${name} PRIVATE -Wno-psabi ${ARGN})

@@ -18,6 +18,8 @@ def test_every_kernel_compiles_for_every_type_and_op():
     programs = {compiler.reduction(*reduction(*pair)) for pair in reference.REDUCTIONS}
     jobs = [(program, 90) for program in {compiler.COMMON, COPY, *programs}]
     jobs += [(program, arch) for program in (compiler.COMMON, COPY) for arch in (75, 100)]
+    own = (compiler.MESSAGES, compiler.ENCODED_ALL_REDUCE, compiler.EXPERTS)
+    jobs += [(program, arch) for program in own for arch in (75, 90)]
     with ThreadPoolExecutor(2) as pool:
         cubins = list(pool.map(lambda job: compiler.compile_program(*job), jobs))
     for (program, _), cubin in zip(jobs, cubins, strict=True):

@@ -7,14 +7,17 @@ import functools
 import hashlib
 import math
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from clique_client import _arrays, _checks, _numbers
+from clique_client import _arrays, _checks, _codec, _numbers
 from clique_client._arrays import View
+from clique_client._gpu import encoded_all_reduce
+from clique_client._gpu.stage import Procedure
 from clique_proto.layout import Collective, Device, DType, Op
 
-_SIGNATURE = struct.Struct("qQQ6B2x")
+_SIGNATURE = struct.Struct("qQQ6BH")
 
 
 class Who(NamedTuple):
@@ -39,10 +42,14 @@ class Call:
     receives: tuple[int, ...] = ()
     result: Any = None
     tag: int = 0
+    codec: int = 0
+    # What to run instead of the engine's own algorithms. `on_host` is given the call's number.
+    on_host: Callable[[int], None] | None = None
+    on_gpu: Procedure | None = None
 
     def signature(self, number: int, captured: bool = False) -> bytes:
         device = Device.CPU if self.device is None else Device.CUDA
-        codes = (self.collective, device, self.dtype, self.op, self.root, captured)
+        codes = (self.collective, device, self.dtype, self.op, self.root, captured, self.codec)
         return _SIGNATURE.pack(number, self.count, self.digest, *codes)
 
     def current_stream(self) -> int:
@@ -61,10 +68,16 @@ def barrier(who: Who, device: object) -> Call:
     return Call(Collective.BARRIER, _checks.device(device))
 
 
-def all_reduce(who: Who, x: object, op: object, out: object) -> Call:
+def all_reduce(who: Who, x: object, op: object, out: object, codec: object = None) -> Call:
     call = _whole(Collective.ALL_REDUCE, source := _arrays.view(x), op)
     call.source = source
     call.target, call.result = _in_place_or_out(source, x, out)
+    if codec is not None:
+        code = _codec.code(_codec.parse(codec))
+        _codec.check_reduction(source, op)
+        if who.size > 1:  # or else nothing travels
+            call.codec = call.digest = code  # a call with a digest is never given a recipe
+            call.on_gpu = encoded_all_reduce.procedure(source, call.target, call.op, code)
     return call
 
 

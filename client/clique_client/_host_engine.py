@@ -29,6 +29,8 @@ class HostEngine:
 
     def run(self, number: int, call: Call) -> None:
         self._member.begin(call.signature(number))
+        if call.on_host:
+            return call.on_host(number)
         arrays = _Contiguous(call)
         self._member.run(arrays.source, arrays.target, call.sends, call.receives)
         arrays.unpack()

@@ -21,12 +21,50 @@ def reduce_with(
 ) -> None:
     """Run one vector loop on these addresses."""
 
+def encode(instruction_set: str, values: int, count: int, codec: int, wire: int, /) -> int:
+    """Write a LogFMT-10 message, and return its length. The set "" is the fastest."""
+
+def measure(wire: int, count: int, codec: int, /) -> int:
+    """The length that a message's metadata gives it."""
+
+def decode(instruction_set: str, wire: int, count: int, codec: int, floats: int, /) -> None:
+    """The message must be as long as `measure` says."""
+
+def find_fault(dispatch: bytes, /) -> str:
+    """What is wrong with the ids, if anything. This and the next four take a struct of
+    `exchange.cuh`."""
+
+def post_tokens(dispatch: bytes, /) -> None:
+    """Put this rank's tokens and ids in its buffer."""
+
+def collect(dispatch: bytes, /) -> None:
+    """Fetch from all buffers the tokens for this rank's experts."""
+
+def post_answers(combine: bytes, tally: Tally, /) -> None:
+    """Put the experts' outputs in the buffers of the ranks whose tokens they answer."""
+
+def weigh(combine: bytes, /) -> None:
+    """Add up the answers in this rank's buffer. The weights must be float32."""
+
+class Tally:
+    """What a rank has encoded of its own data."""
+
+    @property
+    def bytes(self) -> int: ...
+    @property
+    def groups(self) -> int: ...
+    @property
+    def cast_groups(self) -> int: ...
+    def add(self, count: int, message_bytes: int, /) -> None: ...
+
 class Member:
     """A rank's place in a clique.
 
     A call is `take`, then either `skip`, or `begin`, any steps, and `finish`.
     """
 
+    @property
+    def tally(self) -> Tally: ...
     @property
     def host_bytes(self) -> int: ...
     @property
@@ -44,6 +82,8 @@ class Member:
         """Refuse a call without waiting. A peer that makes it gets a mismatch."""
     def begin(self, signature: bytes, /) -> None:
         """Wait for the call's turn, and set the signature that its steps carry."""
+    def signature(self) -> bytes:
+        """That of the current call."""
     def finish(self, call: int, /) -> None: ...
     def exchange(self, message: bytes, /) -> bytes:
         """One step: all ranks' messages, which must be of one length, joined in rank order."""

@@ -15,7 +15,16 @@ from clique_kernels import shapes
 from clique_proto import layout
 from clique_proto.layout import DType, Op
 
-_SIZES = ("THREADS", "PACKS", "PUSH_THREADS", "MAX_BLOCKS", "MAX_MOVES", "MAX_AXES")
+_SIZES = (
+    "THREADS",
+    "PACKS",
+    "PUSH_THREADS",
+    "MAX_BLOCKS",
+    "MAX_MOVES",
+    "MAX_AXES",
+    "WORKSPACE_BYTES",
+    "CODEC_THREADS",
+)
 
 
 class CompileError(RuntimeError):
@@ -30,6 +39,11 @@ class Program:
 
 
 COMMON = Program(("meet.cu", "strided.cu"), ("meet", "admit", "dismiss", "accept", "strided"))
+MESSAGES = Program(("logfmt.cu",), ("encode", "encode_rest", "count_raw", "decode"))
+ENCODED_ALL_REDUCE = Program(("encoded_all_reduce.cu",), ("contribute", "add_up", "deliver"))
+EXPERTS = Program(
+    ("dispatch.cu", "combine.cu"), ("post_tokens", "route", "collect", "post_answers", "weigh")
+)
 
 _SAME_BITS = {DType.COMPLEX64: DType.FLOAT32, DType.COMPLEX128: DType.FLOAT64}
 _UNSIGNED = {
@@ -120,7 +134,7 @@ def _cache_directory() -> Path:
 
 
 def _options(program: Program, architecture: int) -> list[str]:
-    sizes = [f"{name}={getattr(shapes, name)}" for name in (*_SIZES, "WORKSPACE_BYTES")]
+    sizes = [f"{name}={getattr(shapes, name)}" for name in _SIZES]
     return [
         f"--gpu-architecture=sm_{architecture}",
         "--std=c++17",

@@ -8,11 +8,11 @@ Any change here needs a new `VERSION`.
 import ctypes
 import enum
 import sys
-from ctypes import c_char, c_uint8, c_uint32, c_uint64
+from ctypes import c_char, c_uint8, c_uint16, c_uint32, c_uint64
 from pathlib import Path
 from typing import Any
 
-VERSION = 1
+VERSION = 2
 MAX_RANKS = 64
 INLINE_BYTES = 2000
 EXPORT_ROWS = 256
@@ -43,6 +43,8 @@ class Collective(enum.IntEnum):
     FREE = 14
     SPLIT = 15
     SPLIT_STRIDED = 16
+    DISPATCH = 17
+    COMBINE = 18
 
 
 class Device(enum.IntEnum):
@@ -125,7 +127,7 @@ class Signature(ctypes.Structure):
         ("op", c_uint8),
         ("root", c_uint8),  # for send and recv, the peer
         ("captured", c_uint8),
-        ("unused", c_uint8 * 2),
+        ("codec", c_uint16),  # 0 for none; or 0x8000 and LogFMT-10's limit, as bfloat16
     )
 
 
@@ -224,6 +226,7 @@ class RankBlock(ctypes.Structure):
             ("stuck", c_uint64),  # round and ticket of a kernel that has spun for long
             ("lane_wait", c_uint32),  # the lane ticket of the gate that this rank waits at
             ("spun_ms", c_uint32),  # how long that kernel has spun, for `clique status` alone
+            ("landed", c_uint64),  # the serial number of the last kernel to say that it is done
         ],
         [("lanes", Lane * MAX_RANKS)],
         [("host_report", Report), ("device_report", Report)],
@@ -243,7 +246,7 @@ def ranks_in(mask: int) -> tuple[int, ...]:
     return tuple(rank for rank in range(MAX_RANKS) if mask >> rank & 1)
 
 
-_C_NAMES = {c_char: "char", c_uint8: "u8", c_uint32: "u32", c_uint64: "u64"}
+_C_NAMES = {c_char: "char", c_uint8: "u8", c_uint16: "u16", c_uint32: "u32", c_uint64: "u64"}
 
 
 def _c_field(name: str, kind: Any) -> str:

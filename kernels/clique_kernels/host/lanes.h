@@ -1,5 +1,5 @@
 // How each element type is widened into a vector of accumulators, and rounded back.
-// Only loops.cpp includes this. Nothing here may have external linkage: the linker could then
+// Only the loops include this. Nothing here may have external linkage: the linker could then
 // serve one instruction set with the code of another.
 #pragma once
 

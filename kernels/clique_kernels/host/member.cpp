@@ -1,12 +1,6 @@
 #include "member.h"
 
 namespace clique {
-namespace {
-
-// Work on more than this takes several microseconds, which other Python threads may have.
-constexpr size_t kLongWorkBytes = 32 << 10;
-
-}  // namespace
 
 Loop find_loop(u8 dtype, u8 op) {
   static const auto find = instruction_sets().front().find;
@@ -64,6 +58,7 @@ void Member::run(const Arrays& arrays) {
   LazyGilRelease gil;
   if (most > kLongWorkBytes) gil.before_blocking();
   const Job job{steps_, call_, gil, tuning_, loop, source, target};
+  if (call_.codec) return all_reduce_encoded(job, call_.count, tally);
   switch (call_.collective) {
     case Collective::ALL_REDUCE:
     case Collective::REDUCE:

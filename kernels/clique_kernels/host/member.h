@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 
+#include "codec.h"
 #include "collectives.h"
 #include "mail.h"
 #include "turns.h"
@@ -14,6 +15,9 @@
 namespace clique {
 
 namespace nb = nanobind;
+
+// Work on more than this takes several microseconds, which other Python threads may have.
+constexpr size_t kLongWorkBytes = 32 << 10;
 
 // Keeps a Python object's memory, a mapping for instance, in place.
 class Borrowed {
@@ -45,6 +49,7 @@ class Member {
   void configure(nb::handle arena, size_t one_shot_bytes, size_t slice_bytes, size_t ring_bytes,
                  u32 spins);
   void begin(const Signature& call);
+  const Signature& call() const { return call_; }
   nb::bytes exchange(nb::bytes message);
   void run(const Arrays& arrays);
   std::vector<size_t> agree(const Arrays& arrays);
@@ -59,6 +64,7 @@ class Member {
   std::vector<Region> regions;
   std::unique_ptr<Watchdog> watchdog;
   u64 host_bytes = 0, messages = 0, symmetric_calls = 0;
+  Tally tally;
   bool disowned = false;
 
  private:
@@ -70,6 +76,8 @@ class Member {
 Loop find_loop(u8 dtype, u8 op);
 
 void bind_recipes(nb::module_& module);
+void bind_codec(nb::module_& module);
+void bind_experts(nb::module_& module);
 
 // quick.cpp: whole calls on contiguous NumPy arrays. They return NotImplemented, having done
 // nothing, for whatever they do not recognise, bad arguments included.

@@ -62,6 +62,8 @@ NB_MODULE(_host, module) {
   nb::register_exception_translator(translate);
 
   bind_recipes(module);
+  bind_codec(module);
+  bind_experts(module);
   module.def("register_name", register_name);
   module.def("reduce_with", reduce_with);
   module.def("instruction_sets", [] {
@@ -78,6 +80,10 @@ NB_MODULE(_host, module) {
       .def("take", [](Member& self) { return self.turns.take(); })
       .def("skip", [](Member& self, u64 call) { self.turns.skip(call); })
       .def("begin", [](Member& self, nb::bytes call) { self.begin(signature(call)); })
+      .def("signature",
+           [](Member& self) {
+             return nb::bytes(reinterpret_cast<const char*>(&self.call()), sizeof(Signature));
+           })
       .def("finish", [](Member& self, u64 call) { self.turns.finish(call); })
       .def("exchange", &Member::exchange)
       .def("run",
@@ -160,6 +166,7 @@ NB_MODULE(_host, module) {
              if (self.watchdog) self.watchdog->watch_device();
            })
       .def("stop_watching", [](Member& self) { self.watchdog.reset(); })
+      .def_ro("tally", &Member::tally)
       .def_ro("host_bytes", &Member::host_bytes)
       .def_ro("messages", &Member::messages)
       .def_ro("symmetric_calls", &Member::symmetric_calls);

@@ -1,0 +1,27 @@
+"""New arrays that are made from a view."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from clique_client import _arrays
+from clique_client._arrays.view import View
+
+
+def blank(model: View, shape: tuple[int, ...], dtype: np.dtype[Any]) -> View:
+    """On the model's device: a tensor if that is one, or else NumPy's or CuPy's. It is `.owner`."""
+    if model.maker:
+        tensor: Any = model.owner
+        array = tensor.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype.name))
+    else:
+        array = View(None, 0, (), None, dtype, device=model.device).allocate(shape)
+    made = _arrays.view(array)
+    if made.device is not None:  # the allocator vouches for it on this stream only
+        made.producer = made.current_stream(made.device)
+    return made
+
+
+def packed(view: View) -> View:
+    """A host array's bytes in one run: the array itself if they are, or else a copy."""
+    return view if view.strides is None else _arrays.view(np.ascontiguousarray(view.numpy()))

@@ -1,0 +1,57 @@
+"""Queues an all-reduce with a codec. The encoded data is in the ranks' staging, so no rank needs
+to reach another's arrays."""
+
+import functools
+import struct
+
+from clique_client import _codec
+from clique_client._arrays import View
+from clique_client._gpu.stage import Procedure, Stage
+from clique_kernels import compiler, shapes
+from clique_proto.layout import Op
+
+_ROUND = struct.Struct("4Q3If")  # as in encoded_all_reduce.cu
+_SLOT_BYTES = 2 * shapes.GROUP
+
+
+def procedure(source: View, target: View, op: Op, codec: int) -> Procedure:
+    return Procedure(
+        compiler.ENCODED_ALL_REDUCE, functools.partial(_run, source, target, op, codec)
+    )
+
+
+def _run(source: View, target: View, op: Op, codec: int, stage: Stage) -> None:
+    meeting, spaces = stage.meeting, stage.spaces
+    slots = spaces.staging(meeting.rank)
+    width = spaces.staging_bytes // (_SLOT_BYTES + _codec.META_BYTES) * _SLOT_BYTES
+    place = (spaces.staging(0) - spaces.base, width)
+    divisor = meeting.size if op is Op.AVG else 1
+    workers = meeting.size if stage.spins else 1
+
+    def launch(name: str, array: int, nbytes: int, part: int = 0, parts: int = 1) -> None:
+        groups = -(-nbytes // _SLOT_BYTES)
+        first, end = groups * part // parts, groups * (part + 1) // parts
+        if first < end:
+            blocks = min(
+                -(-(end - first) // shapes.CODEC_TEAMS), 16 * stage.runtime.multiprocessors
+            )
+            stage.launch(
+                name, blocks, _ROUND.pack(array, nbytes, *place, first, end, codec, divisor)
+            )
+
+    stage.session.member.exchange(b"")
+    if not source.nbytes:
+        stage.barrier()
+    for start in range(0, source.nbytes, width):
+        nbytes = min(source.nbytes - start, width)
+        # A strided array is packed into the slots, and encoded where it lies.
+        if source.strides is not None:
+            stage.copy(source, start, nbytes, slots, False)
+        launch("contribute", slots if source.strides else source.address + start, nbytes)
+        stage.rendezvous.enter(meeting, stage.stream)
+        if meeting.rank < workers:
+            launch("add_up", 0, nbytes, meeting.rank, workers)
+        stage.rendezvous.leave(meeting, stage.stream)
+        launch("deliver", slots if target.strides else target.address + start, nbytes)
+        if target.strides is not None:
+            stage.copy(target, start, nbytes, slots, True)
