@@ -19,3 +19,14 @@ def test_digits_ends_with_the_weights_of_one_process(device):
     assert f"ranks: 4, device: {device}" in result.stdout
     assert float(re.search(r"accuracy: (\S+)%", result.stdout)[1]) > 90
     assert float(re.search(r"largest difference (\S+)", result.stdout)[1]) < 1e-4
+
+
+def test_recovery_trains_on_after_rank_0_is_killed():
+    launcher = [sys.executable, "-m", "clique_client", "run", "-n", "3", "--grace", "inf", "--"]
+    example = [sys.executable, str(EXAMPLES / "recovery.py")]
+    result = subprocess.run([*launcher, *example], capture_output=True, text=True, timeout=150)
+    assert result.returncode == 137 and "Traceback" not in result.stderr, result.stderr
+    assert re.search(r"step \d+: rank 0 died.*going on with 2 ranks", result.stdout)
+    assert "finished 200 steps on 2 ranks" in result.stdout
+    assert float(re.search(r"accuracy: (\S+)%", result.stdout)[1]) > 95
+    assert float(re.search(r"largest difference (\S+)", result.stdout)[1]) < 1e-9
