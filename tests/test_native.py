@@ -12,7 +12,9 @@ from clique_proto import layout
 HOST = Path(__file__).parents[1] / "kernels" / "clique_kernels" / "host"
 DRIVER = Path(__file__).parent / "native" / "driver.cpp"
 FLAGS = ["-std=c++20", "-pthread", "-ffp-contract=off", "-DCLIQUE_ISA=baseline", "-Wno-psabi"]
-PROTOCOL = ["block.cpp", "steps.cpp", "all_reduce.cpp", DRIVER.name]
+SCENARIOS = ["all_reduce", "pieces", "symmetric", "mail"]
+PROTOCOL = [f"{name}.cpp" for name in ["driver", "loops", "block", "steps", *SCENARIOS]]
+ORDERS = ["ACQUIRE", "RELEASE"]
 
 
 def need(*programs):
@@ -57,33 +59,39 @@ def sanitized(tmp_path_factory):
         run(c, directory).returncode for c in ([*TSAN, "empty.cpp"], [*UNRANDOMISED, "./a.out"])
     ):
         pytest.skip("ThreadSanitizer does not run here")
-    compile_all(TSAN, ["loops.cpp", *PROTOCOL], directory)
+    # The orders become variables, so that one build can show what each of them prevents.
+    atomics = directory / "atomics.h"
+    source = atomics.read_text()
+    for order in ORDERS:
+        variable = (
+            f'inline int {order} = getenv("WEAK_{order}") ? __ATOMIC_RELAXED : __ATOMIC_{order};'
+        )
+        source = f"#include <cstdlib>\n{variable}\n{source.replace(f'__ATOMIC_{order}', order)}"
+    atomics.write_text(source)
+    compile_all(TSAN, PROTOCOL, directory)
+    link(TSAN, directory)
     return directory
 
 
-def test_flag_is_never_visible_before_its_data(sanitized):
-    link(TSAN, sanitized)
-    done = run([*UNRANDOMISED, "./driver"], sanitized)
+@pytest.mark.parametrize("scenario", [*SCENARIOS, "closing"])
+def test_flag_is_never_visible_before_its_data(sanitized, scenario):
+    done = run([*UNRANDOMISED, "./driver", scenario], sanitized)
     assert (done.returncode, done.stdout) == (0, "exact\n"), done.stderr
 
 
-@pytest.mark.parametrize("order", ["__ATOMIC_ACQUIRE", "__ATOMIC_RELEASE"])
-def test_sanitizer_objects_to_a_weaker_order(sanitized, tmp_path, order):
-    shutil.copytree(sanitized, tmp_path, dirs_exist_ok=True)
-    atomics = tmp_path / "atomics.h"
-    atomics.write_text(atomics.read_text().replace(order, "__ATOMIC_RELAXED"))
-    # The linker keeps one copy of each inline function, so every user is compiled again.
-    compile_all(TSAN, PROTOCOL, tmp_path)
-    link(TSAN, tmp_path)
-    done = run(["env", "TSAN_OPTIONS=halt_on_error=1", *UNRANDOMISED, "./driver"], tmp_path)
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_sanitizer_objects_to_a_weaker_order(sanitized, scenario, order):
+    settings = ["env", "TSAN_OPTIONS=halt_on_error=1:symbolize=0", f"WEAK_{order}=1"]
+    done = run([*settings, *UNRANDOMISED, "./driver", scenario], sanitized)
     assert "ThreadSanitizer: data race" in done.stderr
 
 
 def test_host_sources_build_and_run_on_aarch64(tmp_path):
     compiler = ["aarch64-linux-gnu-g++", "-O1", "-Wall", "-Wextra", "-Werror"]
     need(compiler[0], "qemu-aarch64")
-    sources = ["loops.cpp", "dispatch.cpp", "watchdog.cpp", *PROTOCOL]
+    sources = ["dispatch.cpp", "watchdog.cpp", *PROTOCOL]
     compile_all(compiler, sources, copy_sources(tmp_path))
     link([*compiler, "-static"], tmp_path)
-    done = run(["qemu-aarch64", "./driver"], tmp_path)
+    done = run(["qemu-aarch64", "./driver", *SCENARIOS], tmp_path)
     assert (done.returncode, done.stdout) == (0, "exact\n"), done.stderr

@@ -149,10 +149,10 @@ void broadcast(const Job& job, size_t bytes) {
 
 void all_gather(const Job& job, const Pieces& pieces) {
   const u32 me = job.rank(), next = (me + 1) % job.size();
-  const bool wanted = next != me && (job.call.collective != Collective::GATHER || me != job.call.root);
+  const bool gathering_here = job.call.collective == Collective::GATHER && me == job.call.root;
   Relay relay(job, Relay::kCommon, pieces.longest);
   do {
-    if (wanted) relay.post(next, job.source, pieces.bytes(me));
+    if (next != me && !gathering_here) relay.post(next, job.source, pieces.bytes(me));
     collect(job, relay, pieces, job.source);
   } while (relay.advance(pieces.longest));
 }
@@ -170,7 +170,8 @@ void scatter(const Job& job, const Pieces& pieces) {
 // No rank knows the longest piece until the first step, which has the counts beside its flag.
 void all_to_all(const Job& job, const Pieces& sends, const Pieces& receives) {
   const u32 me = job.rank();
-  const u8* const own = sends.bytes(me) == receives.bytes(me) ? job.source + sends.start(me) : nullptr;
+  const bool own_fits = sends.bytes(me) == receives.bytes(me);  // it is copied before the check
+  const u8* const own = own_fits ? job.source + sends.start(me) : nullptr;
   Relay relay(job, Relay::kPersonal, job.tuning.slice_bytes);
   size_t longest = 0;
   post_counts(job, sends, receives);
