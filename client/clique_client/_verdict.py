@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from clique_client import _codec
 from clique_client._errors import (
     AbortedError,
     CliqueError,
@@ -38,8 +39,19 @@ def describe(call: Signature) -> str:
         details.append(f"peer {call.root}, tag {call.call}")
     if name == "free":
         details.append(f"the memory from call {call.digest}")
-    elif call.digest:
+    elif name in ("dispatch", "combine"):
+        experts, max_tokens, top_k = (
+            call.digest >> 40,
+            call.digest >> 16 & 0xFFFFFF,
+            call.digest & 0xFFFF,
+        )
+        details += [f"{experts} experts, max_tokens {max_tokens}, top_k {top_k}"] + [
+            "fp8"
+        ] * call.root
+    elif call.digest and not call.codec:
         details.append(f"uneven counts or a type with digest {call.digest:016x}")
+    if call.codec:
+        details.append(_codec.describe(call.codec))
     details.append(Device(call.device).name.lower())
     if call.captured:
         details.append("in a graph")
