@@ -1,6 +1,7 @@
 """Launches the CUDA kernels, as CuPy RawKernels with one struct for an argument.
 
-Each format here is that of a struct in `cuda/`.
+Each format here is that of a struct in `cuda/`. Where one ends with a serial number it is left
+zero: only recipes set it.
 """
 
 import functools
@@ -16,8 +17,9 @@ from clique_kernels import compiler, shapes
 from clique_kernels.compiler import Program
 
 _MEETING = struct.Struct("3Q3I4x")
-_LOCAL_CALL = struct.Struct("3Q")
+_LOCAL_CALL = struct.Struct("3Q8x")
 _WORD = struct.Struct("Q")
+_MOVES = struct.Struct("2I")
 _MOVE = struct.Struct("Q4H")
 _STRIDED = struct.Struct("4Q2IQ")
 _AXIS = struct.Struct("Qq")
@@ -71,7 +73,13 @@ class Kernels:
         self._launch(name, blocks, threads, argument, stream)
 
     def moves(
-        self, name: str, blocks: int, meeting: Meeting, moves: Sequence[Move], stream: int
+        self,
+        name: str,
+        blocks: int,
+        meeting: Meeting,
+        moves: Sequence[Move],
+        stream: int,
+        then_meet: bool = False,
     ) -> None:
         """`two_shot` or `move`, on one of the `batches`."""
         table = b""
@@ -83,9 +91,10 @@ class Kernels:
             pointers += targets
         argument = (
             _MEETING.pack(*meeting)
-            + _WORD.pack(len(moves))
+            + _MOVES.pack(len(moves), then_meet)
             + table.ljust(shapes.MAX_MOVES * _MOVE.size, b"\0")
             + struct.pack(f"{len(pointers)}Q", *pointers).ljust(8 * shapes.MAX_POINTERS, b"\0")
+            + _WORD.pack(0)
         )
         self._launch(name, blocks, shapes.THREADS, argument, stream)
 

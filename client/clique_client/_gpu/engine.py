@@ -54,7 +54,7 @@ class GpuEngine:
         self._handles = Handles(session, runtime, heap, self._counters)
         self._cleanup.callback(self._handles.close)
         # Sends and receives are in no order with collectives, so they have a ledger of their own.
-        self._ledgers = (Ledger(runtime, session.member), Ledger(runtime, session.member))
+        self._ledgers = [Ledger(runtime, session, self._control) for _ in range(2)]
         self._book = RecipeBook(session.member, self._ledgers[0].queued, self._handles.directory)
         self._among_threads = session.processes.count(session.processes[session.rank]) > 1
         for ledger in self._ledgers:

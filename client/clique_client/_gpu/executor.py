@@ -117,10 +117,12 @@ class Executor:
         route = self._route(call.collective, plan.nbytes, False)
         script, meeting = recipes.Script(self._common), self._meeting(recipes.TICKET)
         kernels = script.noting(kernels)
+        # Another stream can wait for a kernel's announcement only if it can wait at a gate.
+        signals = route.meet is Meet.SPIN and Capability.GATES in placement.seats[rank].capabilities
         if route.algorithm in (Algorithm.PUSH, Algorithm.ONE_SHOT):
             source, target = recipes.array(rank, 0), recipes.array(rank, 1)
             self._launch_local(route.algorithm, kernels, meeting, source, target, plan.nbytes, 0)
-            return GpuRecipe(book, form, script.actions, (), ())
+            return GpuRecipe(book, form, script.actions, (), (), signals)
         moves = self._moves(
             route,
             plan,
@@ -130,7 +132,7 @@ class Executor:
         )
         rendezvous = meetings.on_the_device(script, placement, rank, False)
         self._launch_moves(route, rendezvous, plan, moves, kernels, meeting, 0)
-        return GpuRecipe(book, form, script.actions, sorted(plan.arrays), agreed)
+        return GpuRecipe(book, form, script.actions, sorted(plan.arrays), agreed, signals)
 
     def explain(self, collective: Collective, view: View) -> str:
         size, limits = self._session.size, self._placement.limits
@@ -257,6 +259,11 @@ class Executor:
             kernels.moves("two_shot", grid(plan.nbytes // meeting.size), meeting, moves, stream)
             return
         rendezvous.enter(meeting, stream)
+        if route.meet is Meet.SPIN:  # the last kernel leaves, which saves a launch
+            for batch in (groups := batches(moves) or [[]]):
+                blocks = self._placement.meeting_blocks(sum(move.nbytes for move in batch))
+                kernels.moves("move", blocks, meeting, batch, stream, batch is groups[-1])
+            return
         for batch in batches(moves):
             kernels.moves("move", sum(grid(move.nbytes) for move in batch), meeting, batch, stream)
         rendezvous.leave(meeting, stream)

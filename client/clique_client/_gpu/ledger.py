@@ -8,7 +8,9 @@ import weakref
 from dataclasses import dataclass, field
 
 from clique_client._runtime.base import Capture, DeviceError, Runtime
-from clique_kernels._host import Flights, Member
+from clique_client._session import Session, address_of
+from clique_kernels._host import Flights
+from clique_proto.layout import RankBlock, rank_offset
 
 
 class Marker:
@@ -58,11 +60,15 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(_flags))
 class Ledger:
     """Of one sequence of calls, each of which runs after the one before."""
 
-    def __init__(self, runtime: Runtime, member: Member) -> None:
+    def __init__(self, runtime: Runtime, session: Session, control: int) -> None:
+        """`control` is the device's address for the control block."""
         self._runtime = runtime
-        self._member = member
+        self._member = session.member
         self._lock = threading.RLock()
-        self.queued = Flights(runtime.entry_points(), DeviceError)
+        word = rank_offset(session.rank) + RankBlock.landed.offset
+        on_host = address_of(session.control) + word
+        with runtime.selected():
+            self.queued = Flights(runtime.entry_points(), DeviceError, on_host, control + word)
         self.graphs: dict[int, tuple[Entry, ctypes.c_uint32]] = {}
         # After a failure a finished call proves nothing: a peer may still be writing its arrays.
         self._quarantined: list[Entry] = []

@@ -137,3 +137,9 @@ class Placement:
             return min(-(-nbytes // (shapes.THREADS * shapes.PACK_BYTES)), self.spin_blocks)
         tiles = max(-(-nbytes // shapes.TILE_BYTES), 1)
         return min(tiles, self.spin_blocks if algorithm is Algorithm.TWO_SHOT else 1 << 16)
+
+    def meeting_blocks(self, nbytes: int) -> int:
+        """The grid of a move whose last block meets the peers. Each block ends with a fence, so
+        there are only as many as fill the rank's share of its GPU."""
+        share = min(2 * seat.multiprocessors // self._sharers[seat.gpu] for seat in self.seats)
+        return min(self.blocks(Algorithm.MOVE, nbytes), max(share, 1))

@@ -26,6 +26,17 @@ __device__ inline void store_release(u32* word, u32 value) {
   asm volatile("st.release.sys.global.u32 [%0], %1;" : : "l"(word), "r"(value) : "memory");
 }
 
+// Counts 0, 1, ... `limit` - 1, 0, and returns the count before. It both releases and acquires,
+// among the threads of one GPU.
+__device__ inline u32 count_round(u32* word, u32 limit) {
+  u32 before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(word), "r"(limit - 1)
+               : "memory");
+  return before;
+}
+
 // Reads and writes that are never cached or torn, and that order nothing else.
 template <class T>
 __device__ inline T load_relaxed(const T* word) {

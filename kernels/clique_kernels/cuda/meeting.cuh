@@ -15,6 +15,7 @@ struct Workspace {
   u32 clearances[MAX_BLOCKS];  // block 0 tells each block whether the clique is sound
   u32 stop;                    // a kernel of this rank has seen the clique fail
   u32 reporting;
+  u32 blocks_done;
   alignas(2048) u64 tally[3];  // encoded by this rank: bytes before, groups, and groups cast
   alignas(4096) u64 flags[2][MAX_BLOCKS][kMaxRanks];
   Pack pads[2][MAX_BLOCKS][PACKS][THREADS];
@@ -67,6 +68,7 @@ struct LocalCall {
   const u8* source;
   u8* target;
   u64 bytes;
+  u64 serial;  // see landing.cuh
 };
 
 }  // namespace clique

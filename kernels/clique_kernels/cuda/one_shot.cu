@@ -1,5 +1,6 @@
 // All-reduce for medium messages, with one barrier: each rank copies its data to its pad, and
 // combines everybody's pads.
+#include "landing.cuh"
 #include "numbers.cuh"
 #include "packs.cuh"
 #include "spin.cuh"
@@ -26,15 +27,16 @@ one_shot(const __grid_constant__ LocalCall call) {
   for (u32 pack = 0; pack < PACKS; ++pack)
     if (offset(pack) < call.bytes) store_data(pad(meeting.rank, pack), packs[pack]);
 
-  if (!barrier<Purpose::kAfterWrites>(meeting, epoch)) return;
-
-  combine(meeting.size, packs, [&](u32 rank, u32 pack) {
-    return offset(pack) < call.bytes ? load_data(pad(rank, pack)) : Pack{};
-  });
+  if (barrier<Purpose::kAfterWrites>(meeting, epoch)) {
+    combine(meeting.size, packs, [&](u32 rank, u32 pack) {
+      return offset(pack) < call.bytes ? load_data(pad(rank, pack)) : Pack{};
+    });
 #pragma unroll
-  for (u32 pack = 0; pack < PACKS; ++pack)
-    if (offset(pack) < call.bytes)
-      store_partial(call.target + offset(pack), call.bytes - offset(pack), packs[pack]);
+    for (u32 pack = 0; pack < PACKS; ++pack)
+      if (offset(pack) < call.bytes)
+        store_partial(call.target + offset(pack), call.bytes - offset(pack), packs[pack]);
+  }
+  land(meeting, call.serial);
 }
 
 }  // namespace clique

@@ -1,6 +1,7 @@
 // All-reduce for small messages, in one trip: each thread writes its pack into every peer's inbox
 // with the ticket beside each word, and waits for theirs. A reader clears what it has read.
 // With no bytes it is a barrier.
+#include "landing.cuh"
 #include "numbers.cuh"
 #include "packs.cuh"
 #include "spin.cuh"
@@ -86,6 +87,7 @@ push(const __grid_constant__ LocalCall call) {
   }
   __syncthreads();
   if (threadIdx.x == 0) epochs = epoch;
+  land(meeting, call.serial);
 }
 
 }  // namespace clique

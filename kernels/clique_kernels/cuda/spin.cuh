@@ -5,14 +5,15 @@
 
 namespace clique {
 
-// Block 0 is part of every call, so the sum of its two epochs numbers the waits alike on all
+// A block waits in a seat: the flags and epochs of one index, which is usually its own.
+// Seat 0 is part of every call, so the sum of its two epochs numbers the waits alike on all
 // ranks, whichever algorithms they take. Ranks stuck in one round with different tickets have
 // replayed different graphs.
-__device__ __noinline__ bool hopeless(const Meeting& meeting, u32 peer, u32 round, u64 waited_ns,
-                                      bool* seen_gone) {
+__device__ __noinline__ bool hopeless(const Meeting& meeting, u32 seat, u32 peer, u32 round,
+                                      u64 waited_ns, bool* seen_gone) {
   if (meeting.halted()) return true;
   const u64 mine = u64(round) << 32 | meeting.ticket;
-  if (blockIdx.x == 0) {
+  if (seat == 0) {
     store_relaxed(&meeting.block(meeting.rank).stuck, mine);
     store_relaxed(&meeting.block(meeting.rank).spun_ms, u32(waited_ns / 1'000'000));
     const u64 theirs = load_relaxed(&meeting.block(peer).stuck);
@@ -28,13 +29,13 @@ __device__ __noinline__ bool hopeless(const Meeting& meeting, u32 peer, u32 roun
   }
   *seen_gone = load_relaxed(&meeting.block(peer).state) >= State::LEFT;
 
-  // Block 0 goes first, because it can name all the absent ranks.
-  const u64 head_start_ns = blockIdx.x == 0 ? 0 : 50'000'000;
+  // Seat 0 goes first, because it can name all the absent ranks.
+  const u64 head_start_ns = seat == 0 ? 0 : 50'000'000;
   if (waited_ns < load_relaxed(&meeting.block(meeting.rank).timeout_ns) + head_start_ns)
     return false;
   u64 absent = 1ull << peer;
 #pragma unroll 1
-  for (u32 rank = 0; blockIdx.x == 0 && rank < meeting.size; ++rank)
+  for (u32 rank = 0; seat == 0 && rank < meeting.size; ++rank)
     if (load_relaxed(&meeting.block(rank).stuck) != mine) absent |= 1ull << rank;
   meeting.fail(Failure::TIMEOUT, absent, waited_ns);
   return true;
@@ -44,22 +45,25 @@ __device__ __noinline__ bool hopeless(const Meeting& meeting, u32 peer, u32 roun
 // of the grid looks often and the others rarely, in case that warp has finished.
 class Patience {
  public:
-  // `epoch` is the one waited for; `other_epoch` is this block's epoch of the other kind.
+  __device__ explicit Patience(u32 seat = blockIdx.x) : seat_(seat) {}
+
+  // `epoch` is the one waited for; `other_epoch` is this seat's epoch of the other kind.
   __device__ bool exhausted(const Meeting& meeting, u32 peer, u32 epoch, const u32& other_epoch) {
     if (++polls_ % 512 != 128) return false;
     if (meeting.stopped()) return true;
     const u64 now = now_ns();
     if (!start_ns_ || now < start_ns_) start_ns_ = looked_ns_ = now;
-    if ((blockIdx.x || threadIdx.x >= warpSize) && now - looked_ns_ < 10'000'000) return false;
+    if ((seat_ || threadIdx.x >= warpSize) && now - looked_ns_ < 10'000'000) return false;
     looked_ns_ = now;
     bool seen_gone = gone_ == peer;
-    const bool over = hopeless(meeting, peer, epoch + other_epoch, now - start_ns_, &seen_gone);
+    const u32 round = epoch + other_epoch;
+    const bool over = hopeless(meeting, seat_, peer, round, now - start_ns_, &seen_gone);
     if (seen_gone) gone_ = peer;
     return over;
   }
 
  private:
-  u32 polls_ = 0, gone_ = kMaxRanks;
+  u32 seat_, polls_ = 0, gone_ = kMaxRanks;
   u64 start_ns_ = 0, looked_ns_ = 0;
 };
 
@@ -88,33 +92,33 @@ enum class Purpose {
   kBeforePeerWrites  // this block has written nothing, and goes on to write peers' arrays
 };
 
-// Meets the block of this index on every rank. False, in all threads, if the clique has failed.
+// Meets the block in this seat on every rank. False, in all threads, if the clique has failed.
 // Flags are compared for equality, so epochs may wrap.
 template <Purpose purpose>
-__device__ inline bool barrier(const Meeting& meeting, u32 epoch) {
+__device__ inline bool barrier(const Meeting& meeting, u32 epoch, u32 seat = blockIdx.x) {
   Workspace& mine = meeting.space(meeting.rank);
   const u32 peer = threadIdx.x;
   bool sound = true;
   if (purpose == Purpose::kAfterWrites) __syncthreads();
   if (peer < meeting.size && peer != meeting.rank) {
     const u64 word = u64(epoch) << 32 | meeting.ticket;
-    u64* const theirs = &meeting.space(peer).flags[epoch & 1][blockIdx.x][meeting.rank];
+    u64* const theirs = &meeting.space(peer).flags[epoch & 1][seat][meeting.rank];
     // What earlier kernels of the stream wrote is visible already, and needs no release.
     if (purpose == Purpose::kAfterWrites) store_release(theirs, word);
     else store_relaxed(theirs, word);
-    Patience patience;
-    while (sound && load_acquire(&mine.flags[epoch & 1][blockIdx.x][peer]) != word)
-      sound = !patience.exhausted(meeting, peer, epoch, mine.push_epochs[blockIdx.x]);
+    Patience patience(seat);
+    while (sound && load_acquire(&mine.flags[epoch & 1][seat][peer]) != word)
+      sound = !patience.exhausted(meeting, peer, epoch, mine.push_epochs[seat]);
   } else if (purpose == Purpose::kBeforePeerWrites && threadIdx.x >= blockDim.x - warpSize) {
     sound = cleared(meeting, epoch);  // in another warp, so the slow read overlaps the wait
   }
   sound = __syncthreads_and(sound);
-  if (threadIdx.x == 0) mine.barrier_epochs[blockIdx.x] = epoch;
+  if (threadIdx.x == 0) mine.barrier_epochs[seat] = epoch;
   return sound;
 }
 
-__device__ inline u32 next_barrier_epoch(const Meeting& meeting) {
-  return meeting.space(meeting.rank).barrier_epochs[blockIdx.x] + 1;
+__device__ inline u32 next_barrier_epoch(const Meeting& meeting, u32 seat = blockIdx.x) {
+  return meeting.space(meeting.rank).barrier_epochs[seat] + 1;
 }
 
 }  // namespace clique

@@ -1,6 +1,7 @@
 // Works on the ranks' own arrays. A move combines some sources and writes the result to some
 // targets: in a two-shot all-reduce each rank has one move, from its slice of every input to its
 // slice of every output. With one source, a move is a copy.
+#include "landing.cuh"
 #include "numbers.cuh"
 #include "packs.cuh"
 #include "spin.cuh"
@@ -16,9 +17,11 @@ struct Move {
 
 struct Moves {
   Meeting meeting;
-  u64 count;
+  u32 count;
+  u32 then_meet;  // of `move`
   Move moves[MAX_MOVES];
   u8* pointers[2 * kMaxRanks];
+  u64 serial;  // see landing.cuh
 };
 
 constexpr u64 kTileBytes = THREADS * PACKS * sizeof(Pack);
@@ -67,15 +70,20 @@ __device__ inline void move_all(const Moves& call) {
 extern "C" __global__ void __launch_bounds__(THREADS)
 two_shot(const __grid_constant__ Moves call) {
   const u32 epoch = next_barrier_epoch(call.meeting);
-  if (!barrier<Purpose::kBeforePeerWrites>(call.meeting, epoch)) return;
-  move_all(call);
-  barrier<Purpose::kAfterWrites>(call.meeting, epoch + 1);
+  if (barrier<Purpose::kBeforePeerWrites>(call.meeting, epoch)) {
+    move_all(call);
+    barrier<Purpose::kAfterWrites>(call.meeting, epoch + 1);
+  }
+  land(call.meeting, call.serial);
 }
 
-// For ranks that meet in other kernels, before and after. It never spins, so it may fill the GPU.
+// For ranks that have met already. At most its last block spins, so it may fill the GPU.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
 move(const __grid_constant__ Moves call) {
   if (!call.meeting.stopped()) move_all(call);
+  if (!call.then_meet || !last_block(call.meeting)) return;
+  barrier<Purpose::kAfterWrites>(call.meeting, next_barrier_epoch(call.meeting, 0), 0);
+  announce(call.meeting, call.serial);
 }
 
 }  // namespace clique

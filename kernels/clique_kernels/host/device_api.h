@@ -58,14 +58,16 @@ class DeviceApi {
   void wait_for_any_bit(u64 stream, u64 address) const {
     check(driver_.wait_for_word(stream, address, ~0ull, kAnyBit), "waiting at a gate");
   }
+  void wait_for_count(u64 stream, u64 address, u64 count) const {
+    check(driver_.wait_for_word(stream, address, count, kAtLeast), "waiting for a kernel");
+  }
 
   // Also true once the context has broken, since nothing more will run in it.
-  bool done(u64 event) const {
-    int mode = kRelaxed;  // or else the query would spoil another thread's capture
-    driver_.exchange_capture_mode(&mode);
-    const int status = driver_.query(event);
-    driver_.exchange_capture_mode(&mode);
-    return status != kNotReady;
+  bool done(u64 event) const { return query(event) != kNotReady; }
+
+  bool broken(u64 any_event) const {
+    const int status = query(any_event);
+    return status && status != kNotReady;
   }
 
   // Whether this thread is on the device, and the stream runs what it is given.
@@ -89,7 +91,15 @@ class DeviceApi {
   }
 
  private:
-  enum { kNoTiming = 2, kAnyBit = 2, kRelaxed = 2, kBufferId = 7, kNotReady = 600 };
+  enum { kNoTiming = 2, kAtLeast = 0, kAnyBit = 2, kRelaxed = 2, kBufferId = 7, kNotReady = 600 };
+
+  int query(u64 event) const {
+    int mode = kRelaxed;  // or else the query would spoil another thread's capture
+    driver_.exchange_capture_mode(&mode);
+    const int status = driver_.query(event);
+    driver_.exchange_capture_mode(&mode);
+    return status;
+  }
 
   void check(int status, const char* doing) const {
     if (!status) return;

@@ -2,6 +2,7 @@
 // whichever streams they are on. The GIL guards the members, and one thread at a time adds calls.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <utility>
 #include <vector>
@@ -15,69 +16,70 @@ struct Flight {
   u32 ticket = 0;
   Signature signature{};
   std::vector<nb::object> held;  // what the call uses
-  u64 event = 0;                 // recorded after it
+  u64 event = 0;                 // recorded after it, unless its last kernel announces its end
+};
+
+// Call n, counted from 1, announces its end by storing n in a word of pinned memory.
+struct LandingWord {
+  const u64* on_host;
+  u64 on_device;
 };
 
 class Flights {
  public:
-  explicit Flights(DeviceApi api) : api(std::move(api)) {}
+  Flights(DeviceApi api, LandingWord word) : api(std::move(api)), word_(word) {
+    any_event_ = without_gil([&] { return this->api.create_event(); });
+    spare_events_.push_back(any_event_);
+  }
 
   // Holds the stream for the last call.
   void follow(u64 stream) {
-    const u64 id = api.stream_id(stream);
-    if (!queue.empty() && id != last_stream_id_) {
-      const u64 event = queue.back().event;
-      LazyGilRelease gil;
-      gil.before_blocking();
-      api.wait(stream, event);
-    }
-    followed_id_ = id;
+    followed_id_ = api.stream_id(stream);
+    if (queue.empty() || followed_id_ == last_stream_id_) return;
+    const u64 event = queue.back().event, serial = added();
+    without_gil([&] {
+      if (event) api.wait(stream, event);
+      else api.wait_for_count(stream, word_.on_device, serial);
+    });
   }
 
-  // Runs `launch` without the GIL, and notes the call, also if that throws.
-  template <class Launch>
-  void add(Flight&& flight, u64 stream, Launch launch) {
-    if (!spare_events_.empty()) {
-      flight.event = spare_events_.back();
-      spare_events_.pop_back();
-    }
-    std::exception_ptr failure;
+  // Notes a call that has been queued, whether wholly or not, and records an event after it.
+  void add(Flight&& flight, u64 stream) {
+    if (spare_events_.empty()) spare_events_.push_back(without_gil([&] { return api.create_event(); }));
+    const u64 event = flight.event = spare_events_.back();
+    spare_events_.pop_back();
     try {
-      LazyGilRelease gil;
-      gil.before_blocking();
-      if (!flight.event) flight.event = api.create_event();
-      try {
-        launch();
-      } catch (const nb::python_error&) {
-        failure = std::current_exception();
-      }
-      api.record(flight.event, stream);
-    } catch (const nb::python_error&) {
-      if (!failure) failure = std::current_exception();
+      without_gil([&] { api.record(event, stream); });
+    } catch (...) {
+      push(std::move(flight));
+      throw;
     }
+    push(std::move(flight));
+  }
+
+  // Without an event, the call's last kernel must have the serial number `added() + 1`.
+  void push(Flight&& flight) {
     last_stream_id_ = followed_id_;
     queue.push_back(std::move(flight));
-    if (failure) std::rethrow_exception(failure);
   }
 
   u64 added() const { return landed + queue.size(); }
 
   // How many of the first `among` calls have finished. They do so in order.
   u64 count_finished(u64 among) {
-    u64 finished = landed;
+    u64 finished = std::clamp(load_acquire(*word_.on_host), landed, std::max(among, landed));
     while (finished < among) {
       const u64 middle = (finished + among) / 2, event = queue[middle - landed].event;
-      bool done;
-      {
-        LazyGilRelease gil;
-        gil.before_blocking();
-        done = api.done(event);
-      }
-      if (done) finished = middle + 1;
+      if (event && without_gil([&] { return api.done(event); })) finished = middle + 1;
       else among = middle;
       finished = std::max(finished, landed);  // another thread may have swept meanwhile
     }
     return finished;
+  }
+
+  // In a context that has broken, no kernel will announce anything.
+  bool stranded() const {
+    return !queue.empty() && without_gil([this, event = any_event_] { return api.broken(event); });
   }
 
   // Takes the first `count` calls off. Letting go of what they hold can run any Python code.
@@ -93,9 +95,9 @@ class Flights {
 
   void close() {
     const std::vector<u64> events = std::exchange(spare_events_, {});
-    LazyGilRelease gil;
-    gil.before_blocking();
-    for (u64 event : events) api.destroy_event(event);
+    without_gil([&] {
+      for (u64 event : events) api.destroy_event(event);
+    });
   }
 
   const DeviceApi api;
@@ -103,8 +105,9 @@ class Flights {
   u64 landed = 0;
 
  private:
+  const LandingWord word_;
   std::vector<u64> spare_events_;
-  u64 followed_id_ = 0, last_stream_id_ = 0;
+  u64 any_event_ = 0, followed_id_ = 0, last_stream_id_ = 0;
 };
 
 }  // namespace clique

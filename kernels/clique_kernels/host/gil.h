@@ -36,4 +36,11 @@ class LazyGilRelease final : public Waiter {
   PyThreadState* saved_ = nullptr;
 };
 
+template <class Work>
+auto without_gil(Work work) {
+  LazyGilRelease gil;
+  gil.before_blocking();
+  return work();
+}
+
 }  // namespace clique

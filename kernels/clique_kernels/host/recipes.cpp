@@ -5,7 +5,7 @@
 namespace clique {
 namespace {
 
-// A look at an event costs a tenth of a call, so the arrays of small calls are let go in batches.
+// A look at the GPU's progress is not free, so the arrays of small calls are let go in batches.
 constexpr u64 kSweepCalls = 16, kSweepBytes = 1 << 20;
 
 // As `ticket` in `_verdict.py`.
@@ -24,13 +24,14 @@ bool HostRecipe::run(u64 source, u64 target) {
 }
 
 GpuRecipe::GpuRecipe(nb::handle book, Form form, std::vector<Action> actions,
-                     std::vector<u32> arrays, std::vector<size_t> lengths)
+                     std::vector<u32> arrays, std::vector<size_t> lengths, bool signals)
     : owner_(nb::borrow(book)),
       book_(nb::cast<RecipeBook&>(book)),
       form_(form),
       actions_(std::move(actions)),
       arrays_(std::move(arrays)),
-      lengths_(std::move(lengths)) {
+      lengths_(std::move(lengths)),
+      signals_(signals) {
   for (Action& action : actions_) {
     if (action.argument.size() > Action::kMostWords) throw nb::value_error("the argument is too long");
     for (u32 word = Action::kTicketWord + 1; word < action.argument.size(); ++word) {
@@ -78,13 +79,16 @@ bool GpuRecipe::run(u64 source, u64 target, u64 stream, nb::handle request, nb::
         heard = joined;
       }
       if (!fits) return void(resume(request, call.call, lengths, heard));
+      const u64 serial = signals_ ? flights.added() + 1 : 0;
+      without_gil([&] { queue(bases, ticket, serial, stream); });
     } catch (...) {
       // Peers may have the arrays by now. They are held until all acknowledge a failure.
       member.abort("interrupted or closed in the middle of a call");
-      flights.add(std::move(flight), stream, [] {});
+      flights.add(std::move(flight), stream);
       throw;
     }
-    flights.add(std::move(flight), stream, [&] { queue(bases, ticket, stream); });
+    if (signals_) flights.push(std::move(flight));
+    else flights.add(std::move(flight), stream);
     count(own);
     sweep();
   });
@@ -107,7 +111,7 @@ bool GpuRecipe::locate(const Declaration* declared, u64* bases, Flight& flight) 
   return true;
 }
 
-void GpuRecipe::queue(const u64* bases, u32 ticket, u64 stream) const {
+void GpuRecipe::queue(const u64* bases, u32 ticket, u64 serial, u64 stream) const {
   const DeviceApi& api = book_.flights.api;
   for (const Action& action : actions_) {
     if (action.kind == Action::kWaitForAnyBit) {
@@ -118,6 +122,7 @@ void GpuRecipe::queue(const u64* bases, u32 ticket, u64 stream) const {
       u64 argument[Action::kMostWords];
       std::ranges::copy(action.argument, argument);
       argument[Action::kTicketWord] = ticket;
+      if (serial && &action == &actions_.back()) argument[action.argument.size() - 1] = serial;
       for (u32 word : action.stand_ins)
         argument[word] = bases[array_of(argument[word])] + argument[word] % (1ull << Action::kArrayShift);
       api.launch(action.address, action.value, action.threads, argument, stream);

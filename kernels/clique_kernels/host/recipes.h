@@ -64,8 +64,9 @@ class GpuRecipe {
  public:
   // `arrays` are those that the call uses on any rank, each 2 * rank + side, and none if no rank
   // reaches another's. `lengths` is what `agree` must give, if the call takes that step.
+  // With `signals`, the last action is a kernel whose argument ends with a serial number.
   GpuRecipe(nb::handle book, Form form, std::vector<Action> actions, std::vector<u32> arrays,
-            std::vector<size_t> lengths);
+            std::vector<size_t> lengths, bool signals);
 
   // If the peers' part turns out not to fit, `resume(request, number, lengths, declarations)`
   // finishes the call, given what the steps taken so far have brought.
@@ -73,7 +74,7 @@ class GpuRecipe {
 
  private:
   bool locate(const Declaration* declared, u64* bases, Flight& flight) const;
-  void queue(const u64* bases, u32 ticket, u64 stream) const;
+  void queue(const u64* bases, u32 ticket, u64 serial, u64 stream) const;
   void count(const Declaration* own) const;
   void sweep() const;
 
@@ -83,6 +84,7 @@ class GpuRecipe {
   std::vector<Action> actions_;
   std::vector<u32> arrays_, reached_;
   std::vector<size_t> lengths_;
+  bool signals_;
 };
 
 }  // namespace clique

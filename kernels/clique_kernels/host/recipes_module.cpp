@@ -34,19 +34,21 @@ nb::bytes packed(const Signature& call) { return nb::bytes(&call, sizeof call); 
 void bind_flights(nb::module_& module) {
   nb::class_<Flights>(module, "Flights")
       .def("__init__",
-           [](Flights* self, nb::bytes entry_points, nb::object error_type) {
-             new (self) Flights({unpack<EntryPoints>(entry_points), error_type});
+           [](Flights* self, nb::bytes entry_points, nb::object error_type, u64 word, u64 on_device) {
+             new (self) Flights({unpack<EntryPoints>(entry_points), error_type},
+                                {reinterpret_cast<const u64*>(word), on_device});
            })
       .def("__len__", [](Flights& self) { return self.queue.size(); })
       .def("follow", &Flights::follow)
       .def("add",
            [](Flights& self, u64 stream, u32 ticket, nb::bytes call, nb::object held) {
-             self.add({ticket, unpack<Signature>(call), {held}}, stream, [] {});
+             self.add({ticket, unpack<Signature>(call), {held}}, stream);
            })
       .def("sweep",
            [](Flights& self) {
              nb::list finished;
-             for (const Flight& flight : self.land(self.count_finished(self.added())))
+             const u64 all = self.added(), count = self.count_finished(all);
+             for (const Flight& flight : self.land(count < all && self.stranded() ? all : count))
                finished.append(nb::make_tuple(flight.ticket, packed(flight.signature), flight.held));
              return finished;
            })
@@ -104,10 +106,10 @@ void bind_recipes(nb::module_& module) {
   nb::class_<GpuRecipe>(module, "GpuRecipe")
       .def("__init__",
            [](GpuRecipe* self, nb::handle book, const Form& form, const std::vector<Written>& written,
-              const std::vector<u32>& arrays, Lengths lengths) {
+              const std::vector<u32>& arrays, Lengths lengths, bool signals) {
              std::vector<Action> actions;
              std::ranges::transform(written, std::back_inserter(actions), action);
-             new (self) GpuRecipe(book, form, std::move(actions), arrays, lengths);
+             new (self) GpuRecipe(book, form, std::move(actions), arrays, lengths, signals);
            })
       .def("run", &GpuRecipe::run);
 }
