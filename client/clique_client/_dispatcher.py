@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from clique_client import _arrays, _process, _repeats, _verdict
+from clique_client import _arrays, _codec, _process, _repeats, _verdict
 from clique_client._calls import Call, Who
 from clique_client._courier import Courier
 from clique_client._errors import CliqueError
@@ -168,7 +168,7 @@ class Dispatcher:
             self.gpu.synchronize()
         self.check()
 
-    def stats(self) -> dict[str, int]:
+    def stats(self) -> dict[str, Any]:
         member = self._member
         counters = dataclasses.asdict(self.gpu.counters() if self.gpu else GpuCounters())
         counters["calls"] = member.next_call() - self.session.first_count - 1
@@ -177,7 +177,7 @@ class Dispatcher:
         counters["symmetric_calls"] += member.symmetric_calls
         counters["shared_bytes"] += self.host.shared_bytes
         counters["symmetric_bytes"] = self.heap.nbytes()
-        return counters
+        return counters | _codec.stats(member.tally, self.gpu.encoded() if self.gpu else None)
 
     def close(self) -> None:
         """Never waits: what is still queued runs on, and the rank leaves after it."""

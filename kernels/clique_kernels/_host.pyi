@@ -137,7 +137,10 @@ class Flights:
     @property
     def landed(self) -> int:
         """How many have been seen to finish."""
-    def __init__(self, entry_points: bytes, error_type: type[Exception], /) -> None: ...
+    def __init__(
+        self, entry_points: bytes, error_type: type[Exception], word: int, word_on_device: int, /
+    ) -> None:
+        """Kernels announce their end in the word, which is in pinned memory."""
     def __len__(self) -> int: ...
     def follow(self, stream: int, /) -> None:
         """Before a call: hold its stream for the last one."""
@@ -192,6 +195,7 @@ class GpuRecipe:
         actions: Sequence[tuple[int, int, int, int, bytes]],
         arrays: Sequence[int],
         lengths: Sequence[int],
+        signals: bool,
         /,
     ) -> None: ...
     def run(

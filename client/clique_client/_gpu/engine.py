@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from clique_client._arrays import View
 from clique_client._calls import Call
+from clique_client._codec import Counts
 from clique_client._courier import Errand
 from clique_client._errors import CliqueError, UnsupportedError
 from clique_client._gpu import frees
@@ -175,6 +176,9 @@ class GpuEngine:
             imports=counters.imports_opened - counters.imports_closed,
         )
 
+    def encoded(self) -> Counts | None:
+        return self._executor.encoded() if self._executor else None
+
     def signature_of(self, ticket: int) -> Signature | None:
         found = self._ledgers[0].signature_of(ticket) or self._ledgers[1].signature_of(ticket)
         return Signature.from_buffer_copy(found) if found else None
@@ -218,7 +222,8 @@ class GpuEngine:
         capture: Capture | None,
         heard: Heard,
     ) -> None:
-        kernels = self._runtime.kernels(call.dtype, call.op)  # before any peer can be waiting
+        runtime, own = self._runtime, call.on_gpu  # kernels load before any peer can be waiting
+        kernels = runtime.load(own.program) if own else runtime.kernels(call.dtype, call.op)
         executor, ledger = self._set_up(), self._ledgers[0]
         entry = ledger.open(stream, capture)
         try:

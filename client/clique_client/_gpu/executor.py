@@ -7,11 +7,13 @@ from collections.abc import Callable
 
 from clique_client._arrays import View
 from clique_client._calls import Call
+from clique_client._codec import Counts
 from clique_client._gpu import meetings, recipes
 from clique_client._gpu.counters import GpuCounters
 from clique_client._gpu.exposure import Exposure
 from clique_client._gpu.handles import Handles
 from clique_client._gpu.plan import Algorithm, Meet, Placement, Route, Seat
+from clique_client._gpu.stage import Stage, read_tally
 from clique_client._gpu.transfers import End, Schedule, schedule
 from clique_client._gpu.workspace import Workspaces
 from clique_client._runtime.base import Capability, Runtime
@@ -39,6 +41,8 @@ class Executor:
     ) -> None:
         """Part of the clique's first GPU collective. What it acquires goes on `cleanup`."""
         self._session = session
+        self._runtime = runtime
+        self._has_encoded = False
         self._handles = handles
         self._control = control
         self._counters = counters
@@ -84,6 +88,11 @@ class Executor:
         session, meeting = self._session, self._meeting(ticket)
         agreed, declarations = heard
         self._counters.bytes += max(sum(call.sends), sum(call.receives))
+        if call.on_gpu:
+            self._has_encoded |= bool(call.codec)
+            spins = self._placement.meet(captured)[0] is Meet.SPIN
+            place = (session, self._runtime, self._spaces, self._rendezvous[captured], spins)
+            return call.on_gpu.run(Stage(*place, kernels, meeting, stream, captured, held))
         lengths = call.receives or call.sends
         if call.collective is Collective.ALL_TO_ALL:
             lengths = tuple(agreed or session.member.agree(call.sends, call.receives))
@@ -133,6 +142,10 @@ class Executor:
         rendezvous = meetings.on_the_device(script, placement, rank, False)
         self._launch_moves(route, rendezvous, plan, moves, kernels, meeting, 0)
         return GpuRecipe(book, form, script.actions, sorted(plan.arrays), agreed, signals)
+
+    def encoded(self) -> Counts | None:
+        own = self._spaces.base + self._session.rank * self._spaces.stride
+        return read_tally(self._runtime, own) if self._has_encoded else None
 
     def explain(self, collective: Collective, view: View) -> str:
         size, limits = self._session.size, self._placement.limits
