@@ -348,10 +348,7 @@ class Communicator:
     def _call(
         self, stream: object, async_op: bool, describe: Callable[..., Call], *arguments: Any
     ) -> Any:
-        dispatcher = self._open()
-        with dispatcher.refusing():
-            call = describe(dispatcher.who, *arguments)
-        return dispatcher.submit(call, stream, async_op)
+        return self._open().call(describe, arguments, stream, async_op)
 
     def _message(
         self, collective: int, x: object, peer: int, tag: int, stream: object, async_op: bool
