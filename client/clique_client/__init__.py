@@ -8,6 +8,7 @@
 What this module exports is the whole public interface.
 """
 
+from clique_client import logfmt
 from clique_client._communicator import Communicator, init, unique_id
 from clique_client._errors import (
     AbortedError,
@@ -18,6 +19,7 @@ from clique_client._errors import (
     PeerLostError,
     UnsupportedError,
 )
+from clique_client._experts import Dispatched, ExpertExchange
 from clique_client._work import Work
 
 __all__ = [
@@ -26,10 +28,13 @@ __all__ = [
     "CollectiveTimeoutError",
     "Communicator",
     "DaemonError",
+    "Dispatched",
+    "ExpertExchange",
     "MismatchError",
     "PeerLostError",
     "UnsupportedError",
     "Work",
     "init",
+    "logfmt",
     "unique_id",
 ]

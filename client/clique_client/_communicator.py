@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from clique_client import _arrays, _calls, _checks, _explain, _symmetric, _teams
 from clique_client._calls import Call
+from clique_client._codec import LogFMT10
 from clique_client._dispatcher import CLOSED, FORKED, Dispatcher
 from clique_client._errors import AbortedError, CliqueError, CollectiveTimeoutError, PeerLostError
 from clique_client._session import Session
@@ -99,17 +100,21 @@ class Communicator:
         op: str = "sum",
         *,
         out: Any = None,
+        codec: str | LogFMT10 | None = None,
         stream: object = None,
         async_op: bool = False,
     ) -> Any:
-        """Combine all ranks' `x` in rank order, in place unless `out` is given."""
-        if stream is None and not async_op:
+        """Combine all ranks' `x` in rank order, in place unless `out` is given.
+
+        With `codec="logfmt10"`, a bfloat16 sum or avg travels in a lossy 10-bit format.
+        """
+        if stream is None and not async_op and codec is None:
             try:  # `_quick`, written out: this is the call whose latency matters most
                 if (result := self._quick_call(_ALL_REDUCE, x, out, op, 0)) is not NotImplemented:
                     return result
             except Halted:
                 raise self._open().failure() from None
-        return self._call(stream, async_op, _calls.all_reduce, x, op, out)
+        return self._call(stream, async_op, _calls.all_reduce, x, op, out, codec)
 
     def reduce(
         self,
@@ -307,7 +312,7 @@ class Communicator:
         """The path that a call on `x` takes, and why. Involves no other rank."""
         return _explain.explain(self._open(), x, collective)
 
-    def stats(self) -> dict[str, int]:
+    def stats(self) -> dict[str, Any]:
         """This rank's counters since it joined, and the memory that it holds."""
         return self._open().stats()
 
