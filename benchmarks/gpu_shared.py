@@ -2,15 +2,12 @@
 
 import argparse
 
-from rig import flags, job
-from rig.collectives import COLLECTIVES
+from rig import flags, job, targets
 from rig.compare import comparison
 from rig.data import gpu_data
 from rig.timing import GpuSteps, use_gpu
 
 import clique_client as clique
-
-_TARGETS = dict.fromkeys(COLLECTIVES, 1.0) | {"all_reduce": 2.0}
 
 
 def _options() -> argparse.Namespace:
@@ -29,16 +26,16 @@ def _driver() -> int:
 
 def _rank() -> int:
     options = _options()
-    gpu = use_gpu()
+    gpu, others = use_gpu(), [*options.peers, "floor"]
     with (
         clique.init(timeout=60.0) as comm,
         comparison(
-            comm, "cuda", options.sizes, options.peers, options.json, options.collective
+            comm, "cuda", options.sizes, others, options.json, options.collective
         ) as contest,
     ):
         method = GpuSteps(comm, gpu_data(comm.rank, comm.size, max(options.sizes) // 4))
-        title = f"One {gpu} without MPS, with the kernel that writes each input"
-        contest.table(title, method, options.sizes, options.seconds, _TARGETS)
+        title = f"{gpu} without MPS"
+        contest.table(title, method, options.sizes, options.seconds, targets.time_sliced)
         return 1 if contest.wrong else 0
 
 

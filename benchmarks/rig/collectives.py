@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 
+BFLOAT16 = "all_reduce_bf16"
 COLLECTIVES = (
     "all_reduce",
+    BFLOAT16,
     "reduce",
     "broadcast",
     "all_gather",
@@ -27,6 +29,14 @@ def lengths(collective: str, count: int, size: int) -> tuple[int, int]:
         case "all_to_all":
             return piece * size, piece * size
     return count, count
+
+
+def traffic(collective: str, count: int, size: int) -> int:
+    """The elements that all ranks together must read and write, each once."""
+    given, taken = lengths(collective, count, size)
+    readers = 1 if collective in ("broadcast", "scatter") else size
+    writers = {"reduce": 1, "gather": 1, "broadcast": size - 1}.get(collective, size)
+    return readers * given + writers * taken
 
 
 def partner(rank: int, size: int) -> int | None:

@@ -15,7 +15,8 @@ import numpy as np
 import clique_client as clique
 from rig import report
 from rig.contenders import CONTENDERS, Case, Setting, Way
-from rig.timing import Method, Sampler
+from rig.targets import Target, Targets
+from rig.timing import Method, Sampler, Samples
 
 _T = TypeVar("_T")
 
@@ -36,12 +37,13 @@ class _Entry:
     turns: int = 0
     samples_a_turn: int = 0
     times: list[float] = dataclasses.field(default_factory=list)
+    host_times: list[float] = dataclasses.field(default_factory=list)
     wrong: int = 0
 
-    def take(self, samples: int) -> list[float]:
+    def take(self, samples: int) -> Samples:
         taken = self.sampler(samples)
         self.wrong += taken.wrong
-        return taken.times
+        return taken
 
 
 class Comparison:
@@ -71,16 +73,20 @@ class Comparison:
         method: Method,
         sizes: Sequence[int],
         seconds: float,
-        targets: Mapping[str, float],
+        targets: Targets | Mapping[str, float],
     ) -> None:
-        """Measure and print. A target is the least that best peer's time over Clique's may be."""
+        """Measure and print."""
         columns = list(dict.fromkeys(contender for contender, _, _ in self._ways))
         self._print(report.comparison_head(f"{title}; {self._comm.size} ranks", columns))
         rows: list[dict[str, Any]] = []
         self._tables.append({"title": title, "ranks": self._comm.size, "rows": rows})
         for collective, size in itertools.product(self._collectives, sizes):
             figures = self._measure(method, collective, size, seconds, cold=not rows)
-            row = report.Row(collective, size, figures, targets.get(collective))
+            if callable(targets):
+                target = targets(collective, size, self._comm.size)
+            else:
+                target = Target(targets.get(collective, 1.0))
+            row = report.Row(collective, size, figures, *dataclasses.astuple(target))
             self._print(report.comparison_row(row, columns))
             rows.append(row.record())
             # After every row, so that a run cut short keeps what it had.
@@ -141,10 +147,12 @@ class Comparison:
                 # An entry with few turns has them spread over the whole measurement.
                 if turn * entry.turns % _MOST_TURNS < entry.turns:
                     self._comm.barrier()
-                    entry.times += entry.take(entry.samples_a_turn)
+                    taken = entry.take(entry.samples_a_turn)
+                    entry.times += taken.times
+                    entry.host_times += taken.host_times
         return [self._figure(entry) for entry in entries]
 
-    def _warm_up(self, method: Method, case: Case) -> Sampler:
+    def _warm_up(self, method: Method, case: Case) -> Sampler | None:
         self._call_once(case)  # Eagerly first, so that a capture finds its memory mapped.
         return method(case)
 
@@ -165,11 +173,11 @@ class Comparison:
 
     def _figure(self, entry: _Entry) -> report.Figure:
         own_median, own_p99 = np.percentile(entry.times, [50, 99])
-        median, p99, wrong = self._largest(own_median, own_p99, entry.wrong)
+        own_host = float(np.median(entry.host_times or [0]))
+        median, p99, wrong, host = self._largest(own_median, own_p99, entry.wrong, own_host)
         self.wrong += entry.wrong
-        return report.Figure(
-            entry.contender, entry.way, median, p99, len(entry.times), int(wrong), entry.case.note
-        )
+        details = (len(entry.times), int(wrong), entry.case.note, host or None)
+        return report.Figure(entry.contender, entry.way, median, p99, *details)
 
     def _largest(self, *values: float) -> list[float]:
         largest: list[float] = self._comm.all_reduce(np.array(values, np.float64), "max").tolist()
@@ -188,10 +196,13 @@ def comparison(
     peers: Sequence[str],
     json_file: Path | None,
     collectives: Sequence[str] = ("all_reduce",),
+    *,
+    gpu_each: bool = False,
 ) -> Iterator[Comparison]:
     """Set the contenders up, and afterwards take torch's groups down."""
     # Held until the barrier: a peer's memory must outlive the other ranks' last use of it.
-    contest = Comparison(Setting(comm, device, max(sizes) // 4), peers, collectives, json_file)
+    setting = Setting(comm, device, max(sizes) // 4, gpu_each)
+    contest = Comparison(setting, peers, collectives, json_file)
     yield contest
     comm.barrier()
     distributed = sys.modules.get("torch.distributed")

@@ -1,18 +1,21 @@
-"""Clique and its peers behind one interface. Each makes a call on float32 its fastest way."""
+"""Clique and its peers behind one interface. Each makes a call its fastest way."""
 
 import dataclasses
 import datetime
 import os
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 import clique_client as clique
 from rig import job
-from rig.collectives import COLLECTIVES, ROOT, lengths, ping_pong
+from rig.collectives import BFLOAT16, COLLECTIVES, ROOT, lengths, ping_pong, traffic
 
+_ALL_REDUCES = ("all_reduce", BFLOAT16)
 _SET_UP_TIMEOUT = datetime.timedelta(seconds=30)
 # Gloo's send and recv take any pointer for a host pointer. Whether it takes CUDA tensors in the
 # other two depends on torch's version, so there both ways are tried.
@@ -28,10 +31,11 @@ class Case:
     call: Callable[[], object]
     note: str = ""
     collective: str = "all_reduce"
+    through_sockets: bool = False  # and so a thousand times slower than its neighbours on a GPU
 
 
 Way = Callable[[int], Case]
-"""Gives the case for a number of elements."""
+"""Gives the case for a size in units of 4 bytes."""
 Ways = dict[tuple[str, str], Way]
 """By collective and name."""
 
@@ -43,6 +47,7 @@ class Setting:
     comm: clique.Communicator
     device: str
     longest: int
+    gpu_each: bool = False
 
     def buffer(self) -> Any:
         """An ordinary array for the longest message: NumPy on the host, torch on the GPU."""
@@ -58,10 +63,21 @@ class Setting:
 
         def cut(collective: str, count: int) -> tuple[Any, Any]:
             given, taken = lengths(collective, count, self.comm.size)
-            x = buffer[:given]
-            return x, x if collective in in_place else output[:taken]
+            x, out = (_typed(collective, array) for array in (buffer[:given], output[:taken]))
+            return x, x if _name(collective) in in_place else out
 
         return cut
+
+
+def _name(collective: str) -> str:
+    return "all_reduce" if collective == BFLOAT16 else collective
+
+
+def _typed(collective: str, array: Any) -> Any:
+    if collective != BFLOAT16:
+        return array
+    on_host = isinstance(array, np.ndarray)
+    return array.view(ml_dtypes.bfloat16 if on_host else sys.modules["torch"].bfloat16)
 
 
 def _ways(name: str, case: Callable[[str, int], Case], collectives: tuple[str, ...]) -> Ways:
@@ -77,10 +93,41 @@ def _clique(setting: Setting) -> Ways:
             call = ping_pong(comm.rank, comm.size, partial(comm.send, x), partial(comm.recv, out))
             return Case(x, out, call, comm.explain(x, "send"), collective)
         given = None if collective == "scatter" and comm.rank != ROOT else x
-        call = partial(getattr(comm, collective), given, **({} if out is x else {"out": out}))
-        return Case(x, out, call, comm.explain(x, collective), collective)
+        name = _name(collective)
+        call = partial(getattr(comm, name), given, **({} if out is x else {"out": out}))
+        return Case(x, out, call, comm.explain(x, name), collective)
 
     return _ways("plain", case, COLLECTIVES)
+
+
+def _symmetric(setting: Setting) -> Ways:
+    """Clique again, on its own symmetric memory."""
+    comm = setting.comm
+    buffer = comm.empty(setting.longest, np.float32)
+
+    def case(collective: str, count: int) -> Case:
+        x = _typed(collective, buffer[:count])
+        return Case(x, x, partial(comm.all_reduce, x), comm.explain(x), collective)
+
+    return _ways("plain", case, _ALL_REDUCES)
+
+
+def _floor(setting: Setting) -> Ways:
+    """Plain copies that read and write as many bytes as the call must. On the host every rank
+    makes its share of them, and on the GPU rank 0 makes them all."""
+    size, on_host = setting.comm.size, setting.device == "cpu"
+    copiers = size if on_host else 1
+    room = setting.longest * size // copiers if setting.comm.rank < copiers else 1
+    source, target = (dataclasses.replace(setting, longest=room).buffer() for _ in range(2))
+
+    def case(collective: str, count: int) -> Case:
+        share = traffic(collective, count, size) // (2 * copiers)
+        x, out = source[:share], target[:share]
+        if on_host:
+            return Case(x, out, partial(np.copyto, out, x), "", "floor")
+        return Case(x.normal_()[:1], out, partial(out.copy_, x), "", "floor")
+
+    return _ways("copy", case, COLLECTIVES)
 
 
 def _mpi(setting: Setting) -> Ways:
@@ -116,7 +163,8 @@ def _mpi(setting: Setting) -> Ways:
         }
         return Case(x, out, calls[collective], version, collective)
 
-    return {("all_reduce", "in place"): in_place} | _ways("out of place", case, COLLECTIVES)
+    known = tuple(collective for collective in COLLECTIVES if collective != BFLOAT16)
+    return {("all_reduce", "in place"): in_place} | _ways("out of place", case, known)
 
 
 def _gloo(setting: Setting) -> Ways:
@@ -129,14 +177,21 @@ def _gloo(setting: Setting) -> Ways:
 
 
 def _nccl(setting: Setting) -> Ways:
+    import torch
     import torch.distributed as dist
 
-    # NCCL refuses two ranks on one GPU of one host, so each rank claims a host of its own.
-    os.environ["NCCL_HOSTID"] = f"clique-benchmark-{setting.comm.rank}"
+    # NCCL refuses two ranks on one GPU of one host. Before 2.30, which can be told to allow it,
+    # the only way is for each rank to claim a host of its own.
+    through_sockets = not setting.gpu_each and torch.cuda.nccl.version() < (2, 30)
+    if through_sockets:
+        os.environ["NCCL_HOSTID"] = f"clique-benchmark-{setting.comm.rank}"
+    elif not setting.gpu_each:
+        os.environ["NCCL_MULTI_RANK_GPU_ENABLE"] = "1"
     os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     os.environ["NCCL_IB_DISABLE"] = "1"
     _world_group(setting)
-    return _through_group(setting, dist.new_group(backend="nccl", timeout=_SET_UP_TIMEOUT))
+    group = dist.new_group(backend="nccl", timeout=_SET_UP_TIMEOUT)
+    return _through_group(setting, group, through_sockets)
 
 
 def _symmetric_memory(setting: Setting) -> Ways:
@@ -151,17 +206,24 @@ def _symmetric_memory(setting: Setting) -> Ways:
     output = setting.buffer()
     ops = torch.ops.symm_mem
 
-    def one_shot(count: int) -> Case:
-        x, out = buffer[:count], output[:count]
+    def one_shot(collective: str, count: int) -> Case:
+        x, out = (_typed(collective, array[:count]) for array in (buffer, output))
         call = partial(ops.one_shot_all_reduce_out.default, x, "sum", group, out)
-        return Case(x, out, call, f"torch {torch.__version__}")
+        return Case(x, out, call, f"torch {torch.__version__}", collective)
 
-    def two_shot(count: int) -> Case:
-        x = buffer[:count]
+    def two_shot(collective: str, count: int) -> Case:
+        x = _typed(collective, buffer[:count])
         call = partial(ops.two_shot_all_reduce_.default, x, "sum", group)
-        return Case(x, x, call, f"torch {torch.__version__}")
+        return Case(x, x, call, f"torch {torch.__version__}", collective)
 
-    return {("all_reduce", "one-shot"): one_shot, ("all_reduce", "two-shot"): two_shot}
+    def reduce_scatter(count: int) -> Case:
+        given, taken = lengths("reduce_scatter", count, setting.comm.size)
+        x, out = buffer[:given], output[:taken]
+        call = partial(ops.reduce_scatter_out.default, x, group, False, out)
+        return Case(x, out, call, f"torch {torch.__version__}", "reduce_scatter")
+
+    ways = _ways("one-shot", one_shot, _ALL_REDUCES) | _ways("two-shot", two_shot, _ALL_REDUCES)
+    return ways | {("reduce_scatter", "direct"): reduce_scatter}
 
 
 def _world_group(setting: Setting) -> Any:
@@ -190,7 +252,7 @@ def _torch_call(collective: str, x: Any, out: Any, group: Any) -> Callable[[], o
     import torch.distributed as dist
 
     rank, size = dist.get_rank(), dist.get_world_size()
-    match collective:
+    match _name(collective):
         case "all_reduce":
             return partial(dist.all_reduce, x, group=group)
         case "reduce" | "broadcast":
@@ -211,15 +273,20 @@ def _torch_call(collective: str, x: Any, out: Any, group: Any) -> Callable[[], o
     return ping_pong(rank, size, send, recv)
 
 
-def _through_group(setting: Setting, group: Any) -> Ways:
+def _through_group(setting: Setting, group: Any, through_sockets: bool = False) -> Ways:
     import torch
 
     arrays = setting.arrays(in_place=("all_reduce", "reduce", "broadcast"))
 
     def case(collective: str, count: int) -> Case:
         x, out = arrays(collective, count)
-        call = _torch_call(collective, torch.as_tensor(x), torch.as_tensor(out), group)
-        return Case(x, out, call, f"torch {torch.__version__}", collective)
+        call = _torch_call(collective, tensor(x), tensor(out), group)
+        return Case(x, out, call, f"torch {torch.__version__}", collective, through_sockets)
+
+    def tensor(array: Any) -> Any:
+        if array.dtype == ml_dtypes.bfloat16:
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.as_tensor(array)
 
     return _ways("direct", case, COLLECTIVES)
 
@@ -248,6 +315,8 @@ def _staged(setting: Setting, group: Any) -> Ways:
 
 CONTENDERS: dict[str, Callable[[Setting], Ways]] = {
     "clique": _clique,
+    "symmetric": _symmetric,
+    "floor": _floor,
     "mpi": _mpi,
     "gloo": _gloo,
     "nccl": _nccl,

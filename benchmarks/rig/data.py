@@ -1,13 +1,17 @@
 """Random inputs whose sum every library must get exactly, and each collective's result."""
 
+import functools
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from rig.collectives import ROOT, partner
+from rig.collectives import BFLOAT16, ROOT, partner
 
 # Whole numbers this small add exactly in float32, in whatever order a library adds them.
 _LIMIT = 1 << 16
+# Likewise for all ranks' values together, with room to add up eight copies of their sum.
+_BFLOAT16_LIMIT = 32
 _WINDOWS = 251
 # Keeps every window aligned like a fresh allocation.
 _STEP = 64
@@ -26,6 +30,17 @@ class Data:
         length = len(pool) - (size - 1) * _SLACK
         self._total: Any = sum(pool[peer * _SLACK :][:length] for peer in range(size))
 
+    def of(self, collective: str) -> "Data":
+        return self._bfloat16 if collective == BFLOAT16 else self
+
+    @functools.cached_property
+    def _bfloat16(self) -> "Data":
+        limit = max(_BFLOAT16_LIMIT // self._size, 1)
+        halves = [self._pool % (2 * limit) - limit, self._pool // 512 % (2 * limit) - limit]
+        pool = self._library.concatenate(halves)
+        pool = pool.astype(ml_dtypes.bfloat16) if self._library is np else pool.bfloat16()
+        return Data(self._library, pool, self._rank, self._size)
+
     def advance(self, count: int) -> Any:
         """This rank's input for a new round."""
         self._offset = (self._offset + _STEP) % _SLACK
@@ -38,9 +53,11 @@ class Data:
         total = self._total[self._offset : self._offset + count]
         inputs = [self._input(peer, count) for peer in range(size)]
         match collective:
+            case "floor":
+                return None
             case "reduce" | "gather" if rank != ROOT:
                 return None
-            case "all_reduce" | "reduce":
+            case "all_reduce" | "all_reduce_bf16" | "reduce":
                 return total
             case "reduce_scatter":
                 return total[own_piece]

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -12,7 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from clique_client._cli.gpus import why_no_gpu
+from clique_client._cli.gpus import find_driver, why_no_gpu
 from clique_client._cli.launcher import DEFAULT_GRACE, launch
 from clique_client._cli.messages import CommandError
 from clique_client._cli.sessions import Sessions
@@ -33,6 +34,11 @@ def require_gpu() -> None:
     """Stop with the reason unless there is a GPU."""
     if obstacle := why_no_gpu():
         raise CommandError(f"this needs a GPU, but {obstacle}")
+
+
+def count_gpus() -> int:
+    driver = None if why_no_gpu() else find_driver()
+    return driver.gpus if driver else 0
 
 
 def scratch() -> Path:
@@ -64,10 +70,10 @@ def run_ranks(size: int, *, mps: bool = False) -> int:
 
 
 def run_mpi_ranks(size: int, mpirun: str) -> int:
-    """Like `run_ranks`, under Open MPI's launcher and with its best settings for one machine."""
+    """Like `run_ranks`, under an MPI's launcher and with its best settings for one machine."""
     crowded = size > len(os.sched_getaffinity(0))
     os.environ.update(
-        # Open MPI allocates a temporary for each large call. Kept in the heap, it is not faulted
+        # Both MPIs allocate a temporary for each large call. Kept in the heap, it is not faulted
         # in afresh every time.
         MALLOC_MMAP_MAX_="0",
         MALLOC_TRIM_THRESHOLD_=str(1 << 32),
@@ -78,6 +84,12 @@ def run_mpi_ranks(size: int, mpirun: str) -> int:
     )
     # Ranks pin only their main thread, since Gloo's helper threads need cores of their own.
     flags = ["-n", str(size), "--oversubscribe", "--bind-to", "none", "--allow-run-as-root"]
+    if mpi_name(mpirun) == "MPICH":
+        flags = ["-n", str(size), "-launcher", "fork", "-localhost", "127.0.0.1"]
+        os.environ.update(MPIR_CVAR_ENABLE_HEAVY_YIELD=str(int(crowded)), UCX_TLS="self,sm")
+        # mpi4py must load the library that belongs to this launcher.
+        library = Path(mpirun).resolve().parents[1] / "lib" / "libmpi.so.12"
+        os.environ["MPI4PY_LIBMPI"] = str(library) if library.exists() else "libmpich.so.12"
     with Sessions() as sessions:
         pid = sessions.start([mpirun, *flags, *_this_script()], os.environ)
         os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
@@ -87,6 +99,14 @@ def run_mpi_ranks(size: int, mpirun: str) -> int:
 def find_mpirun() -> str | None:
     """The mpirun beside this Python, which belongs to its `openmpi` package, else that on PATH."""
     return shutil.which("mpirun", path=Path(sys.executable).parent) or shutil.which("mpirun")
+
+
+def mpi_name(mpirun: str) -> str:
+    try:
+        version = subprocess.run([mpirun, "--version"], capture_output=True, text=True).stdout
+    except OSError as error:
+        raise CommandError(f"cannot run {mpirun}: {error.strerror}") from None
+    return "MPICH" if "HYDRA" in version else "Open MPI"
 
 
 def leave_note(rank: int, note: dict[str, Any]) -> None:

@@ -19,6 +19,7 @@ class Samples:
 
     times: list[float]
     wrong: int
+    host_times: list[float] = dataclasses.field(default_factory=list)  # to queue a GPU call
 
 
 Sampler = Callable[[int], Samples]
@@ -26,9 +27,9 @@ Sampler = Callable[[int], Samples]
 
 
 class Method(Protocol):
-    """Readies a case for timing. It may capture calls, but makes none."""
+    """Readies a case for timing. It may capture calls, but makes none. None if it does not suit."""
 
-    def __call__(self, case: Case) -> Sampler: ...
+    def __call__(self, case: Case) -> Sampler | None: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,19 +41,18 @@ class HostCalls:
 
     def __call__(self, case: Case) -> Sampler:
         count, call, clock = len(case.x), case.call, time.perf_counter_ns
+        data = self.data.of(case.collective)
 
         def sample(samples: int) -> Samples:
             times = []
             for _ in range(samples):
-                np.copyto(case.x, self.data.advance(count))
+                np.copyto(case.x, data.advance(count))
                 self.comm.barrier()
                 start = clock()
                 call()
                 end = clock()
                 times.append((end - start) / 1e3)
-            return Samples(
-                times, _count_wrong(case.result, self.data.expected(count, case.collective))
-            )
+            return Samples(times, _count_wrong(case.result, data.expected(count, case.collective)))
 
         return sample
 
@@ -67,7 +67,7 @@ class GpuSteps:
     def __call__(self, case: Case) -> Sampler:
         import torch
 
-        count = len(case.x)
+        count, data = len(case.x), self.data.of(case.collective)
         # Time-sliced ranks take turns at being last, so single steps alternate between short and
         # long. A sample is the mean of one full rotation.
         steps = self.comm.size
@@ -78,14 +78,12 @@ class GpuSteps:
             for mark in marks[1:]:
                 for _ in range(steps):
                     # Arithmetic, because a plain copy may go to a copy engine instead.
-                    torch.mul(self.data.advance(count), 1, out=case.x)
+                    torch.mul(data.advance(count), 1, out=case.x)
                     case.call()
                 mark.record()
             _finish(self.comm)
             times = [_microseconds(*span) / steps for span in itertools.pairwise(marks)]
-            return Samples(
-                times, _count_wrong(case.result, self.data.expected(count, case.collective))
-            )
+            return Samples(times, _count_wrong(case.result, data.expected(count, case.collective)))
 
         return sample
 
@@ -99,46 +97,57 @@ class GpuBursts:
     calls: int
     graph: bool
 
-    def __call__(self, case: Case) -> Sampler:
-        count = len(case.x)
+    def __call__(self, case: Case) -> Sampler | None:
+        if case.through_sockets and self.graph:
+            return None
+        count, data = len(case.x), self.data.of(case.collective)
+        calls, call = min(self.calls, 2) if case.through_sockets else self.calls, case.call
 
         def eager() -> None:
-            for _ in range(self.calls):
-                case.call()
+            for _ in range(calls):
+                call()
 
         burst = _captured(eager) if self.graph else eager
 
         def sample(samples: int) -> Samples:
             spans = list(zip(_events(samples), _events(samples), strict=True))
+            host_times = []
             for start, end in spans:
-                case.x.copy_(self.data.advance(count))
+                case.x.copy_(data.advance(count))
                 start.record()
+                began = time.perf_counter()
                 burst()
+                host_times.append((time.perf_counter() - began) * 1e6 / calls)
                 end.record()
             _finish(self.comm)
-            times = [_microseconds(*span) / self.calls for span in spans]
-            return Samples(times, _count_wrong(case.result, self._expected(case)))
+            times = [_microseconds(*span) / calls for span in spans]
+            wrong = _count_wrong(case.result, self._expected(case, data, calls))
+            return Samples(times, wrong, [] if self.graph else host_times)
 
         return sample
 
-    def _expected(self, case: Case) -> Any:
-        expected = self.data.expected(len(case.x))
+    def _expected(self, case: Case, data: Data, calls: int) -> Any:
+        expected = data.expected(len(case.x), case.collective)
+        if expected is None or case.result is not case.x or "reduce" not in case.collective:
+            return expected
+        if case.collective == "reduce":
+            return None if calls > 1 else expected  # the root's input changes with each call
         # In place, every call after the first adds up the ranks' copies of the last result.
-        for _ in range(self.calls - 1 if case.result is case.x else 0):
-            total = expected
+        for _ in range(calls - 1):
+            total = expected.float()
             for _ in range(self.comm.size - 1):
                 total = total + expected
-            expected = total
+            expected = total.to(expected.dtype)
         return expected
 
 
-def use_gpu() -> str:
-    """Move this rank to a stream of its own on GPU 0, and return the GPU's name."""
+def use_gpu(device: int = 0) -> str:
+    """Move this rank to a stream of its own on a GPU, and return the GPU's name."""
     import torch
 
-    torch.cuda.set_device(0)
+    torch.cuda.set_device(device)
     torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
-    return str(torch.cuda.get_device_name(0))
+    return str(torch.cuda.get_device_name(device))
 
 
 def _captured(calls: Callable[[], None]) -> Callable[[], None]:
