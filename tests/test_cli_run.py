@@ -8,13 +8,13 @@ import signal
 import subprocess
 import sys
 import textwrap
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 
-from clique_client._cli import main
+from harness import eventually
+from node_tools import command
 
 CLIQUE = [sys.executable, "-m", "clique_client"]
 PATIENCE = 30
@@ -46,9 +46,19 @@ def python(script):
     return ["--", sys.executable, "-c", PRELUDE + textwrap.dedent(script)]
 
 
-def run(*arguments, env=None):
-    command = [*CLIQUE, "run", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, env=env)
+@pytest.fixture
+def run(capfd, monkeypatch):
+    """Runs a job to its end, with this process as the launcher: a new one would spend most of
+    its time on imports."""
+
+    def run(*arguments, **variables):
+        with monkeypatch.context() as patch:
+            for name, value in variables.items():
+                patch.setenv(name, value)
+            code = command("run", *arguments)
+        return subprocess.CompletedProcess(arguments, code, *capfd.readouterr())
+
+    return run
 
 
 def reports(result):
@@ -85,16 +95,9 @@ def alive(pid):
     return status(pid) not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
 
 
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return condition()
-
-
-def test_ranks_get_torchruns_variables():
-    env = {key: value for key, value in os.environ.items() if key != "OMP_NUM_THREADS"}
-    result = run("-n", "3", *python(VARIABLES), env=env)
+def test_ranks_get_torchruns_variables(run, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    result = run("-n", "3", *python(VARIABLES))
     assert (result.returncode, result.stderr) == (0, "")
     seen = sorted(reports(result), key=lambda variables: variables["RANK"])
     assert len(seen) == 3
@@ -113,13 +116,12 @@ def test_ranks_get_torchruns_variables():
         }
         assert {key: variables[key] for key in expected} == expected
 
-    env["OMP_NUM_THREADS"] = "5"
-    other = reports(run("-n", "2", *python(VARIABLES), env=env))[0]
+    other = reports(run("-n", "2", *python(VARIABLES), OMP_NUM_THREADS="5"))[0]
     assert other["TORCHELASTIC_RUN_ID"] != seen[0]["TORCHELASTIC_RUN_ID"]
     assert other["OMP_NUM_THREADS"] == "5"
 
 
-def test_the_master_port_is_free():
+def test_the_master_port_is_free(run):
     script = """
         import socket
         socket.socket().bind((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
@@ -128,7 +130,7 @@ def test_the_master_port_is_free():
 
 
 @pytest.mark.parametrize("separator", [["--"], []])
-def test_the_command_keeps_its_own_flags(separator):
+def test_the_command_keeps_its_own_flags(run, separator):
     result = run("-n", "1", *separator, "printf", "%s,", "-n", "7", "--mps", "a b")
     assert result.stdout == "-n,7,--mps,a b,"
 
@@ -151,32 +153,31 @@ def test_the_first_failure_gives_the_status_and_survivors_report():
         assert launcher.wait(PATIENCE) == 7
 
 
-def test_a_killed_rank_gives_128_plus_the_signal_and_stragglers_are_ended():
+def test_a_killed_rank_gives_128_plus_the_signal_and_stragglers_are_ended(run):
     script = """
         if rank == 0:
             os.kill(os.getpid(), signal.SIGKILL)
         time.sleep(600)
     """
-    result = run("-n", "3", *python(script), env=os.environ | {"CLIQUE_GRACE": "0.1"})
+    result = run("-n", "3", *python(script), CLIQUE_GRACE="0.1")
     assert result.returncode == 128 + signal.SIGKILL
     assert "rank 0 " in result.stderr
     assert "killed by SIGKILL" in result.stderr
     assert "ending ranks 1, 2" in result.stderr
 
 
-def test_with_endless_grace_survivors_run_to_their_end():
+def test_with_endless_grace_survivors_run_to_their_end(run):
     script = """
         if rank == 0:
             sys.exit(5)
         time.sleep(0.3)
         report("finished")
     """
-    env = os.environ | {"CLIQUE_GRACE": "0"}
-    result = run("-n", "2", "--grace", "inf", *python(script), env=env)
+    result = run("-n", "2", "--grace", "inf", *python(script), CLIQUE_GRACE="0")
     assert (result.returncode, reports(result)) == (5, ["finished"])
 
 
-def test_survivors_name_the_dead_rank():
+def test_survivors_name_the_dead_rank(run):
     script = """
         import clique_client as clique
         with clique.init() as comm:
@@ -231,7 +232,7 @@ def test_ctrl_z_suspends_the_ranks_too():
         assert eventually(lambda: status(pid) == psutil.STATUS_SLEEPING)
 
 
-def test_no_process_outlives_a_job_that_succeeds():
+def test_no_process_outlives_a_job_that_succeeds(run):
     result = run("-n", "2", *python(FAMILY))
     assert result.returncode == 0
     pids = [pid for family in reports(result) for pid in family]
@@ -249,7 +250,7 @@ def test_no_process_outlives_a_killed_launcher(kill):
         assert eventually(lambda: not any(map(alive, pids)))
 
 
-def test_a_detached_process_is_spared():
+def test_a_detached_process_is_spared(run):
     script = """
         quiet = dict(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         report(subprocess.Popen(["sleep", "60"], start_new_session=True, **quiet).pid)
@@ -269,19 +270,16 @@ def test_a_detached_process_is_spared():
         (["-n", "2", "--grace", "nan", "--", "true"], "--grace"),
     ],
 )
-def test_bad_flags_name_their_cause(arguments, cause, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["clique", "run", *arguments])
-    with pytest.raises(SystemExit) as stop:
-        main()
-    assert stop.value.code == 2
-    assert cause in capsys.readouterr().err
+def test_bad_flags_name_their_cause(run, arguments, cause):
+    result = run(*arguments)
+    assert result.returncode == 2 and cause in result.stderr
 
 
 @pytest.mark.parametrize(
     ("program", "code", "cause"),
     [("no-such-program", 127, "not found"), (os.devnull, 126, "Permission denied")],
 )
-def test_a_command_that_cannot_run_fails_as_in_a_shell(program, code, cause):
+def test_a_command_that_cannot_run_fails_as_in_a_shell(run, program, code, cause):
     result = run("-n", "2", "--", program)
     assert (result.returncode, result.stderr) == (
         code,
@@ -289,8 +287,8 @@ def test_a_command_that_cannot_run_fails_as_in_a_shell(program, code, cause):
     )
 
 
-def test_mps_without_its_program_says_so(tmp_path):
-    result = run("-n", "1", "--mps", *python("report(1)"), env=os.environ | {"PATH": str(tmp_path)})
+def test_mps_without_its_program_says_so(run, tmp_path):
+    result = run("-n", "1", "--mps", *python("report(1)"), PATH=str(tmp_path))
     assert (result.returncode, result.stdout) == (1, "")
     assert "nvidia-cuda-mps-control" in result.stderr
 
@@ -303,7 +301,7 @@ def test_the_launcher_imports_no_gpu_library():
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("nvidia-cuda-mps-control"), reason="MPS is not installed")
-def test_mps_serves_the_ranks_and_is_gone_afterwards():
+def test_mps_serves_the_ranks_and_is_gone_afterwards(run):
     script = """
         import cupy
         cupy.empty(1)

@@ -3,12 +3,15 @@
 import os
 import signal
 import time
+from contextlib import closing
 
 import pytest
 
 import clique_client as clique
 import harness
 import node_tools as node
+from clique_client._cli import monitor
+from clique_client._setup.daemon import Daemon
 from clique_client._setup.lease import Lease
 from clique_proto import lease as wire
 from harness import Ranks, caught, die, eventually
@@ -97,6 +100,8 @@ def test_clique_goes_on_and_a_death_is_still_reported(tmp_path, when):
             checked(comm, 1)
             comm.barrier()
             (tmp_path / "went on").touch()
+            if when == "later":  # its descriptors travel through the next daemon
+                comm.free(comm.empty(8, "int8"))
             if rank == 1:
                 stage("killed" if when == "meanwhile" else "watched")
                 os._exit(0)
@@ -124,6 +129,16 @@ def test_clique_goes_on_and_a_death_is_still_reported(tmp_path, when):
             eventually(lambda: not node.cliques())
     assert (type(error), error.ranks) == (clique.PeerLostError, [1])
     assert daemon.log.result().count("rank_lost") == daemon.log.result().count(": rank 1") == 1
+
+
+def test_events_are_followed_through_a_restart(tmp_path):
+    with closing(monitor.follow_events(Daemon.find())) as feed:
+        for name in ("before", "after"):
+            with harness.daemon(tmp_path):
+                assert next(feed)["kind"] == "subscribed"
+                clique.init(name, rank=0, size=1).close()
+                told = (event for event in feed if event["kind"] != "subscribed")
+                assert [event["sequence"] for event in node.until(told, "closed", name)] == [1, 2]
 
 
 def test_job_outlasts_an_upgrade_to_a_daemon_that_it_cannot_work_with(tmp_path, monkeypatch):

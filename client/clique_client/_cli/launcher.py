@@ -13,6 +13,7 @@ from clique_client._cli.messages import say
 from clique_client._cli.mps import private_mps
 from clique_client._cli.sessions import Sessions
 from clique_client._cli.signals import caught, signal_name
+from clique_client._verdict import name_ranks
 
 DEFAULT_GRACE = 10.0
 
@@ -69,10 +70,6 @@ def _free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def _name_ranks(ranks: Sequence[int]) -> str:
-    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
-
-
 class _Supervisor:
     """Decides when the job is over and with what status. `Sessions` ends what is left of it."""
 
@@ -92,7 +89,7 @@ class _Supervisor:
             self._collect()
         if not self._running:
             return self._first_failure
-        say(f"ending {_name_ranks(list(self._running))}, still running")
+        say(f"ending {name_ranks(list(self._running))}, still running")
         return self._first_failure or 128 + (self._stopped_by or signal.SIGTERM)
 
     def _pass_on(self, number: int) -> None:
