@@ -183,6 +183,7 @@ class Usage(ctypes.Structure):
         ("gpu", c_uint8 * 16),  # its UUID; all zero for none
         ("shared_bytes", c_uint64),
         ("device_bytes", c_uint64),
+        ("symmetric_bytes", c_uint64),
         ("export_hits", c_uint64),
         ("export_misses", c_uint64),
     )
