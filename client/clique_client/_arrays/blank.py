@@ -9,9 +9,13 @@ from clique_client import _arrays
 from clique_client._arrays.view import View
 
 
+def is_tensor(view: View) -> bool:
+    return isinstance(view.owner, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
 def blank(model: View, shape: tuple[int, ...], dtype: np.dtype[Any]) -> View:
     """On the model's device: a tensor if that is one, or else NumPy's or CuPy's. It is `.owner`."""
-    if model.maker:
+    if is_tensor(model):
         tensor: Any = model.owner
         array = tensor.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype.name))
     else:

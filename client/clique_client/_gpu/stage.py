@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from clique_client import _codec
 from clique_client._arrays import View
-from clique_client._arrays.blank import blank
+from clique_client._arrays.blank import blank, is_tensor
 from clique_client._gpu.ledger import follow_producer
 from clique_client._runtime.base import Runtime
 from clique_client._session import Session
@@ -51,7 +51,7 @@ class Stage:
         """
         follow_producer(self.runtime, self.stream, None if self.captured else view.producer)
         # Of the libraries, only torch keeps a graph's memory for it.
-        ordered = large and (view.maker is not None or not self.captured)
+        ordered = large and (is_tensor(view) if self.captured else view.maker is not None)
         if not (ordered and view.current_stream(self.runtime.device) == self.stream):
             self.held.append(view.owner)
 

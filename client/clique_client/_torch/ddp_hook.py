@@ -34,7 +34,7 @@ def make(codec: LogFMT10 | None) -> Callable[[Any, Any], Any]:
     return logfmt10_hook
 
 
-def _average(comm: Any, gradients: torch.Tensor, codec: LogFMT10 | None) -> None:
+def _average(comm: Communicator, gradients: torch.Tensor, codec: LogFMT10 | None) -> None:
     rounded = gradients.bfloat16()
     comm.all_reduce(rounded, "avg", codec=codec)
     if rounded is not gradients:
