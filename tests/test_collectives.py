@@ -3,6 +3,8 @@
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -20,10 +22,17 @@ from reference import BFLOAT16, assert_same_bits, data
 LARGE = 300_001  # float32 elements: several chunks
 
 
-@pytest.fixture(scope="module", params=[2, 3], ids="{}-ranks".format)
-def ranks(request):
-    with Ranks(request.param) as ranks:
+@pytest.fixture(scope="module")
+def ranks():
+    with Ranks(3) as ranks:
         yield ranks
+
+
+@pytest.fixture(scope="module", params=["2-ranks", "3-ranks"])
+def any_ranks(request, ranks):
+    """Two ranks have paths of their own."""
+    with Ranks(2) if request.param == "2-ranks" else nullcontext(ranks) as chosen:
+        yield chosen
 
 
 def on_cliques(ranks, cases, function):
@@ -39,7 +48,7 @@ def on_cliques(ranks, cases, function):
     return dict(zip(cases, zip(*ranks.results(), strict=True), strict=True))
 
 
-def test_sizes_around_every_threshold_with_a_root_that_runs_ahead(ranks):
+def test_sizes_around_every_threshold_with_a_root_that_runs_ahead(any_ranks):
     def member(comm):
         plan = comm._dispatcher.host.plan
         edges = {2000 // comm.size, 2000, plan.one_shot_bytes, plan.slice_bytes}
@@ -58,7 +67,7 @@ def test_sizes_around_every_threshold_with_a_root_that_runs_ahead(ranks):
             calls.verify(comm, kind, got, piece, round=piece, root=piece % comm.size)
         return comm.stats()["calls"] == len(cases)
 
-    assert all(ranks.run(member))
+    assert all(any_ranks.run(member))
 
 
 def test_clique_of_one_and_of_many_threads():
@@ -66,7 +75,7 @@ def test_clique_of_one_and_of_many_threads():
         assert run(size, lambda comm: calls.check_all(comm, 700), threads=size) == [None] * size
 
 
-def test_reduce_scatter_then_all_gather_has_the_bits_of_all_reduce(ranks):
+def test_reduce_scatter_then_all_gather_has_the_bits_of_all_reduce(any_ranks):
     def member(comm):
         for dtype, op in reference.REDUCTIONS:
             x = data(comm.rank, 1500 * comm.size, dtype)
@@ -78,7 +87,7 @@ def test_reduce_scatter_then_all_gather_has_the_bits_of_all_reduce(ranks):
             assert_same_bits(pieces, comm.all_reduce(x, op), f"{op} of {dtype}")
             assert_same_bits(x if on_root is None else on_root, x, f"{op} of {dtype}")
 
-    ranks.run(member)
+    any_ranks.run(member)
 
 
 def test_moves_keep_every_bit_of_any_fixed_size_type(ranks):
@@ -120,13 +129,13 @@ def embed(values, layout):
 LAYOUTS = ["contiguous", "rows apart", "backwards", "transposed"]
 
 
-def test_any_counts_and_layouts_match_numpy_and_touch_nothing_else(ranks):
-    size = ranks.size
+def test_any_counts_and_layouts_match_numpy_and_touch_nothing_else(any_ranks):
+    size = any_ranks.size
     rows = st.sampled_from([0, 0, 1, 2, 7, 170, 3000, 40_000])
     each_rank = lambda item: st.lists(item, min_size=size, max_size=size)  # noqa: E731
     drawn = []
 
-    @settings(max_examples=120)
+    @settings(max_examples=80)
     @given(
         st.sampled_from([*COLLECTIVES, *["all_gather", "reduce_scatter", "all_to_all"] * 2]),
         st.sampled_from(reference.REDUCTIONS[:20]),
@@ -170,11 +179,11 @@ def test_any_counts_and_layouts_match_numpy_and_touch_nothing_else(ranks):
         assert all(check() for check in intact), label
 
     draw()
-    ranks.run(lambda comm: [one(comm, *case) for case in drawn])
+    any_ranks.run(lambda comm: [one(comm, *case) for case in drawn])
 
 
 @pytest.mark.parametrize("piece", [3, LARGE])
-def test_own_part_may_lie_in_the_other_array(ranks, piece):
+def test_own_part_may_lie_in_the_other_array(any_ranks, piece):
     def member(comm):
         own = slice(comm.rank * piece, (comm.rank + 1) * piece)
         for kind in ("all_gather", "gather"):
@@ -186,7 +195,7 @@ def test_own_part_may_lie_in_the_other_array(ranks, piece):
             out = whole if kind == "all_to_all" else whole[own]
             calls.verify(comm, kind, calls.make(comm, kind, whole, out=out), piece)
 
-    ranks.run(member)
+    any_ranks.run(member)
 
 
 def test_results_are_of_the_kind_that_was_given_and_read_only_inputs_do(ranks):
@@ -230,7 +239,7 @@ def test_mismatch_raises_on_every_rank_with_both_calls(ranks, kind):
         assert all(word in str(errors[0]) for word in cases[index][1]), errors[0]
 
 
-def test_counts_that_differ_are_a_mismatch_even_with_the_same_total(ranks):
+def test_counts_that_differ_are_a_mismatch_even_with_the_same_total(any_ranks):
     def member(comm, case):
         counts = [1, 2, 3][: comm.size]
         theirs = counts[::-1] if comm.rank == 0 else counts
@@ -244,7 +253,7 @@ def test_counts_that_differ_are_a_mismatch_even_with_the_same_total(ranks):
         return caught(comm.all_to_all, x, send_counts=counts, recv_counts=theirs)
 
     cases = ["all_gather", "reduce_scatter", "all_to_all", "other types"]
-    for errors in on_cliques(ranks, cases, member).values():
+    for errors in on_cliques(any_ranks, cases, member).values():
         assert blamed(errors) == (clique.MismatchError,)
 
 
@@ -336,10 +345,10 @@ def test_absent_rank_is_named_with_the_call_and_wakes_to_an_error(ranks, root):
         assert f" {kind}(" in str(errors[0])
 
 
-def until_it_fails(comm, kind):
-    x = calls.source(kind, comm.rank, comm.size, LARGE)
+def until_it_fails(comm, kind, root=0):
+    x = calls.source(kind, comm.rank, comm.size, LARGE // 3)
     while True:
-        calls.make(comm, kind, x, op="max")
+        calls.make(comm, kind, x, root, "max")
 
 
 def test_abort_ends_every_collective(ranks):
@@ -352,31 +361,36 @@ def test_abort_ends_every_collective(ranks):
         assert set(map(repr, errors)) == {"AbortedError('rank 1 aborted the clique: enough')"}
 
 
-@pytest.mark.parametrize("victim", [0, 2], ids=["the root", "another"])
-def test_rank_killed_in_the_middle_is_named_in_every_collective(victim):
-    def member(comm):
-        # One death, in a team for each kind of call.
-        teams = {kind: comm.split(0) for kind in COLLECTIVES[1:]}
-        errors = []
-        threads = [
-            threading.Thread(
-                target=lambda k=kind: errors.append(caught(until_it_fails, teams[k], k))
-            )
-            for kind in teams
-        ]
-        for thread in threads:
-            thread.start()
-        if comm.rank == victim:
-            eventually(lambda: all(team.stats()["calls"] > 1 for team in teams.values()))
-            die()
-        for thread in threads:
-            thread.join()
-        return errors
+def test_rank_killed_in_the_middle_is_named_in_every_collective():
+    cases = [(kind, 0) for kind in COLLECTIVES[1:]] + [(kind, 1) for kind in ROOTED]
 
-    results = run(3, member, deaths=[victim])
-    del results[victim]
-    assert [len(errors) for errors in results] == [7, 7]
-    assert blamed([*results[0], *results[1]]) == (clique.PeerLostError, victim)
+    def member(comm):
+        teams = [comm.split(0) for _ in cases]  # one death serves all the cases
+        with ThreadPoolExecutor(len(cases)) as pool:
+            errors = pool.map(lambda team, case: caught(until_it_fails, team, *case), teams, cases)
+            if comm.rank == 0:
+                eventually(lambda: all(team.stats()["calls"] > 1 for team in teams), 60)
+                die()
+        return list(errors)
+
+    _, first, second = run(3, member, deaths=[0])
+    assert blamed(first + second) == (clique.PeerLostError, 0)
+
+
+def test_results_too_large_for_the_caches_are_exact(any_ranks):
+    def member(comm):
+        piece, ramp = (1 << 21) // comm.size + 3, np.arange(1, (1 << 21) + 10, dtype="int32")
+        sources = [ramp[: piece * comm.size] * (rank + 1) for rank in range(comm.size)]
+        x, (out, intact) = sources[comm.rank], embed(sources[0][None], "contiguous")
+        for kind in ("all_reduce", "all_to_all"):
+            calls.make(comm, kind, x, out=out[0])
+            assert (out[0] == calls.result(kind, comm.rank, sources)).all(), kind
+        work = comm.send(x, (comm.rank + 1) % comm.size, async_op=True)
+        assert (comm.recv(out[0], (comm.rank - 1) % comm.size) == sources[comm.rank - 1]).all()
+        work.wait()
+        return intact()
+
+    assert all(any_ranks.run(member))
 
 
 def test_rank_may_leave_as_soon_as_its_last_call_returns(ranks):

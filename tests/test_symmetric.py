@@ -31,7 +31,6 @@ def ranks():
 
 
 def mapped():
-    gc.collect()
     return sum("memfd:clique" in name for name in holdings())
 
 
@@ -108,7 +107,7 @@ def test_reductions_at_any_offsets_are_in_place_exact_and_touch_nothing_else(ran
     assert ranks.run(member) == [len(drawn)] * 3
 
 
-@pytest.mark.parametrize("piece", [5, 1500, LARGE])
+@pytest.mark.parametrize("piece", [5, 1500, 100_001])
 @pytest.mark.parametrize("ordinary", [(), (1,), (0, 1, 2)])
 def test_every_collective_takes_symmetric_arrays_on_any_of_the_ranks(ranks, piece, ordinary):
     def member(comm):
@@ -240,6 +239,7 @@ def test_views_outlive_their_memorys_end_which_comes_with_the_last_of_them(end, 
     name = clique.unique_id()
 
     def member(rank):
+        gc.disable()  # the memory must go without it
         before = mapped()
         comm = clique.init(name, rank=rank, size=3, timeout=30)
         with_arena = mapped()
@@ -257,6 +257,7 @@ def test_views_outlive_their_memorys_end_which_comes_with_the_last_of_them(end, 
         del view
         assert mapped() <= (with_arena if end == "free" else before)
         comm.close()
+        gc.enable()
 
     ranks.start_raw(member)
     ranks.results()

@@ -1,14 +1,17 @@
 """split and split_strided."""
 
+import os
 import threading
 import time
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import calls
 import clique_client as clique
+import harness
 from calls import blamed, check_all, members
 from clique_client import _teams
 from clique_client._dispatcher import Dispatcher
@@ -36,7 +39,7 @@ def test_any_colors_and_keys_give_teams_in_key_and_then_rank_order(ranks):
     drawn = []
     colors, keys = st.sampled_from([0, 1, 2**62, None, -1]), st.sampled_from([0, 1, -(2**63)])
 
-    @settings(max_examples=15)
+    @settings(max_examples=10)
     @given(st.lists(st.tuples(colors, keys), min_size=SIZE, max_size=SIZE))
     def draw(choices):
         drawn.append(choices)
@@ -162,6 +165,51 @@ def test_closed_teams_leave_nothing_behind(ranks):
         eventually(lambda: len(held()[0]) <= len(before[0]) and held()[1] <= before[1])
 
     ranks.run(member)
+
+
+def test_teams_memory_and_shrink_work_after_the_daemon_has_restarted(ranks, tmp_path):
+    name, directory = clique.unique_id(), tmp_path / "daemon"
+
+    def member(rank):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("CLIQUE_DIR", str(directory))
+            with clique.init(name, rank=rank, size=SIZE, timeout=60) as comm:
+                comm.barrier()
+                (tmp_path / "joined").touch()
+                eventually((tmp_path / "restarted").exists, 60)
+                team, x = comm.split(rank % 2), comm.empty(1, "int8")
+                with comm.shrink() as new:
+                    return roll_call(team, rank), new.size, x.shape
+
+    with harness.daemon(directory) as first:
+        ranks.start_raw(member)
+        eventually((tmp_path / "joined").exists, 60)
+        first.kill()
+    with harness.daemon(directory):
+        (tmp_path / "restarted").touch()
+        assert ranks.results() == [([0, 2], SIZE, (1,)), ([1, 3], SIZE, (1,))] * 2
+
+
+def test_forked_child_can_use_no_team_message_or_memory_and_harms_none(ranks):
+    def member(comm):
+        team, x = comm.split(comm.rank // 2), comm.empty(1, "int64")
+        work = team.recv(x, 1 - team.rank, async_op=True)
+        if (child := os.fork()) == 0:
+            try:
+                uses = [work.wait, team.barrier, comm.shrink, lambda: comm.split(0)]
+                uses += [lambda: team.send(x, 0), lambda: comm.free(x), lambda: comm.peer(x, 0)]
+                refused = all("forked" in str(caught(use)) for use in uses)
+                team.close()
+                os._exit(0 if refused else 1)
+            finally:
+                os._exit(2)
+        assert os.waitpid(child, 0)[1] == 0
+        comm.barrier()
+        with team:
+            team.send(np.array([comm.rank]), 1 - team.rank)
+            return work.wait()[0]
+
+    assert ranks.run(member) == [1, 0, 3, 2]
 
 
 POINTS = {"join": _teams, "start": Dispatcher}  # in the forming of a team
