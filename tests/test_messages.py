@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import clique_client as clique
 import harness
 from calls import blamed, checked
+from clique_proto.layout import RankBlock, rank_offset
 from harness import Ranks, caught, die, eventually, run
 from reference import BFLOAT16, assert_same_bits, data
 
@@ -210,7 +211,7 @@ def test_wrong_tag_times_out_and_the_message_has_the_tag_that_came(pair, way):
     errors = pair.run(member)
     assert blamed(errors) == (clique.CollectiveTimeoutError, 0)
     assert "recv(5 x float32, peer 0, tag 4" in str(errors[0])
-    assert "no recv has taken its message with tag 3" in str(errors[0]) or way is WAYS["queued"]
+    assert "no recv has taken its message with tag 3" in str(errors[0])
 
 
 def test_send_that_nobody_receives_times_out(pair, way):
@@ -222,6 +223,33 @@ def test_send_that_nobody_receives_times_out(pair, way):
 
     errors = pair.run(member)
     assert blamed(errors) == (clique.CollectiveTimeoutError, 0) and "send(" in str(errors[0])
+
+
+@pytest.mark.parametrize(
+    "calls", [("recv", "recv"), ("barrier", "recv"), ("recv", "barrier")], ids="-".join
+)
+def test_timeout_names_the_stalled_rank_and_not_one_that_waits_for_it(three, way, calls):
+    def member(comm):
+        if comm.rank == 2:
+            return caught(eventually, comm.synchronize)
+        if comm.rank == 0:
+            waiter = RankBlock.from_buffer(comm._dispatcher.session.control, rank_offset(1))
+            eventually(lambda: waiter.awaited >> 2)
+            comm.timeout = 0.01
+        if calls[comm.rank] == "barrier":
+            return caught(comm.barrier)
+        return caught(way, comm.recv, blank(), comm.rank + 1)
+
+    assert blamed(three.run(member)) == (clique.CollectiveTimeoutError, 2)
+
+
+def test_ranks_that_wait_for_each_other_time_out(pair, way):
+    def member(comm):
+        comm.barrier()
+        comm.timeout = 30 if comm.rank else 0.1
+        return caught(way, comm.recv, blank(), 1 - comm.rank)
+
+    assert blamed(pair.run(member)) == (clique.CollectiveTimeoutError, 1)
 
 
 def test_timeout_runs_only_while_somebody_waits(pair):

@@ -10,7 +10,6 @@ from typing import Any
 from clique_client._calls import Call
 from clique_client._session import Session
 from clique_kernels._host import Halted
-from clique_proto.layout import Failure
 
 # It yields what `Member.post` returns, and is resumed when that transfer has finished.
 Errand = Generator[int, None, Any]
@@ -27,7 +26,6 @@ class Courier:
     """Its thread exists only while there are errands."""
 
     def __init__(self, session: Session, on_error: Callable[[BaseException], None]) -> None:
-        self._session = session
         self._member = session.member
         self._on_error = on_error
         self._lock = threading.RLock()
@@ -49,14 +47,13 @@ class Courier:
 
     def wait(self, delivery: Delivery) -> Any:
         """What the errand returned. The timeout runs only while somebody waits."""
-        start = time.monotonic()
+        start = time.monotonic_ns()
         while True:
             try:
                 return delivery.future.result(0.05)
             except TimeoutError:
-                if time.monotonic() - start >= self._session.timeout:
-                    call = delivery.call
-                    self._member.fail(Failure.TIMEOUT, 1 << call.root, call.signature(call.tag), "")
+                call = delivery.call
+                self._member.check_wait(call.signature(call.tag), time.monotonic_ns() - start)
 
     def drain(self) -> None:
         while True:

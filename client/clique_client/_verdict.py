@@ -77,8 +77,10 @@ def to_error(report: Report, by_ticket: Callable[[int], Signature | None]) -> Cl
         return PeerLostError(f"{who} died, or exited without closing", culprits)
     if report.kind == Failure.TIMEOUT:
         note = f"; {report.text.decode(errors='replace')}" if report.text else ""
+        message = report.mine.collective in (Collective.SEND, Collective.RECV)
+        verb = "held up" if message and report.mine.root not in culprits else "did not arrive at"
         return CollectiveTimeoutError(
-            f"{who} did not arrive at {call(report.mine)}: "
+            f"{who} {verb} {call(report.mine)}: "
             f"rank {report.reporter} waited {report.waited_ns / 1e9:.3g} s{note}",
             culprits,
         )

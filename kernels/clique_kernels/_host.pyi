@@ -105,6 +105,8 @@ class Member:
         """Start to send or receive. The memory must last until `collect` returns the number."""
     def collect(self) -> list[int]:
         """Move data for a moment, and return the posted transfers that have finished."""
+    def check_wait(self, call: bytes, waited_ns: int, /) -> None:
+        """Call often while waiting for a posted transfer. Past the timeout it fails the clique."""
     def add_region(self, region: int, base: int, stride: int, /) -> None:
         """Let reductions work in place on symmetric memory. Part of a call, as is dropping it."""
     def drop_region(self, region: int, /) -> None: ...

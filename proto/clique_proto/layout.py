@@ -12,7 +12,7 @@ from ctypes import c_char, c_uint8, c_uint16, c_uint32, c_uint64
 from pathlib import Path
 from typing import Any
 
-VERSION = 2
+VERSION = 3
 MAX_RANKS = 64
 INLINE_BYTES = 2000
 EXPORT_ROWS = 256
@@ -212,6 +212,8 @@ class RankBlock(ctypes.Structure):
             ("waiting_for", c_uint32),  # 1 + the peer of a send or recv that is asleep
             ("listening", c_uint32),  # the futex of this rank's sends and receives
             ("usage", Usage),
+            ("awaited", c_uint64),  # the ranks that this one was waiting for, as a bit mask,
+            ("awaited_ns", c_uint64),  # and when it last looked
         ],
         [
             ("state", c_uint32),

@@ -51,10 +51,8 @@ void Mail::transfer(const Message& message, Waiter& waiter) {
       wait_until(block_, block_.me.listening, waiter, done, [&](u64 waited_ns) {
         asleep.note(waited_ns, peer + 1);
         check_peers();
-        if (waited_ns < load_acquire(block_.me.timeout_ns)) return;
         if (std::lock_guard held(mutex_); request->finished) return;
-        time_out(message.call, waited_ns);
-        throw Halted{};
+        check_wait(message.call, waited_ns);
       });
     }
   } catch (...) {
@@ -90,10 +88,12 @@ std::vector<u64> Mail::collect(Waiter& waiter) {
   return finished;
 }
 
-// Tags that differ cannot be told from a message that is late, but they are worth a mention.
-void Mail::time_out(const Signature& call, u64 waited_ns) {
-  Report report = blame(Failure::TIMEOUT, bit(call.root), call);
+void Mail::check_wait(const Signature& call, u64 waited_ns) {
+  say_awaited(block_.me, bit(call.root));
+  if (waited_ns < load_acquire(block_.me.timeout_ns)) return;
+  Report report = blame(Failure::TIMEOUT, culprits_behind(block_, bit(call.root)), call);
   report.waited_ns = waited_ns;
+  // Tags that differ cannot be told from a message that is late, but they are worth a mention.
   std::lock_guard held(mutex_);
   if (const auto& unmatched = peers_[call.root].set_aside; !unmatched.empty())
     std::snprintf(report.text, sizeof report.text, "no recv has taken its message with tag %llu",

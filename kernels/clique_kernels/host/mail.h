@@ -37,8 +37,8 @@ class Mail {
   // Moves data until some posted transfers finish, or for a twentieth of a second.
   std::vector<u64> collect(Waiter& waiter);
 
-  // Fails the clique, because this transfer's peer has not come.
-  void time_out(const Signature& call, u64 waited_ns);
+  // Call often while waiting for a transfer. Past the timeout it fails the clique.
+  void check_wait(const Signature& call, u64 waited_ns);
 
  private:
   struct Request {

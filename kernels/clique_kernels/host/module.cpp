@@ -114,6 +114,10 @@ NB_MODULE(_host, module) {
              gil.before_blocking();
              return self.mail->collect(gil);
            })
+      .def("check_wait",
+           [](Member& self, nb::bytes call, u64 waited_ns) {
+             self.mail->check_wait(signature(call), waited_ns);
+           })
       .def("add_region",
            [](Member& self, u64 id, uintptr_t base, size_t stride) {
              self.regions.push_back({id, reinterpret_cast<u8*>(base), stride});

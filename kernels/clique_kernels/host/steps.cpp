@@ -33,6 +33,7 @@ void Steps::wait(const Signature& call, Waiter& waiter) {
       [&] { return !(missing = still_missing(missing, call)); },
       [&](u64 waited_ns) {
         asleep.note(waited_ns);
+        say_awaited(block.me, missing);
         give_up_if_hopeless(missing, call, waited_ns);
       });
   unfinished_ = false;
@@ -78,7 +79,7 @@ void Steps::give_up_if_hopeless(u64 missing, const Signature& call, u64 waited_n
   if (gone & missing) {
     report = blame(Failure::LOST, gone & missing, call);
   } else if (waited_ns >= load_acquire(block.me.timeout_ns)) {
-    report = blame(Failure::TIMEOUT, missing, call);
+    report = blame(Failure::TIMEOUT, culprits_behind(block, missing), call);
     report.waited_ns = waited_ns;
   } else {
     return;

@@ -3,6 +3,8 @@
 
 #include <sched.h>
 
+#include <bit>
+
 #include "block.h"
 
 namespace clique {
@@ -54,12 +56,36 @@ void wait_until(Block& block, u32& bell, Waiter& waiter, Done done, Check check)
   }
 }
 
+// Call before each nap, so that peers can tell a rank that waits from one that is stuck or stopped.
+inline void say_awaited(RankBlock& me, u64 ranks) {
+  store_release(me.awaited, ranks);
+  store_release(me.awaited_ns, now_ns());
+}
+
+// A timeout's culprits are left out of `shrink`, so it blames the ranks at the ends of the chains
+// of waits that start with `awaited`. Where all of them wait for each other, it blames `awaited`.
+inline u64 culprits_behind(const Block& block, u64 awaited) {
+  constexpr u64 kRecentNs = 250'000'000;
+  u64 seen = bit(block.rank), ends = 0;
+  for (u64 next = awaited & ~seen; next; next &= ~seen) {
+    const u32 rank = std::countr_zero(next);
+    const RankBlock& peer = block.ranks[rank];
+    const bool recent = load_acquire(peer.awaited_ns) + kRecentNs > now_ns();
+    const u64 theirs = recent ? load_acquire(peer.awaited) & (block.peers | bit(block.rank)) : 0;
+    if (!theirs) ends |= bit(rank);
+    seen |= bit(rank), next |= theirs;
+  }
+  return ends ? ends : awaited;
+}
+
 // Shows `clique status` that a call is asleep, from `note` to the end of the scope.
 class Asleep {
  public:
   explicit Asleep(RankBlock& me) : me_(me) {}
   ~Asleep() {
-    if (noted_) show(0, 0);
+    if (!noted_) return;
+    show(0, 0);
+    store_release(me_.awaited, 0);
   }
   void note(u64 waited_ns, u32 waiting_for = 0) {
     noted_ = true;
