@@ -51,7 +51,7 @@ def test_install_script_gives_an_enabled_unit_that_verifies(tmp_path):
 
     assert "install the package first" in install().stderr
     (tmp_path / "opt/clique/bin").mkdir(parents=True)
-    shutil.copy(Path(sys.executable).with_name("cliqued"), tmp_path / "opt/clique/bin")
+    (tmp_path / setting("ExecStart")[0].split()[0].lstrip("/")).touch(0o755)
     assert install().returncode == 0
     settings = tmp_path / setting("EnvironmentFile")[0].lstrip("-/")
     assert "CLIQUE_" in settings.read_text()
