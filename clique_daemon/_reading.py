@@ -40,6 +40,7 @@ def read_ranks(
             step=slot.step,
             shared_bytes=usage.shared_bytes,
             device_bytes=usage.device_bytes,
+            symmetric_bytes=usage.symmetric_bytes,
             export_hits=usage.export_hits,
             export_misses=usage.export_misses,
         )

@@ -58,6 +58,8 @@ def metrics(daemon):
 def test_stuck_rank_is_seen_in_status_events_and_metrics(daemon, tmp_path, capsys):
     def member(rank):
         with clique.init("stuck", rank=rank, size=3, timeout=60) as comm:
+            comm.free(comm.empty(1 << 22, "int8"))
+            comm.empty(1 << 20, "int8")
             comm.barrier()
             if rank == 1:
                 eventually((tmp_path / "go").exists, 60)
@@ -77,6 +79,7 @@ def test_stuck_rank_is_seen_in_status_events_and_metrics(daemon, tmp_path, capsy
         assert [rank["pid"] for rank in status["ranks"]] == [p.pid for p in ranks.processes]
         assert [rank["waiting_for"] for rank in status["ranks"]] == [[1], [], [1]]
         assert all(rank["shared_bytes"] for rank in status["ranks"])
+        assert [rank["symmetric_bytes"] for rank in status["ranks"]] == [1 << 20] * 3
 
         assert node.command("status") == 0
         table = capsys.readouterr().out

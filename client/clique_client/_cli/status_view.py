@@ -71,7 +71,6 @@ def _table(clique: CliqueStatus) -> Table:
         culprit = rank.rank in clique.culprits
         state = RankStatus.State.Name(rank.state).lower()
         lookups = rank.export_hits + rank.export_misses
-        memory = decimal(rank.shared_bytes) if rank.shared_bytes else "-"
         cells = (
             f"{rank.rank} <-" if culprit else str(rank.rank),
             str(rank.pid or "-"),
@@ -79,11 +78,16 @@ def _table(clique: CliqueStatus) -> Table:
             rank.gpu[:12] or ("cpu" if rank.call else "-"),
             rank.call or "-",
             _wait(rank),
-            f"{memory} + {decimal(rank.device_bytes)} GPU" if rank.device_bytes else memory,
+            _memory(rank),
             f"{rank.export_hits}/{lookups}" if lookups else "-",
         )
         table.add_row(*map(Text, cells), style="bold red" if culprit else None)
     return table
+
+
+def _memory(rank: RankStatus) -> str:
+    held = {"": rank.shared_bytes, " GPU": rank.device_bytes, " symmetric": rank.symmetric_bytes}
+    return " + ".join(decimal(nbytes) + kind for kind, nbytes in held.items() if nbytes) or "-"
 
 
 def _wait(rank: RankStatus) -> str:

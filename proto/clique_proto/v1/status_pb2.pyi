@@ -73,7 +73,7 @@ class CliqueStatus(_message.Message):
     def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., uid: _Optional[int] = ..., state: _Optional[_Union[CliqueStatus.State, str]] = ..., age_seconds: _Optional[float] = ..., summary: _Optional[str] = ..., culprits: _Optional[_Iterable[int]] = ..., control_bytes: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ...) -> None: ...
 
 class RankStatus(_message.Message):
-    __slots__ = ("rank", "state", "attached", "pid", "gpu", "call", "step", "wait", "waiting_for", "waiting_seconds", "shared_bytes", "device_bytes", "export_hits", "export_misses")
+    __slots__ = ("rank", "state", "attached", "pid", "gpu", "call", "step", "wait", "waiting_for", "waiting_seconds", "shared_bytes", "device_bytes", "export_hits", "export_misses", "symmetric_bytes")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         STATE_UNSPECIFIED: _ClassVar[RankStatus.State]
@@ -118,6 +118,7 @@ class RankStatus(_message.Message):
     DEVICE_BYTES_FIELD_NUMBER: _ClassVar[int]
     EXPORT_HITS_FIELD_NUMBER: _ClassVar[int]
     EXPORT_MISSES_FIELD_NUMBER: _ClassVar[int]
+    SYMMETRIC_BYTES_FIELD_NUMBER: _ClassVar[int]
     rank: int
     state: RankStatus.State
     attached: bool
@@ -132,4 +133,5 @@ class RankStatus(_message.Message):
     device_bytes: int
     export_hits: int
     export_misses: int
-    def __init__(self, rank: _Optional[int] = ..., state: _Optional[_Union[RankStatus.State, str]] = ..., attached: bool = ..., pid: _Optional[int] = ..., gpu: _Optional[str] = ..., call: _Optional[str] = ..., step: _Optional[int] = ..., wait: _Optional[_Union[RankStatus.Wait, str]] = ..., waiting_for: _Optional[_Iterable[int]] = ..., waiting_seconds: _Optional[float] = ..., shared_bytes: _Optional[int] = ..., device_bytes: _Optional[int] = ..., export_hits: _Optional[int] = ..., export_misses: _Optional[int] = ...) -> None: ...
+    symmetric_bytes: int
+    def __init__(self, rank: _Optional[int] = ..., state: _Optional[_Union[RankStatus.State, str]] = ..., attached: bool = ..., pid: _Optional[int] = ..., gpu: _Optional[str] = ..., call: _Optional[str] = ..., step: _Optional[int] = ..., wait: _Optional[_Union[RankStatus.Wait, str]] = ..., waiting_for: _Optional[_Iterable[int]] = ..., waiting_seconds: _Optional[float] = ..., shared_bytes: _Optional[int] = ..., device_bytes: _Optional[int] = ..., export_hits: _Optional[int] = ..., export_misses: _Optional[int] = ..., symmetric_bytes: _Optional[int] = ...) -> None: ...
