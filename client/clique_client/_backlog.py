@@ -40,7 +40,7 @@ class Backlog:
         was already done, so that the callback ran in the caller's thread.
         """
         future: Future[None] = Future()
-        self._refuse_if_forked()
+        self.refuse_if_forked()
         if threading.current_thread() is self._thread:
             settle(future, function)
             return future
@@ -58,7 +58,7 @@ class Backlog:
     def drain(self) -> None:
         """Wait for every job so far, and for its callbacks."""
         if self._pending and threading.current_thread() is not self._thread:
-            self._refuse_if_forked()
+            self.refuse_if_forked()
             with self._changed:
                 self._changed.wait_for(self.idle)
 
@@ -69,7 +69,7 @@ class Backlog:
                 self._stopped = True
                 self._jobs.put(None)
 
-    def _refuse_if_forked(self) -> None:
+    def refuse_if_forked(self) -> None:
         if os.getpid() != self._pid:
             raise CliqueError(FORKED)
 

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import secrets
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import TracebackType
@@ -12,10 +11,16 @@ from clique_client import _arrays, _calls, _checks, _explain, _symmetric, _teams
 from clique_client._calls import Call
 from clique_client._codec import LogFMT10
 from clique_client._dispatcher import CLOSED, FORKED, Dispatcher
-from clique_client._errors import AbortedError, CliqueError, CollectiveTimeoutError, PeerLostError
+from clique_client._errors import (
+    AbortedError,
+    CliqueError,
+    CollectiveTimeoutError,
+    PeerLostError,
+    UnsupportedError,
+)
 from clique_client._session import Session
 from clique_client._setup.join import join, regroup
-from clique_client._setup.launcher import find_place
+from clique_client._setup.launcher import Place, find_place, new_name
 from clique_kernels._host import Halted
 from clique_proto.layout import Collective
 
@@ -46,15 +51,29 @@ def init(
 
     What is left out comes from `clique run`, torchrun, mpirun or srun. With no launcher it is a
     clique of one. `timeout`, in seconds, bounds this wait and every later one.
+
+    The ranks may be on several nodes if the launcher gives `MASTER_ADDR` and `MASTER_PORT`, or if
+    `name` is from `unique_id(host=...)`.
     """
     seconds = _checks.seconds(timeout)
     place = find_place(name, rank, size, os.environ)
-    return _started(Session(join(place, seconds), place.rank, seconds))
+    if place.venue is None:
+        return joined(place, seconds)
+    try:
+        from clique_client._nodes.meeting import meet_at
+    except ImportError as error:
+        text = f"ranks on several nodes need the extra torch of clique-daemon: {error}"
+        raise UnsupportedError(text) from error
+    return meet_at(place.venue, place, seconds)
 
 
-def unique_id() -> str:
-    """A name that no other job has. Make it on one rank and hand it to the others."""
-    return f"clique-{secrets.token_hex(16)}"
+def unique_id(host: str | None = None) -> str:
+    """A name that no other job has. Make it on one rank and hand it to the others.
+
+    For ranks on several nodes, make it on rank 0's, and give as `host` the address at which the
+    others reach that node.
+    """
+    return new_name(host)
 
 
 class Communicator:
@@ -91,8 +110,7 @@ class Communicator:
     @timeout.setter
     def timeout(self, seconds: float) -> None:
         self._timeout = _checks.seconds(seconds)
-        if self._dispatcher:
-            self._dispatcher.session.set_timeout(self._timeout)
+        self._set_timeout()
 
     def all_reduce(
         self,
@@ -328,11 +346,18 @@ class Communicator:
         self.close()
 
     def __repr__(self) -> str:
-        state = "" if self._dispatcher else ", closed"
+        state = "" if self._is_open() else ", closed"
         return f"<Communicator, rank {self._rank} of {self._size}{state}>"
 
     def __reduce__(self) -> str:
         raise TypeError("a Communicator cannot be copied or pickled: each rank calls init")
+
+    def _set_timeout(self) -> None:
+        if self._dispatcher:
+            self._dispatcher.session.set_timeout(self._timeout)
+
+    def _is_open(self) -> bool:
+        return self._dispatcher is not None
 
     def _start_or_shrink(self) -> "Communicator":
         try:
@@ -389,12 +414,21 @@ class Communicator:
     def _let_go(self) -> Dispatcher | None:
         """The shared memory is unmapped when the last call in progress lets go of it too."""
         dispatcher, self._dispatcher = self._dispatcher, None
-        self._quick_call = self._quick_message = lambda *_: NotImplemented
+        self._quick_call = self._quick_message = never_quick
         return dispatcher
 
     def _after_fork(self) -> None:
         self._unusable = CliqueError(FORKED)
         self._let_go()
+
+
+def never_quick(*arguments: object) -> Any:
+    return NotImplemented
+
+
+def joined(place: Place, timeout: float, check: Callable[[], None] = lambda: None) -> Communicator:
+    """Of ranks that have one daemon."""
+    return _started(Session(join(place, timeout, check), place.rank, timeout))
 
 
 def _started(session: Session) -> Communicator:

@@ -13,9 +13,9 @@ from clique_client import _arrays, _checks, _numbers
 from clique_client._arrays import View
 from clique_client._calls import Call, Who, digest
 from clique_client._errors import CliqueError
-from clique_client._gpu.side_by_side import map_side_by_side
 from clique_client._runtime.host import HOST
 from clique_client._session import Session
+from clique_client._side_by_side import map_side_by_side
 from clique_proto.layout import Collective, DType
 
 _MOST_AXES = 32  # as in NumPy 1
@@ -69,6 +69,7 @@ class SymmetricHeap:
         """
         if isinstance(region, Region):
             self.regions[region.id] = region
+            self._session.usage.symmetric_bytes = self.nbytes()
             if region.device is None:
                 self._session.member.add_region(region.id, region.base, region.stride)
         return region
@@ -77,6 +78,7 @@ class SymmetricHeap:
         self._session.exchange(b"")
         self._session.member.drop_region(region.id)
         self.regions.pop(region.id, None)
+        self._session.usage.symmetric_bytes = self.nbytes()
 
     def allocate_on_host(self, number: int, nbytes: int) -> Region | CliqueError:
         """Part of a call."""

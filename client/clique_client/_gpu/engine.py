@@ -16,10 +16,10 @@ from clique_client._gpu.executor import Executor, Heard
 from clique_client._gpu.handles import Handles
 from clique_client._gpu.ledger import Ledger, Marker, follow_producer
 from clique_client._gpu.messages import Messages
-from clique_client._gpu.side_by_side import map_side_by_side
 from clique_client._runtime.base import Capture, Runtime
 from clique_client._runtime.worker import Worker
 from clique_client._session import Session, address_of
+from clique_client._side_by_side import map_side_by_side
 from clique_client._symmetric import Region, SymmetricHeap, out_of_memory
 from clique_client._verdict import ticket
 from clique_kernels import shapes

@@ -1,27 +1,104 @@
 """Ranks meet in a torch.distributed store, and learn which of them share a node."""
 
+import datetime
+import errno
 import json
 import os
 import secrets
 import socket
-import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from clique_client._communicator import Communicator, init
-from clique_client._errors import CollectiveTimeoutError, MismatchError, UnsupportedError
+import torch.distributed as dist
+
+from clique_client._communicator import Communicator
+from clique_client._errors import MismatchError, PeerLostError, UnsupportedError
+from clique_client._nodes.communicator import form
+from clique_client._nodes.layout import Layout
+from clique_client._nodes.patience import absent, tries
 from clique_client._setup.daemon import Daemon
-from clique_client._verdict import name_ranks
+from clique_client._setup.launcher import Place, Venue, listen
 
-_LONGEST_NAP = 0.05
+_CONNECT_SECONDS = 0.5
+_STORE_TIMEOUT = datetime.timedelta(seconds=30)  # for one request: none waits for a key
 
 
-def meet(store: Any, rank: int, size: int, timeout: float) -> Communicator:
+def meet(
+    store: Any, rank: int, size: int, timeout: float, address: str | None = None
+) -> Communicator:
+    """`address` is this rank's own, if one is known at which the others can reach it."""
     name, nodes = _register(store, rank, size, timeout)
-    if len(set(nodes)) > 1:
-        raise UnsupportedError("the ranks have different daemons, and a clique is one node's")
-    return init(name, rank=rank, size=size, timeout=timeout)
+    return form(name, Layout(nodes), rank, _StoreBoard(store, name), address, timeout)
+
+
+def meet_at(venue: Venue, place: Place, timeout: float) -> Communicator:
+    """With a store that lasts only until the ranks have met, unless somebody else serves it."""
+    server = _serve(venue) if place.rank == 0 else None
+    try:
+        address = _reach(venue, timeout)
+        client = dist.TCPStore(venue.host, venue.port, timeout=_STORE_TIMEOUT)
+        store = dist.PrefixStore(f"clique/{venue.prefix}", client)
+        comm = meet(store, place.rank, place.size, timeout, address if venue.is_ours else None)
+    except dist.DistError as error:
+        text = f"the clique did not form: rank 0's store at {venue} has gone ({error})"
+        raise PeerLostError(text, [0]) from None
+    finally:
+        del server  # a traceback would keep the port taken
+    try:
+        comm.barrier()  # so that nobody's next init reaches the server that is closing
+    except BaseException:
+        comm.close()
+        raise
+    return comm
+
+
+def _serve(venue: Venue) -> Any:
+    try:
+        if venue.is_ours or venue.is_loopback:
+            listener = listen(venue.host, venue.port)
+        else:  # this machine may know its own name by another address than the others do
+            both = socket.has_dualstack_ipv6()
+            family = socket.AF_INET6 if both else socket.AF_INET
+            listener = socket.create_server(("", venue.port), family=family, dualstack_ipv6=both)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE and not venue.is_ours:
+            return None  # torchrun serves it, or this job's own process group does
+        raise UnsupportedError(f"rank 0 cannot listen at {venue}: {error}") from None
+    return dist.TCPStore(
+        venue.host,
+        venue.port,
+        is_master=True,
+        timeout=_STORE_TIMEOUT,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def _reach(venue: Venue, timeout: float) -> str:
+    """Waits for the store, which torch's client would do noisily and deaf to Ctrl-C.
+
+    Returns the address from which this rank reaches it.
+    """
+    cause: object = None
+    for _ in tries(timeout):
+        try:
+            with socket.create_connection((venue.host, venue.port), _CONNECT_SECONDS) as probe:
+                if probe.getsockname() != probe.getpeername():  # TCP can connect to itself
+                    return str(probe.getsockname()[0])
+        except OSError as error:
+            cause = error
+    raise absent([0], timeout, f"nothing answers at {venue} ({cause})")
+
+
+class _StoreBoard:
+    def __init__(self, store: Any, name: str) -> None:
+        self._store = dist.PrefixStore(name, store)
+
+    def write(self, key: str, value: bytes) -> None:
+        self._store.set(key, value)
+
+    def read(self, key: str) -> bytes | None:
+        return bytes(self._store.get(key)) if self._store.check([key]) else None
 
 
 def _register(store: Any, rank: int, size: int, timeout: float) -> tuple[str, list[str]]:
@@ -35,7 +112,7 @@ def _register(store: Any, rank: int, size: int, timeout: float) -> tuple[str, li
     name = ""
     if rank == 0:
         store.set("round", f"clique-{secrets.token_hex(16)}")
-    for _ in _tries(timeout):
+    for _ in tries(timeout):
         if not store.check(["round"]):
             continue
         if (latest := store.get("round").decode()) != name:
@@ -54,21 +131,8 @@ def _register(store: Any, rank: int, size: int, timeout: float) -> tuple[str, li
                     )
             return name, [entry["node"] for entry in table]
     is_open = name and not store.check([f"{name}/table"])
-    absent = [peer for peer in range(size) if not store.check([f"{name}/{peer}"])]
-    raise _absent(absent if is_open and absent else [0], timeout)
-
-
-def _absent(ranks: list[int], timeout: float) -> CollectiveTimeoutError:
-    text = f"the clique did not form: {name_ranks(ranks)} did not arrive in {timeout:.3g} s"
-    return CollectiveTimeoutError(text, ranks)
-
-
-def _tries(seconds: float) -> Iterator[None]:
-    start = time.monotonic()
-    yield
-    while (waited := time.monotonic() - start) < seconds:
-        time.sleep(min(waited / 8 + 1e-4, _LONGEST_NAP))
-        yield
+    missing = [peer for peer in range(size) if not store.check([f"{name}/{peer}"])]
+    raise absent(missing if is_open and missing else [0], timeout)
 
 
 def _this_node() -> str:

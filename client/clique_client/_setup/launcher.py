@@ -1,9 +1,13 @@
 """Who this rank is, from the arguments of `init` and the launcher's variables."""
 
 import hashlib
+import importlib.util
 import itertools
 import operator
 import os
+import re
+import secrets
+import socket
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -15,10 +19,28 @@ from clique_proto.lease import MAX_NAME
 
 
 @dataclass(frozen=True)
+class Venue:
+    """The store in which ranks meet that may be on several nodes."""
+
+    host: str
+    port: int
+    prefix: str
+    is_ours: bool  # from `unique_id`, so nobody but rank 0 can be serving it
+
+    @property
+    def is_loopback(self) -> bool:
+        return _is_loopback(self.host)
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
 class Place:
     name: bytes
     rank: int
     size: int
+    venue: Venue | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +73,8 @@ _LAUNCHERS = (
     _SRUN,
 )
 
+_ID_WITH_ADDRESS = re.compile(r"(?P<id>clique-[0-9a-f]{32})@(?P<host>.+):(?P<port>\d{1,5})")
+
 # Counted for each rank, because threads of one process may be different ranks.
 _unnamed_inits: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
 
@@ -59,10 +83,14 @@ def find_place(name: object, rank: object, size: object, env: Mapping[str, str])
     if not (name is None or isinstance(name, str)):
         raise TypeError(f"name must be a string, got {type(name).__name__}")
     launcher = _find_launcher(env)
+    venue = None
+    if found := _ID_WITH_ADDRESS.fullmatch(name or ""):
+        venue = Venue(found["host"], int(found["port"]), found["id"], True)
     if launcher:
-        if size is None:
-            size = _variable(env, launcher.size)
-            _require_one_node(env, launcher, size)
+        whole_job = _variable(env, launcher.size) if size is None else None
+        size = size if whole_job is None else whole_job
+        if venue is None and str(size) == env[launcher.size]:
+            venue = _launchers_venue(env, launcher, name or "", whole_job is not None)
         if rank is None:
             rank = 0 if size == 1 else _variable(env, launcher.rank)
     elif size is None and rank not in (None, 0):
@@ -71,7 +99,8 @@ def find_place(name: object, rank: object, size: object, env: Mapping[str, str])
         raise ValueError(f"size is {size!r}, but neither rank nor a launcher says who this is")
     rank = 0 if rank is None else _integer("rank", rank)
     size = 1 if size is None else _integer("size", size)
-    if not 1 <= size <= MAX_RANKS:
+    venue = venue if size > 1 else None
+    if not (venue or 1 <= size <= MAX_RANKS):
         raise ValueError(f"size must be from 1 to {MAX_RANKS}, got {size}")
     if not 0 <= rank < size:
         raise ValueError(f"rank must be from 0 to {size - 1}, got {rank}")
@@ -79,7 +108,29 @@ def find_place(name: object, rank: object, size: object, env: Mapping[str, str])
         # Every process is rank 0 of a clique of one: counting it would put the job's rank 0 ahead.
         number = "alone" if size == 1 else next(_unnamed_inits[rank])
         name = f"{_job(env, launcher)}#{number}"
-    return Place(_encode(name), rank, size)
+    return Place(_encode(name), rank, size, venue)
+
+
+def new_name(host: object) -> str:
+    name = f"clique-{secrets.token_hex(16)}"
+    if host is None:
+        return name
+    if not isinstance(host, str):
+        raise TypeError(f"host must be a string, got {host!r}")
+    if host in ("", "0.0.0.0", "::"):
+        raise ValueError(f"host must be an address that the other nodes can reach, got {host!r}")
+    try:
+        with listen(host, 0) as probe:
+            return f"{name}@{host}:{probe.getsockname()[1]}"
+    except OSError as error:
+        raise ValueError(
+            f"host must be an address of this machine, got {host!r}: {error}"
+        ) from None
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
 
 
 def _find_launcher(env: Mapping[str, str]) -> _Launcher | None:
@@ -91,16 +142,29 @@ def _find_launcher(env: Mapping[str, str]) -> _Launcher | None:
     return None
 
 
-def _require_one_node(env: Mapping[str, str], launcher: _Launcher, size: int) -> None:
+def _launchers_venue(
+    env: Mapping[str, str], launcher: _Launcher, prefix: str, required: bool
+) -> Venue | None:
+    """For a clique of the whole job. On one node there is none, and so no need for torch."""
+    host = env.get("MASTER_ADDR") if env.get("MASTER_PORT") else None
     if launcher is _SRUN:
         spread = env.get("SLURM_STEP_NUM_NODES", "1") != "1"
-    else:
-        spread = bool(env.get(launcher.local_size)) and _variable(env, launcher.local_size) < size
-    if spread:
+    elif env.get(launcher.local_size):
+        spread = _variable(env, launcher.local_size) < _variable(env, launcher.size)
+    else:  # variables set by hand, or by a Kubernetes operator
+        spread = bool(host and not _is_loopback(host) and importlib.util.find_spec("torch"))
+    if spread and host:
+        return Venue(host, _variable(env, "MASTER_PORT"), prefix, False)
+    if spread and required:
         raise UnsupportedError(
-            f"the launcher has spread {size} ranks over several nodes, and a clique is one node's: "
-            "pass the node's own rank and size to init"
+            "the launcher has spread the ranks over several nodes, and gives them nowhere to meet: "
+            "set MASTER_ADDR and MASTER_PORT, or pass a unique_id(host=...) to init"
         )
+    return None
+
+
+def _is_loopback(host: str) -> bool:
+    return host in ("localhost", "::1") or host.startswith("127.")
 
 
 def _job(env: Mapping[str, str], launcher: _Launcher | None) -> str:

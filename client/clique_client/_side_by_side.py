@@ -1,4 +1,4 @@
-"""GPU memory of which every rank allocates a part, and maps all the parts in one range."""
+"""Memory of which every rank allocates a part, and maps all the parts in one range."""
 
 import contextlib
 from collections.abc import Callable

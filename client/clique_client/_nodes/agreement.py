@@ -1,0 +1,94 @@
+"""Small messages among all ranks, and the check that they make the same call."""
+
+import struct
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import NoReturn, cast
+
+import numpy as np
+import torch
+
+from clique_client import _verdict
+from clique_client._calls import Call
+from clique_client._communicator import Communicator
+from clique_client._errors import MismatchError
+from clique_client._nodes.gloo import Link
+from clique_client._nodes.layout import Layout
+from clique_client._nodes.watch import Watch
+from clique_proto.layout import Signature
+
+_ROOT = struct.Struct("Q")  # a signature has room only for one node's ranks
+_COMPLAINT_BYTES = 400
+
+
+def sign(call: Call, number: int, root: int | None = None) -> bytes:
+    given, call.root = call.root, 0
+    signature, call.root = call.signature(number), given
+    return _ROOT.pack(given if root is None else root) + signature
+
+
+def describe(signed: bytes) -> str:
+    signature = Signature.from_buffer_copy(signed, _ROOT.size)
+    fields = {field[0]: getattr(signature, field[0]) for field in Signature._fields_}
+    (fields["root"],) = _ROOT.unpack_from(signed)
+    return _verdict.describe(cast(Signature, SimpleNamespace(**fields)))
+
+
+class Agreement:
+    def __init__(self, layout: Layout, local: Communicator, link: Link, watch: Watch) -> None:
+        self._layout = layout
+        self._local = local
+        self._link = link
+        self._watch = watch
+        self._node = layout.node_of[link.rank]
+        self._bounds = np.cumsum([0, *map(len, layout.nodes)]).tolist()
+        self._rows = [
+            self._bounds[n] + s for n, s in zip(layout.node_of, layout.seat_of, strict=True)
+        ]
+
+    def share(self, message: bytes) -> list[bytes]:
+        """All ranks' messages, which must be of one length. Each node's first rank carries them."""
+        table = np.empty((self._layout.size, len(message)), np.uint8)
+        blocks = np.split(table, self._bounds[1:-1])
+        self._local.gather(np.frombuffer(message, np.uint8)[None], out=blocks[self._node])
+        if self._local.rank == 0:
+            parts = [
+                (ranks[0], torch.from_numpy(block))
+                for ranks, block in zip(self._layout.nodes, blocks, strict=True)
+            ]
+            _, own = parts.pop(self._node)
+            self._link.exchange([(peer, own) for peer, _ in parts], parts)
+        self._local.broadcast(table)
+        return [table[row].tobytes() for row in self._rows]
+
+    def require_same_call(self, signed: bytes) -> None:
+        first, *_ = calls = self.share(signed)
+        for rank, theirs in enumerate(calls):
+            if theirs != first:
+                self.mismatch(
+                    f"rank 0 made {describe(first)}, but rank {rank} made {describe(theirs)}"
+                )
+
+    def share_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
+        shared = self.share(np.array(numbers, np.int64).tobytes())
+        return [np.frombuffer(message, np.int64).tolist() for message in shared]
+
+    def require_counts_to_fit(self, sends: Sequence[int], receives: Sequence[int]) -> None:
+        sent = [row[self._link.rank] for row in self.share_numbers(sends)]
+        complaints = (
+            f"in all_to_all, rank {peer} sends {sent[peer]} B to rank {self._link.rank}, "
+            f"which expects {expected} B"
+            for peer, expected in enumerate(receives)
+            if sent[peer] != expected
+        )
+        if complaint := next(complaints, None):
+            self.mismatch(complaint)
+
+    def first_complaint(self, complaint: str) -> str:
+        message = complaint.encode()[:_COMPLAINT_BYTES].ljust(_COMPLAINT_BYTES)
+        texts = (text.decode(errors="replace").strip() for text in self.share(message))
+        return next(filter(None, texts), "")
+
+    def mismatch(self, text: str) -> NoReturn:
+        self._watch.fail(error := MismatchError(text))
+        raise error

@@ -1,0 +1,208 @@
+"""The collectives in two levels: a node's own clique inside it, and a link between nodes.
+
+A reduction is a reduce-scatter inside each node, after which every node sends its partial result
+for a piece to the piece's owner. The owner combines them in node order.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from clique_client._calls import Call
+from clique_client._communicator import Communicator
+from clique_client._nodes.encoded import Encoded
+from clique_client._nodes.layout import Layout, Piece, in_rank_order
+from clique_client._nodes.memory import HostMemory
+from clique_proto.layout import Collective, DType, Op
+
+# An all-reduce goes in rounds of this many elements, which bounds its scratch memory.
+_ROUND = 1 << 22
+_REAL = {DType.COMPLEX64: DType.FLOAT32, DType.COMPLEX128: DType.FLOAT64}
+_HALVES = (DType.FLOAT16, DType.BFLOAT16)
+
+
+class Algorithms:
+    """For one call."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        rank: int,
+        local: Communicator,
+        memory: HostMemory,
+        call: Call,
+        encoded: Encoded | None,
+    ) -> None:
+        self._layout = layout
+        self._rank = rank
+        self._node = layout.node_of[rank]
+        self._local = local
+        self._memory = memory
+        self._call = call
+        self._encoded = encoded
+
+    def run(self) -> None:
+        call, memory = self._call, self._memory
+        with memory.writing(call.target) as out:
+            x = memory.read(call.source) if call.source else out[:0]
+            if call.op:
+                element = _torch_type(_REAL.get(call.dtype, call.dtype))
+                x, out = x.view(element), out.view(element)
+            size, root = self._layout.size, call.root
+
+            def only_root(length: int) -> list[int]:
+                return [length * (rank == root) for rank in range(size)]
+
+            match call.collective:
+                case Collective.ALL_REDUCE:
+                    self._all_reduce(x, out)
+                case Collective.REDUCE:
+                    self._reduce(x, [Piece(root, 0, len(x))], out)
+                case Collective.REDUCE_SCATTER:
+                    self._reduce(x, in_rank_order([n // x.itemsize for n in call.sends]), out)
+                case Collective.BROADCAST:
+                    self._broadcast(x if self._rank == root else out, root)
+                case Collective.ALL_GATHER:
+                    self._gather(x, in_rank_order(call.receives), out)
+                case Collective.ALL_TO_ALL:
+                    self._deal(x, call.sends, out, call.receives)
+                case Collective.GATHER:
+                    self._deal(
+                        x, only_root(len(x)), out, call.receives if call.target else [0] * size
+                    )
+                case Collective.SCATTER:
+                    self._deal(
+                        x, call.sends if call.source else [0] * size, out, only_root(len(out))
+                    )
+
+    def _all_reduce(self, x: Tensor, out: Tensor) -> None:
+        for start in range(0, len(x), _ROUND):
+            source, target = x[start : start + _ROUND], out[start : start + _ROUND]
+            pieces = self._layout.spread(len(source))
+            owned = (target[p.start : p.stop] for p in pieces if p.owner == self._rank)
+            self._reduce(source, pieces, own := next(owned, target[:0]))
+            self._gather(own, pieces, target)
+
+    def _reduce(self, x: Tensor, pieces: Sequence[Piece], out: Tensor) -> None:
+        """`out` takes the result for this rank's piece."""
+        call, memory, layout = self._call, self._memory, self._layout
+        op = Op.SUM if call.op is Op.AVG else call.op
+        dtype = _REAL.get(call.dtype, call.dtype)
+        if dtype in _HALVES and op in (Op.SUM, Op.PROD):
+            dtype = DType.FLOAT32
+        wide = _torch_type(dtype)
+
+        handled = layout.by_seat(pieces, self._node)
+        counts, mine = _lengths(handled), handled[self._local.rank]
+        partial = memory.scratch("partial", counts[self._local.rank], wide)
+        source = self._joined(x, list(itertools.chain(*handled)), wide)
+        self._local.reduce_scatter(source, op.name.lower(), out=partial, counts=counts)
+
+        parts = _by_owner(partial, mine)
+        own = parts.pop(self._rank, partial[:0])
+        agents = self._agents(self._rank)
+        received = memory.scratch("received", len(agents) * len(own), wide).view(
+            len(agents), len(own)
+        )
+        (self._encoded or memory).exchange(
+            list(parts.items()), list(zip(agents, received, strict=True))
+        )
+        if len(own):
+            total = out if out.dtype == wide else own
+            memory.combine(
+                [*received[: self._node], own, *received[self._node :]], total, dtype, op
+            )
+            if call.op is Op.AVG:  # by a tensor: on the GPU torch multiplies by a number's inverse
+                total.div_(torch.full((), layout.size, dtype=wide, device=total.device))
+            if total is not out:
+                out.copy_(total)
+
+    def _gather(self, own: Tensor, pieces: Sequence[Piece], out: Tensor) -> None:
+        """`out` takes every rank's piece."""
+        handled = self._layout.by_seat(pieces, self._node)
+        counts, seat = _lengths(handled), self._local.rank
+        with self._filling(out, list(itertools.chain(*handled))) as joined:
+            block = joined.split(counts)[seat]
+            parts = _by_owner(block, handled[seat])
+            place, agents = parts.pop(self._rank, own), self._agents(self._rank)
+            if self._encoded:
+                self._encoded.publish(own, agents, list(parts.items()))
+            else:
+                self._memory.exchange([(agent, own) for agent in agents], list(parts.items()))
+            if place.data_ptr() != own.data_ptr():
+                place.copy_(own)
+            self._local.all_gather(block, out=joined, counts=counts)
+
+    def _broadcast(self, x: Tensor, root: int) -> None:
+        agent = self._layout.agent(root, self._node)
+        self._memory.exchange(
+            [(peer, x) for peer in self._agents(root)] if self._rank == root else [],
+            [(root, x)] if self._rank == agent != root else [],
+        )
+        self._local.broadcast(x, self._layout.seat_of[agent])
+
+    def _deal(self, x: Tensor, sends: Sequence[int], out: Tensor, receives: Sequence[int]) -> None:
+        """Each rank gives each other a piece of its own, so nothing is gained by two levels."""
+        if -len(out) < out.data_ptr() - x.data_ptr() < len(x):
+            x = self._memory.scratch("received", len(x), x.dtype).copy_(x)
+        near = self._layout.nodes[self._node]
+        given, taken = in_rank_order(sends), in_rank_order(receives)
+        self._memory.exchange(
+            [(p.owner, x[p.start : p.stop]) for p in given if p.owner not in near],
+            [(p.owner, out[p.start : p.stop]) for p in taken if p.owner not in near],
+        )
+        with self._filling(out, [taken[rank] for rank in near]) as target:
+            self._local.all_to_all(
+                self._joined(x, [given[rank] for rank in near], x.dtype),
+                out=target,
+                send_counts=[sends[rank] for rank in near],
+                recv_counts=[receives[rank] for rank in near],
+            )
+
+    def _agents(self, owner: int) -> list[int]:
+        """On the other nodes, in their order."""
+        others = (node for node in range(len(self._layout.nodes)) if node != self._node)
+        return [self._layout.agent(owner, node) for node in others]
+
+    def _joined(self, x: Tensor, pieces: Sequence[Piece], dtype: Any) -> Tensor:
+        """These pieces of an array side by side, as this type."""
+        if x.dtype == dtype and (run := _run(x, pieces)) is not None:
+            return run
+        joined = self._memory.scratch("joined", sum(piece.length for piece in pieces), dtype)
+        for piece, part in zip(pieces, _by_owner(joined, pieces).values(), strict=True):
+            part.copy_(x[piece.start : piece.stop])
+        return joined
+
+    @contextlib.contextmanager
+    def _filling(self, out: Tensor, pieces: Sequence[Piece]) -> Iterator[Tensor]:
+        """Room for these pieces side by side, which are in their places after the block."""
+        if (run := _run(out, pieces)) is not None:
+            yield run
+            return
+        yield (joined := self._memory.scratch("filled", sum(p.length for p in pieces), out.dtype))
+        for piece, part in zip(pieces, _by_owner(joined, pieces).values(), strict=True):
+            out[piece.start : piece.stop].copy_(part)
+
+
+def _run(array: Tensor, pieces: Sequence[Piece]) -> Tensor | None:
+    """The pieces together, if they already lie side by side."""
+    if any(first.stop != second.start for first, second in itertools.pairwise(pieces)):
+        return None
+    return array[pieces[0].start : pieces[-1].stop] if pieces else array[:0]
+
+
+def _lengths(handled: Sequence[Sequence[Piece]]) -> list[int]:
+    return [sum(piece.length for piece in pieces) for pieces in handled]
+
+
+def _by_owner(joined: Tensor, pieces: Sequence[Piece]) -> dict[int, Tensor]:
+    parts = joined.split([piece.length for piece in pieces]) if pieces else ()
+    return {piece.owner: part for piece, part in zip(pieces, parts, strict=True)}
+
+
+def _torch_type(dtype: DType) -> Any:
+    return getattr(torch, dtype.name.lower())

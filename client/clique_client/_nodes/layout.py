@@ -1,0 +1,69 @@
+"""Which ranks share a node, and who handles which part of an array: pure functions."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+# Pieces start at multiples of this many elements: whole cache lines, and whole groups of a codec.
+GRAIN = 128
+
+
+class Piece(NamedTuple):
+    """Elements of an array whose result is made by, or whose data comes from, the `owner`."""
+
+    owner: int
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+
+class Layout:
+    """Nodes are in the order of their lowest ranks. A rank's seat is its number on its node."""
+
+    def __init__(self, labels: Sequence[Hashable]) -> None:
+        """Ranks with equal labels share a node."""
+        found: dict[Hashable, list[int]] = {}
+        for rank, label in enumerate(labels):
+            found.setdefault(label, []).append(rank)
+        self.size = len(labels)
+        self.nodes = list(found.values())
+        places = {r: (n, s) for n, ranks in enumerate(self.nodes) for s, r in enumerate(ranks)}
+        self.node_of = [places[rank][0] for rank in range(self.size)]
+        self.seat_of = [places[rank][1] for rank in range(self.size)]
+
+    def of(self, members: Sequence[int]) -> "Layout":
+        """The layout of a team."""
+        return Layout([self.node_of[rank] for rank in members])
+
+    def agent(self, owner: int, node: int) -> int:
+        """The rank that handles an owner's piece on a node: the one in the same seat, if any."""
+        ranks = self.nodes[node]
+        return ranks[self.seat_of[owner] % len(ranks)]
+
+    def by_seat(self, pieces: Sequence[Piece], node: int) -> list[list[Piece]]:
+        """The pieces that each rank of a node handles. Empty ones are left out."""
+        handled: list[list[Piece]] = [[] for _ in self.nodes[node]]
+        for piece in pieces:
+            if piece.length:
+                handled[self.seat_of[self.agent(piece.owner, node)]].append(piece)
+        return handled
+
+    def spread(self, count: int) -> list[Piece]:
+        """An array cut among the seats that every node has, so that on each node the pieces
+        that a rank handles lie side by side."""
+        seats = range(min(map(len, self.nodes)))
+        owners = [ranks[seat] for seat in seats for ranks in self.nodes]
+        step = -(-count // (len(owners) * GRAIN)) * GRAIN
+        return [
+            Piece(owner, min(index * step, count), min((index + 1) * step, count))
+            for index, owner in enumerate(owners)
+        ]
+
+
+def in_rank_order(lengths: Sequence[int]) -> list[Piece]:
+    pieces, start = [], 0
+    for rank, length in enumerate(lengths):
+        pieces.append(Piece(rank, start, start := start + length))
+    return pieces

@@ -1,0 +1,87 @@
+"""send and recv between ranks of different nodes."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from concurrent import futures
+
+import torch
+
+from clique_client._backlog import in_a_thread
+from clique_client._calls import Call, digest
+from clique_client._nodes.agreement import Agreement, describe, sign
+from clique_client._nodes.gloo import Link
+from clique_client._nodes.memory import HostMemory
+from clique_client._nodes.watch import Watch
+from clique_proto.layout import Collective
+
+# Gloo's tags have 31 bits. Collectives use 0; then come those of signatures, and those of data.
+_TAGS = 2**30 - 1
+
+
+class Messages:
+    """Gloo matches by tag and in order. The data's tag depends on its signature, so data that
+    does not fit is never received, and the signature, which travels beside it, says why."""
+
+    def __init__(self, link: Link, agreement: Agreement, watch: Watch) -> None:
+        self.count = 0
+        self._link = link
+        self._agreement = agreement
+        self._watch = watch
+        self._pending: dict[futures.Future[None], Call] = {}
+
+    def start(self, call: Call, memory: HostMemory, stream: int) -> Callable[[], None]:
+        """Returns the function that waits for it."""
+        link, peer, view = self._link, call.root, call.source or call.target
+        assert view
+        self.count += 1
+        taker = peer if call.source else link.rank
+        expected = sign(dataclasses.replace(call, collective=Collective.SEND), call.tag, taker)
+        signed = bytearray(expected)
+        ready = memory.mark(call, stream)
+        with self._watch.guarding(lambda: describe(sign(call, call.tag))):
+            if call.source:
+                ready()
+                with memory.working():
+                    data = memory.read(view).cpu()
+            elif call.device is not None or (data := memory.in_place(view)) is None:
+                data = torch.empty(view.nbytes, dtype=torch.uint8, device="cpu")
+            begin = link.send if call.source else link.receive
+            label = torch.frombuffer(signed, dtype=torch.uint8)
+            transfers = [begin(peer, label, 1 + digest(call.tag) % _TAGS)]
+            if view.nbytes:
+                transfers.append(begin(peer, data, 1 + _TAGS + digest(expected) % _TAGS))
+
+        def finish() -> None:
+            with self._watch.guarding(lambda: describe(sign(call, call.tag))):
+                for transfer in transfers:
+                    transfer.wait()
+                    if signed != expected:
+                        self._agreement.mismatch(
+                            f"rank {link.rank} made {describe(sign(call, call.tag))}, "
+                            f"but rank {peer} made {describe(bytes(signed))}"
+                        )
+                if call.target:
+                    ready()
+                    with memory.working(), memory.writing(view) as target:
+                        if target.data_ptr() != data.data_ptr():
+                            target.copy_(data)
+
+        # In a thread also when the call blocks: Gloo's waits ignore Ctrl-C.
+        self._pending[done := in_a_thread(finish, "clique-message")] = call
+        done.add_done_callback(self._pending.pop)
+        return lambda: self._wait(done, call)
+
+    def idle(self) -> bool:
+        return not self._pending
+
+    def drain(self) -> None:
+        """Raises nothing: a failure is the watch's to tell."""
+        for done, call in self._pending.copy().items():
+            with contextlib.suppress(Exception):
+                self._wait(done, call)
+
+    def _wait(self, done: futures.Future[None], call: Call) -> None:
+        """The timeout runs only while somebody waits."""
+        with self._watch.waiting(lambda: describe(sign(call, call.tag)), peer=call.root):
+            done.result()
