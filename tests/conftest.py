@@ -2,6 +2,7 @@ import ctypes
 import functools
 import importlib.util
 import os
+import signal
 import tempfile
 
 import pytest
@@ -11,6 +12,8 @@ import harness
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
+# A shell starts its background jobs deaf to Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @functools.cache

@@ -205,6 +205,7 @@ def test_small_dev_shm_takes_large_calls_and_a_full_one_says_what_it_needs(tmp_p
     def member(comm):
         checked(comm, 4_000_000)
         assert [rank["pid"] for found in cliques().values() for rank in found["ranks"]] == [0, 0]
+        comm.barrier()
         eventually(lambda: not is_serving(Daemon.find(), 30))
         return caught(clique.init, name, rank=comm.rank, size=2)
 

@@ -40,7 +40,7 @@ def test_every_type_and_op(size, threads):
 def test_every_other_type_and_op_is_refused():
     others = [">f4", "longdouble", "datetime64[s]", "object", "U1", "i4,i4"]
     with clique.init(rank=0, size=1) as comm:
-        for dtype in [*_numbers.DTYPES, *map(np.dtype, others)]:
+        for dtype in [*dict(REDUCTIONS), *map(np.dtype, others)]:
             for op in _numbers.OPS:
                 if (dtype, op) not in REDUCTIONS:
                     with pytest.raises(TypeError, match=r"cannot reduce|does not take"):
