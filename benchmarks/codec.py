@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import ml_dtypes
 import torch
 from rig import flags, job, report
 from rig.timing import use_gpu
@@ -56,7 +57,7 @@ def _rates(alone: clique.Communicator, options: argparse.Namespace) -> list[dict
     for nbytes in [*options.sizes, *[1 << 30] * on_gpu]:
         for kind, (deviation, limit) in _DATA.items():
             x = _gaussian(nbytes, options.device, 0, deviation)
-            x = x if on_gpu else x.view(torch.int16).numpy().view("bfloat16")
+            x = x if on_gpu else x.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
             wire, right = logfmt.encode(x, limit), _within(0.0036, _floats(x))
             decode = partial(logfmt.decode, count=len(x), limit=limit)
             contenders = {
@@ -113,7 +114,6 @@ def _all_reduce(comm: clique.Communicator, options: argparse.Namespace) -> list[
 
 def _rank() -> int:
     options = _options()
-    __import__("ml_dtypes")  # for NumPy's bfloat16
     if options.device == "cuda":
         use_gpu()
     with clique.init(timeout=120.0) as comm:

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from rig import contenders, flags, job, report
+from rig import flags, job, report
+from rig.groups import clique_group, gloo_group
 from rig.timing import use_gpu
 
 import clique_client as clique
@@ -98,8 +99,7 @@ def _rank() -> int:
     options = _options()
     place = f"one {use_gpu()}" if options.device == "cuda" else "the host"
     with clique.init(timeout=120.0) as comm:
-        gloo = contenders._world_group(contenders.Setting(comm, options.device, 0))
-        groups = {"clique": dist.new_group(backend="clique"), "gloo": gloo}
+        groups = {"clique": clique_group(comm), "gloo": gloo_group(comm)}
         trainers = {name: _trainer(options, group) for name, group in groups.items()}
         times: dict[str, list[float]] = {name: [] for name in groups}
         wrong = 0

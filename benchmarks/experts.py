@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from rig import flags, job, report
-from rig.contenders import torch_group
+from rig.groups import gloo_group, nccl_group
 from rig.timing import use_gpu
 from rig.turns import Contender, take_turns
 
@@ -146,7 +146,8 @@ def _rank() -> int:
             "clique:logfmt10": (partial(_with_clique, exchange, "logfmt10"), 0.0045),
         }
         for peer in peers:
-            ways[peer] = (partial(_with_torch, torch_group(comm, peer), tokens), 0.002)
+            group = gloo_group(comm) if peer == "gloo" else nccl_group(comm)
+            ways[peer] = (partial(_with_torch, group, tokens), 0.002)
         contenders = {
             name: _contender(way, batches, comm.rank, tolerance)
             for name, (way, tolerance) in ways.items()

@@ -1,49 +1,48 @@
-"""torch.distributed's collectives on the host: the clique backend beside Gloo."""
+"""torch.distributed's collectives on the host: the clique backend beside Gloo.
+
+With --nodes, the ranks are divided among daemons that stand for nodes, and Gloo stays flat.
+"""
 
 import argparse
+import os
 
-from rig import contenders, flags, job
+from rig import flags, job, targets
 from rig.compare import comparison
 from rig.data import host_data
 from rig.timing import HostCalls
 
 import clique_client as clique
 
-_TARGETS = {"all_reduce": 4.0}
-
 
 def _options() -> argparse.Namespace:
     sizes = "8,1K,16K,256K,1M,4M,16M,64M"
     parser = flags.comparison_parser(__doc__, sizes=sizes, peers=["gloo"], seconds=0.3)
-    return flags.parse_with_collectives(parser)
-
-
-def _backend(setting: contenders.Setting) -> contenders.Ways:
-    import torch.distributed as dist
-
-    contenders._world_group(setting)
-    return contenders._through_group(setting, dist.new_group(backend="clique"))
+    parser.add_argument("--nodes", type=flags.positive, default=1, help="daemons, on loopback")
+    options = flags.parse_with_collectives(parser)
+    if options.nodes > options.ranks:
+        parser.error("every node needs a rank")
+    return options
 
 
 def _driver() -> int:
     options = _options()
-    with job.own_daemon():
+    with job.own_daemon(options.nodes):
         return job.run_ranks(options.ranks)
 
 
 def _rank() -> int:
     options = _options()
-    contenders.CONTENDERS["clique"] = _backend
-    with (
-        clique.init() as comm,
-        comparison(
-            comm, "cpu", options.sizes, options.peers, options.json, options.collective
-        ) as contest,
-    ):
-        method = HostCalls(comm, host_data(comm.rank, comm.size, max(options.sizes) // 4))
-        title = "torch.distributed on the host"
-        contest.table(title, method, options.sizes, options.seconds, _TARGETS)
-        return 1 if contest.wrong else 0
+    title, aims = f"torch.distributed, {len(os.sched_getaffinity(0))} cores", targets.backend
+    if options.nodes > 1:
+        title, aims = f"{title}, {options.nodes} nodes on loopback", targets.ahead
+    # The rig's own barriers stay on one daemon, so that they disturb neither contender.
+    with clique.init() as comm:
+        os.environ["CLIQUE_DIR"] = str(job.node_directory(comm.rank * options.nodes // comm.size))
+        chosen = (options.sizes, options.peers, options.json, options.collective)
+        with comparison(comm, "cpu", *chosen, through_torch=True) as contest:
+            method = HostCalls(comm, host_data(comm.rank, comm.size, max(options.sizes) // 4))
+            contest.table(title, method, options.sizes, options.seconds, aims)
+            return 1 if contest.wrong else 0
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import functools
 import itertools
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ import numpy as np
 import clique_client as clique
 from rig import report
 from rig.contenders import CONTENDERS, Case, Setting, Way
-from rig.targets import Target, Targets
+from rig.targets import Targets
 from rig.timing import Method, Sampler, Samples
 
 _T = TypeVar("_T")
@@ -64,8 +64,9 @@ class Comparison:
         self._not_run: dict[str, str] = {}
         self._tables: list[dict[str, Any]] = []
         self.wrong = 0
-        for contender in ("clique", *peers):
-            self._set_up(contender)
+        self._set_up("clique", "backend" if setting.through_torch else "clique")
+        for peer in peers:
+            self._set_up(peer, peer)
 
     def table(
         self,
@@ -73,7 +74,7 @@ class Comparison:
         method: Method,
         sizes: Sequence[int],
         seconds: float,
-        targets: Targets | Mapping[str, float],
+        targets: Targets,
     ) -> None:
         """Measure and print."""
         columns = list(dict.fromkeys(contender for contender, _, _ in self._ways))
@@ -82,10 +83,7 @@ class Comparison:
         self._tables.append({"title": title, "ranks": self._comm.size, "rows": rows})
         for collective, size in itertools.product(self._collectives, sizes):
             figures = self._measure(method, collective, size, seconds, cold=not rows)
-            if callable(targets):
-                target = targets(collective, size, self._comm.size)
-            else:
-                target = Target(targets.get(collective, 1.0))
+            target = targets(collective, size, self._comm.size)
             row = report.Row(collective, size, figures, *dataclasses.astuple(target))
             self._print(report.comparison_row(row, columns))
             rows.append(row.record())
@@ -94,8 +92,8 @@ class Comparison:
                 document = {"tables": self._tables, "not_run": self._not_run}
                 report.write_json(self._json_file, document)
 
-    def _set_up(self, contender: str) -> None:
-        ways = self._attempt(contender, functools.partial(CONTENDERS[contender], self._setting))
+    def _set_up(self, contender: str, kind: str) -> None:
+        ways = self._attempt(contender, functools.partial(CONTENDERS[kind], self._setting))
         for (collective, name), way in (ways or {}).items():
             who, try_out = f"{contender} {name} {collective}", functools.partial(self._try_out, way)
             if collective in self._collectives and self._attempt(who, try_out):
@@ -198,10 +196,11 @@ def comparison(
     collectives: Sequence[str] = ("all_reduce",),
     *,
     gpu_each: bool = False,
+    through_torch: bool = False,
 ) -> Iterator[Comparison]:
     """Set the contenders up, and afterwards take torch's groups down."""
     # Held until the barrier: a peer's memory must outlive the other ranks' last use of it.
-    setting = Setting(comm, device, max(sizes) // 4, gpu_each)
+    setting = Setting(comm, device, max(sizes) // 4, gpu_each, through_torch)
     contest = Comparison(setting, peers, collectives, json_file)
     yield contest
     comm.barrier()

@@ -1,7 +1,6 @@
 """Clique and its peers behind one interface. Each makes a call its fastest way."""
 
 import dataclasses
-import datetime
 import os
 import sys
 from collections.abc import Callable
@@ -12,11 +11,10 @@ import ml_dtypes
 import numpy as np
 
 import clique_client as clique
-from rig import job
 from rig.collectives import BFLOAT16, COLLECTIVES, ROOT, lengths, ping_pong, traffic
+from rig.groups import clique_group, gloo_group, nccl_group, nccl_needs_sockets
 
 _ALL_REDUCES = ("all_reduce", BFLOAT16)
-_SET_UP_TIMEOUT = datetime.timedelta(seconds=30)
 # Gloo's send and recv take any pointer for a host pointer. Whether it takes CUDA tensors in the
 # other two depends on torch's version, so there both ways are tried.
 _GLOO_STAGED = ("sendrecv", "all_to_all", "reduce_scatter")
@@ -48,6 +46,7 @@ class Setting:
     device: str
     longest: int
     gpu_each: bool = False
+    through_torch: bool = False  # Clique is called as a torch.distributed backend
 
     def buffer(self) -> Any:
         """An ordinary array for the longest message: NumPy on the host, torch on the GPU."""
@@ -168,7 +167,7 @@ def _mpi(setting: Setting) -> Ways:
 
 
 def _gloo(setting: Setting) -> Ways:
-    group = _world_group(setting)
+    group = gloo_group(setting.comm)
     ways = _through_group(setting, group)
     if setting.device == "cuda":
         del ways["sendrecv", "direct"]
@@ -177,21 +176,13 @@ def _gloo(setting: Setting) -> Ways:
 
 
 def _nccl(setting: Setting) -> Ways:
-    import torch
-    import torch.distributed as dist
+    group = nccl_group(setting.comm, setting.gpu_each)
+    return _through_group(setting, group, nccl_needs_sockets(setting.gpu_each))
 
-    # NCCL refuses two ranks on one GPU of one host. Before 2.30, which can be told to allow it,
-    # the only way is for each rank to claim a host of its own.
-    through_sockets = not setting.gpu_each and torch.cuda.nccl.version() < (2, 30)
-    if through_sockets:
-        os.environ["NCCL_HOSTID"] = f"clique-benchmark-{setting.comm.rank}"
-    elif not setting.gpu_each:
-        os.environ["NCCL_MULTI_RANK_GPU_ENABLE"] = "1"
-    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    os.environ["NCCL_IB_DISABLE"] = "1"
-    _world_group(setting)
-    group = dist.new_group(backend="nccl", timeout=_SET_UP_TIMEOUT)
-    return _through_group(setting, group, through_sockets)
+
+def _backend(setting: Setting) -> Ways:
+    """Clique through torch.distributed."""
+    return _through_group(setting, clique_group(setting.comm))
 
 
 def _symmetric_memory(setting: Setting) -> Ways:
@@ -199,7 +190,7 @@ def _symmetric_memory(setting: Setting) -> Ways:
     import torch.distributed._symmetric_memory as symmetric
 
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
-    group = _world_group(setting).group_name
+    group = gloo_group(setting.comm).group_name
     device = torch.device("cuda", torch.cuda.current_device())
     buffer = symmetric.empty(setting.longest, dtype=torch.float32, device=device)
     symmetric.rendezvous(buffer, group)
@@ -224,28 +215,6 @@ def _symmetric_memory(setting: Setting) -> Ways:
 
     ways = _ways("one-shot", one_shot, _ALL_REDUCES) | _ways("two-shot", two_shot, _ALL_REDUCES)
     return ways | {("reduce_scatter", "direct"): reduce_scatter}
-
-
-def _world_group(setting: Setting) -> Any:
-    """torch.distributed's default group, on Gloo. The other torch peers meet through it."""
-    import torch.distributed as dist
-
-    if not dist.is_initialized():
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        # Gloo's threads inherit the policy. Without it they preempt the thread whose lock they
-        # then wait for, which costs milliseconds a call when cores are few.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        try:
-            dist.init_process_group(
-                "gloo",
-                store=dist.FileStore(str(job.scratch() / "torch-store"), setting.comm.size),
-                rank=setting.comm.rank,
-                world_size=setting.comm.size,
-                timeout=_SET_UP_TIMEOUT,
-            )
-        finally:
-            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
-    return dist.group.WORLD
 
 
 def _torch_call(collective: str, x: Any, out: Any, group: Any) -> Callable[[], object]:
@@ -315,6 +284,7 @@ def _staged(setting: Setting, group: Any) -> Ways:
 
 CONTENDERS: dict[str, Callable[[Setting], Ways]] = {
     "clique": _clique,
+    "backend": _backend,
     "symmetric": _symmetric,
     "floor": _floor,
     "mpi": _mpi,

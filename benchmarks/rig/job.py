@@ -47,20 +47,28 @@ def scratch() -> Path:
 
 
 @contextlib.contextmanager
-def own_daemon() -> Iterator[None]:
-    """Give the jobs started inside the block a running daemon and a scratch directory."""
+def own_daemon(nodes: int = 1) -> Iterator[None]:
+    """Give the jobs started inside the block a scratch directory and a daemon for each node."""
     with tempfile.TemporaryDirectory(prefix="clique-") as directory, Sessions() as sessions:
-        sockets = Path(directory, "daemon")
-        sockets.mkdir(mode=0o700)
-        command = [sys.executable, "-m", "clique_daemon", "--dir", str(sockets)]
-        pid = sessions.start(command, os.environ)
-        deadline = time.monotonic() + _DAEMON_WAIT
-        while not all((sockets / name).exists() for name in ("grpc.sock", "lease.sock")):
-            if sessions.returncode(pid) is not None or time.monotonic() > deadline:
-                raise CommandError("the daemon did not start")
-            time.sleep(0.01)
-        os.environ.update({"CLIQUE_DIR": str(sockets), _SCRATCH: directory})
+        os.environ[_SCRATCH] = directory
+        for node in range(nodes):
+            _start_daemon(sessions, node_directory(node))
+        os.environ["CLIQUE_DIR"] = str(node_directory(0))
         yield
+
+
+def node_directory(node: int) -> Path:
+    return scratch() / f"daemon-{node}"
+
+
+def _start_daemon(sessions: Sessions, sockets: Path) -> None:
+    sockets.mkdir(mode=0o700)
+    pid = sessions.start([sys.executable, "-m", "clique_daemon", "--dir", str(sockets)], os.environ)
+    deadline = time.monotonic() + _DAEMON_WAIT
+    while not all((sockets / name).exists() for name in ("grpc.sock", "lease.sock")):
+        if sessions.returncode(pid) is not None or time.monotonic() > deadline:
+            raise CommandError("the daemon did not start")
+        time.sleep(0.01)
 
 
 def run_ranks(size: int, *, mps: bool = False) -> int:

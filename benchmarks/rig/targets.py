@@ -32,6 +32,10 @@ def host(collective: str, size: int, ranks: int, *, cores: int) -> Target:
     return Target(1.5) if ranks > 2 else Target(3.0 if size <= 256 * KIB else 1.6)
 
 
+def backend(collective: str, size: int, ranks: int) -> Target:
+    return Target(4.0 if collective in _ALL_REDUCES else 1.0)
+
+
 def time_sliced(collective: str, size: int, ranks: int) -> Target:
     if collective not in _ALL_REDUCES:
         return Target()
