@@ -189,7 +189,7 @@ def test_death_is_named_on_every_node_and_the_survivors_go_on(cluster, layout, v
         if comm.rank == victim:
             if when == "before":
                 harness.die()
-            calls.before_next(Algorithms, "_gather", harness.die)
+            calls.before_next(Algorithms, "_combine_nodes", harness.die)
         error = caught(lambda: [comm.all_reduce(ones()) for _ in range(2)])
         assert caught(comm.barrier).ranks == [victim]
         with comm.shrink() as survivors:
@@ -269,6 +269,9 @@ def test_slow_rank_passes_and_leaving_harms_only_those_that_wait(cluster):
 
 MISMATCHES = {
     "count": (lambda c, odd: c.all_reduce(ones()[odd:]), "999 x float32"),
+    "op": (lambda c, odd: c.all_reduce(ones(), "avg" if odd else "sum"), "avg"),
+    "collective": (lambda c, odd: c.barrier() if odd else c.all_reduce(ones()), "barrier"),
+    "empty": (lambda c, odd: c.all_reduce(ones()[: 1 - odd]), "(0 x float32"),
     "root": (lambda c, odd: c.broadcast(ones(), odd), "root 1"),
     "codec": (
         lambda c, odd: c.all_reduce(
@@ -292,8 +295,11 @@ MISMATCHES = {
 }
 
 
-@pytest.mark.parametrize("kind", MISMATCHES)
-def test_mismatch_between_nodes_is_raised_on_every_rank(cluster, kind):
+@pytest.mark.parametrize(
+    ("layout", "kind"),
+    [*(("aab", kind) for kind in MISMATCHES), ("abb", "op"), ("abb", "collective")],
+)
+def test_mismatch_is_raised_on_every_rank_of_every_node(cluster, layout, kind):
     make, text = MISMATCHES[kind]
 
     def body(comm):
@@ -301,7 +307,7 @@ def test_mismatch_between_nodes_is_raised_on_every_rank(cluster, kind):
         comm.barrier()
         return caught(lambda: (make(comm, int(comm.rank == 2)), comm.barrier()))
 
-    errors = cluster.run("aab", body)
+    errors = cluster.run(layout, body)
     assert blamed(errors) == (clique.MismatchError,)
     assert all(text in str(error) for error in errors), errors
 

@@ -426,9 +426,11 @@ def never_quick(*arguments: object) -> Any:
     return NotImplemented
 
 
-def joined(place: Place, timeout: float, check: Callable[[], None] = lambda: None) -> Communicator:
+def joined(
+    place: Place, timeout: float, check: Callable[[], None] = lambda: None, busy_threads: int = 1
+) -> Communicator:
     """Of ranks that have one daemon."""
-    return _started(Session(join(place, timeout, check), place.rank, timeout))
+    return _started(Session(join(place, timeout, check), place.rank, timeout, busy_threads))
 
 
 def _started(session: Session) -> Communicator:

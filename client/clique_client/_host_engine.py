@@ -19,7 +19,8 @@ class HostEngine:
         """Part of the clique's first call."""
         self._member = session.member
         threads = len(set(session.processes)) < session.size
-        self.plan = plan = plan_host(session.size, _count_cores(session), threads)
+        cores = _count_cores(session) // session.busy_threads
+        self.plan = plan = plan_host(session.size, cores, threads)
         arena = session.share_memory(session.size * plan.arena_bytes_per_rank)
         self._member.configure(
             arena, plan.one_shot_bytes, plan.slice_bytes, plan.ring_bytes, plan.spins

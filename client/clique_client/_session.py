@@ -19,8 +19,12 @@ _NUMBER = struct.Struct("Q")
 
 
 class Session:
-    def __init__(self, membership: Membership, rank: int, timeout: float) -> None:
+    def __init__(
+        self, membership: Membership, rank: int, timeout: float, busy_threads: int = 1
+    ) -> None:
+        """`busy_threads` is how many cores each rank needs for its calls."""
         self.rank = rank
+        self.busy_threads = busy_threads
         self.size = len(membership.processes)
         self.clique = membership.clique
         self.processes = membership.processes

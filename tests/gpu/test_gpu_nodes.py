@@ -67,7 +67,7 @@ def test_capture_is_refused_and_a_death_is_named_on_the_other_node(cluster, carr
         if comm.rank == 3:
             from clique_client._nodes.algorithms import Algorithms
 
-            calls.before_next(Algorithms, "_gather", harness.die)
+            calls.before_next(Algorithms, "_combine_nodes", harness.die)
         error = caught(lambda: [comm.all_reduce(x) for _ in range(2)])
         with comm.shrink() as survivors:
             gpu.check(survivors, survivors.all_reduce(gpu.mine(survivors, 1000, "int32")))

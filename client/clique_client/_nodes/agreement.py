@@ -1,37 +1,21 @@
 """Small messages among all ranks, and the check that they make the same call."""
 
-import struct
 from collections.abc import Sequence
-from types import SimpleNamespace
-from typing import NoReturn, cast
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
-from clique_client import _verdict
 from clique_client._calls import Call
 from clique_client._communicator import Communicator
 from clique_client._errors import MismatchError
-from clique_client._nodes.gloo import Link
+from clique_client._nodes.gloo import Link, Use
 from clique_client._nodes.layout import Layout
+from clique_client._nodes.signatures import difference, sign
 from clique_client._nodes.watch import Watch
-from clique_proto.layout import Signature
+from clique_proto.layout import Collective
 
-_ROOT = struct.Struct("Q")  # a signature has room only for one node's ranks
 _COMPLAINT_BYTES = 400
-
-
-def sign(call: Call, number: int, root: int | None = None) -> bytes:
-    given, call.root = call.root, 0
-    signature, call.root = call.signature(number), given
-    return _ROOT.pack(given if root is None else root) + signature
-
-
-def describe(signed: bytes) -> str:
-    signature = Signature.from_buffer_copy(signed, _ROOT.size)
-    fields = {field[0]: getattr(signature, field[0]) for field in Signature._fields_}
-    (fields["root"],) = _ROOT.unpack_from(signed)
-    return _verdict.describe(cast(Signature, SimpleNamespace(**fields)))
 
 
 class Agreement:
@@ -50,7 +34,7 @@ class Agreement:
         """All ranks' messages, which must be of one length. Each node's first rank carries them."""
         table = np.empty((self._layout.size, len(message)), np.uint8)
         blocks = np.split(table, self._bounds[1:-1])
-        self._local.gather(np.frombuffer(message, np.uint8)[None], out=blocks[self._node])
+        blocks[self._node][:] = self._share_on_node(message)
         if self._local.rank == 0:
             parts = [
                 (ranks[0], torch.from_numpy(block))
@@ -61,13 +45,20 @@ class Agreement:
         self._local.broadcast(table)
         return [table[row].tobytes() for row in self._rows]
 
-    def require_same_call(self, signed: bytes) -> None:
-        first, *_ = calls = self.share(signed)
-        for rank, theirs in enumerate(calls):
-            if theirs != first:
-                self.mismatch(
-                    f"rank 0 made {describe(first)}, but rank {rank} made {describe(theirs)}"
-                )
+    def require_same_call(self, call: Call, signed: bytes) -> None:
+        """An all-reduce on the host saves the trip between nodes. It cannot end without data from
+        every node, which comes only under the tag of the same call. If ranks differ, none of
+        them gets any further, and the watch finds out why."""
+        if call.collective is Collective.ALL_REDUCE and call.device is None and call.count:
+            self._link.tag = Use.COLLECTIVE.tag(sign(call, 0))
+            ranks: Sequence[int] = self._layout.nodes[self._node]
+            calls = [row.tobytes() for row in self._share_on_node(signed)]
+        else:
+            self._link.tag = 0
+            ranks, calls = range(self._layout.size), self.share(signed)
+        for rank, theirs in zip(ranks, calls, strict=True):
+            if theirs != calls[0]:
+                self.mismatch(difference(ranks[0], calls[0], rank, theirs))
 
     def share_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
         shared = self.share(np.array(numbers, np.int64).tobytes())
@@ -92,3 +83,6 @@ class Agreement:
     def mismatch(self, text: str) -> NoReturn:
         self._watch.fail(error := MismatchError(text))
         raise error
+
+    def _share_on_node(self, message: bytes) -> Any:
+        return self._local.all_gather(np.frombuffer(message, np.uint8)[None])

@@ -1,7 +1,8 @@
 """The collectives in two levels: a node's own clique inside it, and a link between nodes.
 
 A reduction is a reduce-scatter inside each node, after which every node sends its partial result
-for a piece to the piece's owner. The owner combines them in node order.
+for a piece to the piece's owner. The owner combines them in node order. An all-reduce ends with an
+all-gather, unless every node combines every piece for itself, which gives the same bits.
 """
 
 import contextlib
@@ -15,12 +16,15 @@ from torch import Tensor
 from clique_client._calls import Call
 from clique_client._communicator import Communicator
 from clique_client._nodes.encoded import Encoded
+from clique_client._nodes.gloo import Parts
 from clique_client._nodes.layout import Layout, Piece, in_rank_order
 from clique_client._nodes.memory import HostMemory
 from clique_proto.layout import Collective, DType, Op
 
 # An all-reduce goes in rounds of this many elements, which bounds its scratch memory.
 _ROUND = 1 << 22
+# Up to this many bytes from each node, a second trip costs more than sending to all nodes does.
+_ONE_TRIP_BYTES = 256 << 10
 _REAL = {DType.COMPLEX64: DType.FLOAT32, DType.COMPLEX128: DType.FLOAT64}
 _HALVES = (DType.FLOAT16, DType.BFLOAT16)
 
@@ -44,11 +48,18 @@ class Algorithms:
         self._memory = memory
         self._call = call
         self._encoded = encoded
+        self._op = Op.SUM if call.op is Op.AVG else call.op
+        self._dtype = _REAL.get(call.dtype, call.dtype)  # of partial results
+        if self._dtype in _HALVES and self._op in (Op.SUM, Op.PROD):
+            self._dtype = DType.FLOAT32
 
     def run(self) -> None:
         call, memory = self._call, self._memory
         with memory.writing(call.target) as out:
-            x = memory.read(call.source) if call.source else out[:0]
+            if call.source is call.target and call.source and memory.is_plain(call.source):
+                x = out
+            else:
+                x = memory.read(call.source) if call.source else out[:0]
             if call.op:
                 element = _torch_type(_REAL.get(call.dtype, call.dtype))
                 x, out = x.view(element), out.view(element)
@@ -80,46 +91,60 @@ class Algorithms:
                     )
 
     def _all_reduce(self, x: Tensor, out: Tensor) -> None:
+        wide, others = _torch_type(self._dtype), len(self._layout.nodes) - 1
+        # Between two nodes one trip moves no more bytes than two.
+        one_trip = (others == 1 and wide == x.dtype) or (
+            others * len(x) * wide.itemsize <= _ONE_TRIP_BYTES
+        )
+        reduce = self._in_one_trip if one_trip and not self._encoded else self._in_two_trips
         for start in range(0, len(x), _ROUND):
-            source, target = x[start : start + _ROUND], out[start : start + _ROUND]
-            pieces = self._layout.spread(len(source))
-            owned = (target[p.start : p.stop] for p in pieces if p.owner == self._rank)
-            self._reduce(source, pieces, own := next(owned, target[:0]))
-            self._gather(own, pieces, target)
+            reduce(x[start : start + _ROUND], out[start : start + _ROUND])
+
+    def _in_one_trip(self, x: Tensor, out: Tensor) -> None:
+        counts, seat = self._layout.shares(len(x), self._node), self._local.rank
+        uneven = counts if counts[0] != counts[-1] else None  # even calls take a quicker path
+        start, wide = sum(counts[:seat]), _torch_type(self._dtype)
+        own = partial = out[start : start + counts[seat]]
+        if wide != x.dtype:
+            x = self._joined(x, [Piece(0, 0, len(x))], wide)
+            partial = self._memory.scratch("partial", len(own), wide)
+        self._local.reduce_scatter(x, self._op.name.lower(), out=partial, counts=uneven)
+        self._combine_nodes(partial, [(agent, partial) for agent in self._agents(self._rank)], own)
+        self._local.all_gather(own, out=out, counts=uneven)
+
+    def _in_two_trips(self, x: Tensor, out: Tensor) -> None:
+        pieces = self._layout.spread(len(x))
+        owned = (out[p.start : p.stop] for p in pieces if p.owner == self._rank)
+        self._reduce(x, pieces, own := next(owned, out[:0]))
+        self._gather(own, pieces, out)
 
     def _reduce(self, x: Tensor, pieces: Sequence[Piece], out: Tensor) -> None:
         """`out` takes the result for this rank's piece."""
-        call, memory, layout = self._call, self._memory, self._layout
-        op = Op.SUM if call.op is Op.AVG else call.op
-        dtype = _REAL.get(call.dtype, call.dtype)
-        if dtype in _HALVES and op in (Op.SUM, Op.PROD):
-            dtype = DType.FLOAT32
-        wide = _torch_type(dtype)
-
-        handled = layout.by_seat(pieces, self._node)
+        wide, handled = _torch_type(self._dtype), self._layout.by_seat(pieces, self._node)
         counts, mine = _lengths(handled), handled[self._local.rank]
-        partial = memory.scratch("partial", counts[self._local.rank], wide)
+        partial = self._memory.scratch("partial", counts[self._local.rank], wide)
         source = self._joined(x, list(itertools.chain(*handled)), wide)
-        self._local.reduce_scatter(source, op.name.lower(), out=partial, counts=counts)
-
+        self._local.reduce_scatter(source, self._op.name.lower(), out=partial, counts=counts)
         parts = _by_owner(partial, mine)
         own = parts.pop(self._rank, partial[:0])
-        agents = self._agents(self._rank)
-        received = memory.scratch("received", len(agents) * len(own), wide).view(
-            len(agents), len(own)
-        )
-        (self._encoded or memory).exchange(
-            list(parts.items()), list(zip(agents, received, strict=True))
-        )
-        if len(own):
-            total = out if out.dtype == wide else own
-            memory.combine(
-                [*received[: self._node], own, *received[self._node :]], total, dtype, op
-            )
-            if call.op is Op.AVG:  # by a tensor: on the GPU torch multiplies by a number's inverse
-                total.div_(torch.full((), layout.size, dtype=wide, device=total.device))
-            if total is not out:
-                out.copy_(total)
+        self._combine_nodes(own, list(parts.items()), out)
+
+    def _combine_nodes(self, own: Tensor, sends: Parts, out: Tensor) -> None:
+        """`out` takes this node's partial result combined with those of this rank's agents."""
+        memory, agents, count = self._memory, self._agents(self._rank), own.numel()
+        partials = [memory.scratch(f"from {node}", count, own.dtype) for node in range(len(agents))]
+        (self._encoded or memory).exchange(sends, list(zip(agents, partials, strict=True)))
+        if not count:
+            return
+        partials.insert(self._node, own)
+        total = out if out.dtype == own.dtype else own
+        memory.combine(partials, total, self._dtype, self._op)
+        if (
+            self._call.op is Op.AVG
+        ):  # by a tensor: on the GPU torch multiplies by a number's inverse
+            total.div_(torch.full((), self._layout.size, dtype=own.dtype, device=own.device))
+        if total is not out:
+            out.copy_(total)
 
     def _gather(self, own: Tensor, pieces: Sequence[Piece], out: Tensor) -> None:
         """`out` takes every rank's piece."""

@@ -13,7 +13,7 @@ from clique_client._dispatcher import CLOSED, FORKED
 from clique_client._errors import CliqueError, UnsupportedError
 from clique_client._nodes import gloo, survivors
 from clique_client._nodes.layout import Layout
-from clique_client._nodes.notices import Notices, TeamBoard
+from clique_client._nodes.notices import Notices, Progress, TeamBoard
 from clique_client._nodes.span import Span
 from clique_client._nodes.watch import FAILURES, Watch, renumber
 from clique_client._setup.launcher import Place
@@ -21,6 +21,7 @@ from clique_proto.layout import MAX_RANKS, Collective
 
 # A team's own timeout comes after its parent's, which names ranks by the numbers that users know.
 _TEAM_MARGIN = 5.0
+_BUSY_THREADS = 2  # of a rank: the one that makes its calls, and Gloo's
 
 
 def form(
@@ -49,13 +50,13 @@ def form(
         watch.check()
         check()
 
-    watch.notices.calls = 1
+    watch.notices.progress = Progress(1, b"")
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(link.close)
         on_failure.callback(watch.close)
         with watch.waiting(lambda: "init", number=0):
             try:
-                local = joined(place, timeout + _TEAM_MARGIN, check_both)
+                local = joined(place, timeout + _TEAM_MARGIN, check_both, _BUSY_THREADS)
             except CliqueError as error:
                 if not isinstance(error, FAILURES):
                     watch.fail(type(error)(f"on the node of rank {rank}: {error}"))

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import enum
 import os
 import socket
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from clique_client._calls import digest
 from clique_client._errors import UnsupportedError
 from clique_client._nodes.patience import absent, tries
 
@@ -21,6 +23,18 @@ _CONNECTING = datetime.timedelta(seconds=30)
 _FOR_EVER = datetime.timedelta(seconds=1e8)
 _AT_ONCE = datetime.timedelta(milliseconds=1)
 _UNUSED_TAG = 2**31 - 1
+_TAGS_OF_A_USE = 2**29
+
+
+class Use(enum.IntEnum):
+    """Gloo matches by tag and in order. Its tags have 31 bits, and each use has a range of them."""
+
+    COLLECTIVE = 0
+    MESSAGE_LABEL = 1
+    MESSAGE_DATA = 2
+
+    def tag(self, key: object) -> int:
+        return self * _TAGS_OF_A_USE + digest(key) % _TAGS_OF_A_USE
 
 
 class BrokenLinkError(Exception):
@@ -41,24 +55,25 @@ class Link:
         self.size: int = group.size()
         self.peers = [peer for peer in range(self.size) if peer != self.rank]
         self.bytes_sent = 0
+        self.tag = 0  # of exchanges
         self._group = group
         self._sockets = sockets
         # Gloo's thread may use an unfinished transfer's memory until the link is severed.
         self._unfinished: list[object] = []
 
-    def send(self, peer: int, tensor: Tensor, tag: int = 0) -> "Transfer":
+    def send(self, peer: int, tensor: Tensor, tag: int) -> "Transfer":
         self.bytes_sent += tensor.nbytes
         return self._start("send", peer, tensor, tag)
 
-    def receive(self, peer: int, tensor: Tensor, tag: int = 0) -> "Transfer":
+    def receive(self, peer: int, tensor: Tensor, tag: int) -> "Transfer":
         """A shorter message will do. A longer one ends the process, so sizes are agreed first."""
         return self._start("recv", peer, tensor, tag)
 
     def exchange(self, sends: Parts, receives: Parts) -> None:
         started: list[Transfer] = []
         try:
-            started.extend(self.receive(peer, part) for peer, part in receives if len(part))
-            started.extend(self.send(peer, part) for peer, part in sends if len(part))
+            for start, parts in ((self.receive, receives), (self.send, sends)):
+                started.extend(start(peer, part, self.tag) for peer, part in parts if part.numel())
             for transfer in started:
                 transfer.wait()
         except BaseException:

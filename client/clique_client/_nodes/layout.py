@@ -50,6 +50,13 @@ class Layout:
                 handled[self.seat_of[self.agent(piece.owner, node)]].append(piece)
         return handled
 
+    def shares(self, count: int, node: int) -> list[int]:
+        """The lengths of an array's parts for a node's ranks. They are alike on all nodes, so a
+        seat that some node lacks gets none."""
+        seats = min(map(len, self.nodes))
+        step = -(-count // (seats * GRAIN)) * GRAIN
+        return [min(max(count - seat * step, 0), step) for seat in range(len(self.nodes[node]))]
+
     def spread(self, count: int) -> list[Piece]:
         """An array cut among the seats that every node has, so that on each node the pieces
         that a rank handles lie side by side."""

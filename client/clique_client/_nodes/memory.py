@@ -50,9 +50,10 @@ class HostMemory:
         """The array's own bytes, if they are in order and aligned."""
         if not view.nbytes:
             return torch.empty(0, dtype=torch.uint8, device=self.device)
-        if view.strides is None and view.address % _alignment(view) == 0:
-            return self._wrap(view)
-        return None
+        return self._wrap(view) if self.is_plain(view) else None
+
+    def is_plain(self, view: View) -> bool:
+        return view.strides is None and view.address % math.gcd(view.dtype.itemsize, 8) == 0
 
     def read(self, view: View) -> Tensor:
         """An array's bytes in order: the array itself if they lie so, or else a copy."""
@@ -93,7 +94,3 @@ def as_bytes(view: View, protocol: str) -> SimpleNamespace:
     """A contiguous array's bytes. They are called writable because torch has no other kind."""
     interface = {"version": 3, "data": (view.address, False), "shape": (view.nbytes,)}
     return SimpleNamespace(owner=view.owner, **{protocol: interface | {"typestr": "|u1"}})
-
-
-def _alignment(view: View) -> int:
-    return math.gcd(view.dtype.itemsize, 8)

@@ -8,20 +8,18 @@ from concurrent import futures
 import torch
 
 from clique_client._backlog import in_a_thread
-from clique_client._calls import Call, digest
-from clique_client._nodes.agreement import Agreement, describe, sign
-from clique_client._nodes.gloo import Link
+from clique_client._calls import Call
+from clique_client._nodes.agreement import Agreement
+from clique_client._nodes.gloo import Link, Use
 from clique_client._nodes.memory import HostMemory
+from clique_client._nodes.signatures import describe, difference, sign
 from clique_client._nodes.watch import Watch
 from clique_proto.layout import Collective
 
-# Gloo's tags have 31 bits. Collectives use 0; then come those of signatures, and those of data.
-_TAGS = 2**30 - 1
-
 
 class Messages:
-    """Gloo matches by tag and in order. The data's tag depends on its signature, so data that
-    does not fit is never received, and the signature, which travels beside it, says why."""
+    """The data's tag depends on its signature, so data that does not fit is never received, and
+    the signature, which travels beside it, says why."""
 
     def __init__(self, link: Link, agreement: Agreement, watch: Watch) -> None:
         self.count = 0
@@ -48,19 +46,17 @@ class Messages:
                 data = torch.empty(view.nbytes, dtype=torch.uint8, device="cpu")
             begin = link.send if call.source else link.receive
             label = torch.frombuffer(signed, dtype=torch.uint8)
-            transfers = [begin(peer, label, 1 + digest(call.tag) % _TAGS)]
+            transfers = [begin(peer, label, Use.MESSAGE_LABEL.tag(call.tag))]
             if view.nbytes:
-                transfers.append(begin(peer, data, 1 + _TAGS + digest(expected) % _TAGS))
+                transfers.append(begin(peer, data, Use.MESSAGE_DATA.tag(expected)))
 
         def finish() -> None:
             with self._watch.guarding(lambda: describe(sign(call, call.tag))):
                 for transfer in transfers:
                     transfer.wait()
                     if signed != expected:
-                        self._agreement.mismatch(
-                            f"rank {link.rank} made {describe(sign(call, call.tag))}, "
-                            f"but rank {peer} made {describe(bytes(signed))}"
-                        )
+                        own = sign(call, call.tag)
+                        self._agreement.mismatch(difference(link.rank, own, peer, bytes(signed)))
                 if call.target:
                     ready()
                     with memory.working(), memory.writing(view) as target:

@@ -6,7 +6,7 @@ import json
 import threading
 from collections import deque
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,11 +20,16 @@ _LONGEST_TEXT = 600
 _FLUSHING = datetime.timedelta(seconds=1)
 
 
+class Progress(NamedTuple):
+    calls: int  # that a rank has begun
+    signed: bytes  # the last of them, if its signature is known
+
+
 class Notices:
     def __init__(self, link: Link) -> None:
         self.link = link
-        self.calls = 0  # that this rank has begun
-        self.answers: dict[int, tuple[int, int]] = {}  # the ping answered, and `calls` there
+        self.progress = Progress(0, b"")
+        self.answers: dict[int, tuple[int, Progress]] = {}  # with the ping that is answered
         self.verdicts: dict[int, tuple[str, str, list[int]]] = {}  # type, text and culprits
         self.farewells: dict[int, tuple[int, bool]] = {}  # calls made; whether it has shrunk
         self.board: dict[str, bytes] = {}
@@ -60,7 +65,7 @@ class Notices:
         self._tell(self.link.peers, _VERDICT, "verdict", kind, text[:_LONGEST_TEXT], culprits)
 
     def close(self, shrunk: bool) -> None:
-        self._tell(self.link.peers, _FAREWELL, "farewell", self.calls, shrunk)
+        self._tell(self.link.peers, _FAREWELL, "farewell", self.progress.calls, shrunk)
         with self._lock:
             for transfer in self._last_words:
                 with contextlib.suppress(BrokenLinkError):
@@ -93,9 +98,10 @@ class Notices:
 
     def _take(self, peer: int, kind: str, words: list[Any]) -> None:
         if kind == "ping":
-            self._tell([peer], _CHATTER, "answer", words[0], self.calls)
+            calls, signed = self.progress
+            self._tell([peer], _CHATTER, "answer", words[0], calls, signed.hex())
         elif kind == "answer":
-            self.answers[peer] = (words[0], words[1])
+            self.answers[peer] = (words[0], Progress(words[1], bytes.fromhex(words[2])))
         elif kind == "board":
             self.board[words[0]] = bytes.fromhex(words[1])
         elif kind == "verdict":

@@ -15,13 +15,15 @@ from clique_client._calls import Call, Who
 from clique_client._communicator import Communicator
 from clique_client._dispatcher import _stream_for
 from clique_client._errors import CliqueError
-from clique_client._nodes.agreement import Agreement, describe, sign
+from clique_client._nodes.agreement import Agreement
 from clique_client._nodes.algorithms import Algorithms
 from clique_client._nodes.encoded import Encoded
 from clique_client._nodes.gloo import Link
 from clique_client._nodes.layout import Layout
 from clique_client._nodes.memory import HostMemory
 from clique_client._nodes.messages import Messages
+from clique_client._nodes.notices import Progress
+from clique_client._nodes.signatures import describe, sign
 from clique_client._nodes.watch import Watch
 from clique_client._work import Work
 from clique_proto.layout import Collective
@@ -167,10 +169,10 @@ class Span:
             self.watch.check()
             with self.watch.guarding():
                 ready()
-            self.watch.notices.calls = number + 1
             signed = sign(call, number)
+            self.watch.notices.progress = Progress(number + 1, signed)
             with self.watch.waiting(lambda: describe(signed), number=number):
-                self.agreement.require_same_call(signed)
+                self.agreement.require_same_call(call, signed)
                 run(number)
 
         with self._lock:

@@ -23,6 +23,7 @@ from clique_client._errors import (
 from clique_client._nodes.gloo import BrokenLinkError
 from clique_client._nodes.notices import Notices
 from clique_client._nodes.patience import tries
+from clique_client._nodes.signatures import difference
 from clique_client._verdict import name_ranks
 
 FAILURES = (PeerLostError, CollectiveTimeoutError, MismatchError, AbortedError)
@@ -175,10 +176,17 @@ class Watch:
             if not self.error:
                 with contextlib.suppress(CliqueError), self.guarding():
                     self.check_node()
+                self._judge_calls()
                 for wait in waits & self._waits:
                     self._judge_losses(wait, unreachable, now)
                     if now - wait.since >= self.timeout:
                         self._judge_timeout(wait, now)
+
+    def _judge_calls(self) -> None:
+        calls, signed = self.notices.progress
+        for peer, (_, theirs) in self.notices.answers.copy().items():
+            if theirs.calls == calls and signed and theirs.signed not in (signed, b""):
+                self.fail(MismatchError(difference(self._rank, signed, peer, theirs.signed)))
 
     def _judge_losses(self, wait: _Wait, unreachable: set[int], now: float) -> None:
         farewells = self.notices.farewells.copy()
@@ -207,7 +215,7 @@ class Watch:
         notices = self.notices
         peers = [peer for peer in notices.link.peers if peer not in notices.farewells]
         ping, when = wait.roll_call = wait.roll_call or (notices.ping(peers), now)
-        calls = {r: begun for r, (seen, begun) in notices.answers.copy().items() if seen >= ping}
+        calls = {r: at.calls for r, (seen, at) in notices.answers.copy().items() if seen >= ping}
         if not calls.keys() >= set(peers) and now - when < _ANSWERING:
             return []
         wait.roll_call = None
