@@ -72,6 +72,7 @@ def check_dispatched(comm, place, shape, batches, dispatched, fp8=False):
         want = arrivals(batches, number)
         if fp8:
             want, want_scales = to_e4m3(want)
+            want = want if isinstance(dispatched.tokens, np.ndarray) else want.view("uint8")
             assert_same_bits(scales[local, : len(want)], want_scales, f"scales of {number}")
         assert_same_bits(tokens[local, : len(want)], want, f"tokens of expert {number}")
 

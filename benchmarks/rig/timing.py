@@ -12,6 +12,8 @@ import clique_client as clique
 from rig.contenders import Case
 from rig.data import Data
 
+_HEAD_START_CYCLES = 600_000
+
 
 @dataclasses.dataclass(frozen=True)
 class Samples:
@@ -114,6 +116,8 @@ class GpuBursts:
             host_times = []
             for start, end in spans:
                 case.x.copy_(data.advance(count))
+                if self.graph:
+                    self._line_up()
                 start.record()
                 began = time.perf_counter()
                 burst()
@@ -125,6 +129,14 @@ class GpuBursts:
             return Samples(times, wrong, [] if self.graph else host_times)
 
         return sample
+
+    def _line_up(self) -> None:
+        """Lets the host get ahead of the GPU, and starts all ranks' clocks together. Or else the
+        time would have the graph's launch in it, and the wait for the last rank's."""
+        import torch
+
+        torch.cuda._sleep(_HEAD_START_CYCLES)
+        self.comm.barrier(device="cuda")
 
     def _expected(self, case: Case, data: Data, calls: int) -> Any:
         expected = data.expected(len(case.x), case.collective)

@@ -16,7 +16,7 @@ from clique_client._courier import Courier
 from clique_client._errors import CliqueError
 from clique_client._gpu.counters import GpuCounters
 from clique_client._host_engine import HostEngine
-from clique_client._repeats import Arguments, Describe, Repeat
+from clique_client._repeats import Arguments, Describe
 from clique_client._runtime import cuda_driver
 from clique_client._runtime.host import HOST
 from clique_client._session import Session
@@ -62,19 +62,21 @@ class Dispatcher:
 
     def call(self, describe: Describe, arguments: Arguments, stream: object, async_op: bool) -> Any:
         """Check and run a collective."""
-        form, addresses = _repeats.glance(describe, arguments)
-        if repeat := self._repeats.get(form):
+        current_stream = self._repeats.current_stream(describe, arguments) if async_op else None
+        if current_stream or not async_op:
             try:
-                result = self._repeat(repeat, describe, arguments, addresses, stream, async_op)
+                result = self._repeats.run(describe, arguments, stream, self._resume)
             except Halted:
                 raise self.failure() from None
             if result is not NotImplemented:
-                return result
+                if not (current_stream and self.gpu):
+                    return result
+                handle = current_stream() if stream is None else _arrays.stream_handle(stream)
+                return self._work_until(self.gpu.mark(handle), current_stream, result)
         with self.refusing():
             call = describe(self.who, *arguments)
         result = self.submit(call, stream, async_op)
-        if form:
-            self._repeats.learn(form, describe, arguments, call, self._write_recipe)
+        self._repeats.learn(describe, arguments, call, self._write_recipe)
         return result
 
     def submit(self, call: Call, stream: object, async_op: bool) -> Any:
@@ -211,43 +213,6 @@ class Dispatcher:
         self._on_fork()
         if self.gpu:
             _inherited.append(self.gpu)
-
-    def _repeat(
-        self,
-        repeat: Repeat,
-        describe: Describe,
-        arguments: Arguments,
-        addresses: list[int],
-        stream: object,
-        async_op: bool,
-    ) -> Any:
-        """The call's result, or NotImplemented if it has not been made."""
-        recipe = repeat.recipe
-        try:
-            if repeat.allocate:
-                if stream is not None:  # the allocator vouches for the current stream only
-                    return NotImplemented
-                out, at = repeat.allocate(arguments[0]), repeat.target
-                arguments = (*arguments[:at], out, *arguments[at + 1 :])
-                addresses[at] = _arrays.GLANCES[type(out)](out)[0]
-            if stream is None:
-                handle = repeat.current_stream(repeat.device) if repeat.device >= 0 else 0
-            else:
-                handle = _arrays.stream_handle(stream)
-        except Exception:  # it will be raised again, as a refusal
-            return NotImplemented
-        source, target = addresses[repeat.source], addresses[repeat.target]
-        result = None if repeat.result < 0 else arguments[repeat.result]
-        if isinstance(recipe, HostRecipe):
-            made = stream is None and not async_op and recipe.run(source, target)
-            return result if made else NotImplemented
-        if not recipe.run(source, target, handle, (describe, arguments, handle), self._resume):
-            return NotImplemented
-        if not async_op:
-            return result
-        assert self.gpu
-        current_stream = functools.partial(repeat.current_stream, repeat.device)
-        return self._work_until(self.gpu.mark(handle), current_stream, result)
 
     def _resume(
         self,

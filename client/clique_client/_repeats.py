@@ -1,60 +1,46 @@
-"""Recognises calls whose form has been seen before, and makes them from their recipes.
+"""Learns the forms of calls, so that the extension can make them again from their recipes.
 
 Checking and planning a call in Python takes ten times as long as a kernel's launch. All that work
 depends only on the form: the arrays' types and shapes, and the other arguments.
 """
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from clique_client._arrays import GLANCES, View
+from clique_client import _arrays
+from clique_client._arrays import View
 from clique_client._calls import Call
-from clique_kernels._host import Form, GpuRecipe, HostRecipe
+from clique_kernels import _host
+from clique_kernels._host import Form, GpuRecipe, HostRecipe, Repeat
 
 Describe = Callable[..., Call]
 Arguments = tuple[Any, ...]
 
 _MOST_FORMS = 1024
-_PLAIN = frozenset({str, int, type(None)})
 
 
-def glance(describe: Describe, arguments: Arguments) -> tuple[Hashable, list[int]]:
-    """A call's form, or None if it is not a simple one; and an address for each argument."""
-    form: list[object] = [describe]
-    addresses: list[int] = []
-    for argument in arguments:
-        kind, address = type(argument), 0
-        if kind not in _PLAIN:
-            if not (look := GLANCES.get(kind)):
-                return None, addresses
-            address, argument = look(argument)
-            if not address:
-                return None, addresses
-        form.append(argument)
-        addresses.append(address)
-    addresses.append(0)
-    return tuple(form), addresses
-
-
-@dataclass(slots=True)
-class Repeat:
-    """A recipe, and which of the arguments play which part in it. -1 is for none."""
-
-    recipe: HostRecipe | GpuRecipe
-    source: int
-    target: int
-    result: int
+class _Known(NamedTuple):
     overlap: int | None
-    device: int
-    current_stream: Callable[[int], int]
-    allocate: Callable[[Any], Any] | None  # makes `out` from x, where the caller gives none
+    current_stream: Callable[[], int] | None
 
 
-class Repeats(dict[Hashable, Repeat]):
+class Repeats:
+    def __init__(self) -> None:
+        self._known: dict[Hashable, _Known] = {}
+        self._table: dict[Hashable, Repeat] = {}
+        native = _host.Repeats(self._table, _arrays.GLANCES, _arrays.stream_handle)
+        self._form, self.run = native.form, native.run
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def current_stream(self, describe: Describe, arguments: Arguments) -> Callable[[], int] | None:
+        """That of the call's library, if it is a GPU call of a known form."""
+        known = self._known.get(self._form(describe, arguments))
+        return known.current_stream if known else None
+
     def learn(
         self,
-        form: Hashable,
         describe: Describe,
         arguments: Arguments,
         call: Call,
@@ -63,17 +49,16 @@ class Repeats(dict[Hashable, Repeat]):
         """From a call that has passed its checks."""
         source, target = call.source, call.target
         view = source or target
-        if view is None or call.digest:
+        if view is None or call.digest or not (form := self._form(describe, arguments)):
             return
         overlap = None
         if source and target and source.overlaps(target):
             overlap = target.address - source.address
-        if (known := self.get(form)) and overlap in (None, known.overlap):
+        if (known := self._known.get(form)) and overlap in (None, known.overlap):
             return
         extents = (source.nbytes if source else 0, target.nbytes if target else 0, overlap)
-        if not (
-            recipe := write(call, Form(call.signature(0), call.sends, call.receives, *extents))
-        ):
+        recipe = write(call, Form(call.signature(0), call.sends, call.receives, *extents))
+        if not recipe:
             return
 
         # Positions go by name: one array may be given twice this time, and not the next.
@@ -81,17 +66,17 @@ class Repeats(dict[Hashable, Repeat]):
         out = names.index("out") if "out" in names else -1
         made = target is not None and not any(call.result is given for given in arguments)
         written = out if made or (out >= 0 and arguments[out] is not None) else 0
-        result = -1 if call.result is None else written
-        if len(self) >= _MOST_FORMS:
-            self.clear()
-        self[form] = Repeat(
+        current_stream = None if call.device is None else _arrays.stream_finder(view)
+        if len(self._table) >= _MOST_FORMS:
+            self._table.clear()
+            self._known.clear()
+        self._known[form] = _Known(overlap, current_stream)
+        self._table[form] = Repeat(
             recipe,
             0 if source else -1,
             written if target else -1,
-            result,
-            overlap,
-            -1 if call.device is None else call.device,
-            view.current_stream,
+            -1 if call.result is None else written,
+            current_stream,
             _allocator(view, target.shape) if target and made else None,
         )
 

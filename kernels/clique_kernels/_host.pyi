@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from mmap import mmap
 from typing import Any
 
@@ -175,8 +175,6 @@ class Form:
 
 class HostRecipe:
     def __init__(self, member: Member, form: Form, /) -> None: ...
-    def run(self, source: int, target: int, /) -> bool:
-        """A whole call; or False, having done nothing."""
 
 class RecipeBook:
     """What a rank's GPU recipes share, and their counters."""
@@ -200,6 +198,37 @@ class GpuRecipe:
         signals: bool,
         /,
     ) -> None: ...
+
+class Repeat:
+    """`repeats.h` describes the arguments."""
+
+    def __init__(
+        self,
+        recipe: HostRecipe | GpuRecipe,
+        source: int,
+        target: int,
+        result: int,
+        current_stream: Callable[[], int] | None,
+        allocate: Callable[[Any], Any] | None,
+        /,
+    ) -> None: ...
+
+class Repeats:
+    def __init__(
+        self,
+        table: dict[Hashable, Repeat],
+        glances: dict[type, Callable[[Any], tuple[int, object]]],
+        stream_handle: Callable[[Any], int],
+        /,
+    ) -> None: ...
+    def form(self, describe: object, arguments: tuple[Any, ...], /) -> Hashable:
+        """A call's key in the table, or None if it is not a simple one."""
     def run(
-        self, source: int, target: int, stream: int, request: object, resume: Callable[..., None], /
-    ) -> bool: ...
+        self,
+        describe: object,
+        arguments: tuple[Any, ...],
+        stream: object,
+        resume: Callable[..., None],
+        /,
+    ) -> Any:
+        """A whole call and its result; or NotImplemented, having done nothing."""

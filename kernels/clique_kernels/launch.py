@@ -16,7 +16,7 @@ import numpy as np
 from clique_kernels import compiler, shapes
 from clique_kernels.compiler import Program
 
-_MEETING = struct.Struct("3Q3I4x")
+_MEETING = struct.Struct("3Q4I")
 _LOCAL_CALL = struct.Struct("3Q8x")
 _WORD = struct.Struct("Q")
 _MOVES = struct.Struct("2I")
@@ -33,6 +33,7 @@ class Meeting(NamedTuple):
     rank: int
     size: int
     ticket: int
+    one_gpu: bool = False
 
 
 class Move(NamedTuple):

@@ -1,5 +1,6 @@
 """Glue for each array library: all that the rest of the client sees of an array is a `View`."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from clique_client._arrays import cupy, dlpack, protocols, torch
 from clique_client._arrays.view import View
 
-__all__ = ["GLANCES", "View", "default_stream", "like", "stream_handle", "view"]
+__all__ = ["GLANCES", "View", "default_stream", "like", "stream_finder", "stream_handle", "view"]
 
 _adapters: dict[type, Callable[[Any], View]] = {np.ndarray: protocols.from_numpy}
 
@@ -52,6 +53,13 @@ def default_stream(device: int) -> int:
     if library and library.cuda.is_initialized() and (stream := torch.current_stream(device)):
         return stream
     return cupy.current_stream(device) if "cupy" in sys.modules else 0
+
+
+def stream_finder(array: View) -> Callable[[], int]:
+    """The quickest function that gives the current stream of a GPU array's library."""
+    assert array.device is not None
+    of_torch = array.current_stream is torch.current_stream
+    return functools.partial(torch.stream_finder() if of_torch else array.current_stream, array.device)
 
 
 def stream_handle(stream: Any) -> int:

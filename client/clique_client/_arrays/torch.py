@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -58,8 +59,15 @@ def _dtype(torch_dtype: Any) -> np.dtype[np.generic]:
 
 
 def current_stream(device: int) -> int:
+    return stream_finder()(device)
+
+
+@functools.cache
+def stream_finder() -> Callable[[int], int]:
     torch = sys.modules["torch"]
+
+    def public(device: int) -> int:
+        return int(torch.cuda.current_stream(device).cuda_stream)
+
     # The public function makes a Stream object, which takes as long as a kernel's launch.
-    if raw := getattr(torch._C, "_cuda_getCurrentRawStream", None):
-        return int(raw(device))
-    return int(torch.cuda.current_stream(device).cuda_stream)
+    return getattr(torch._C, "_cuda_getCurrentRawStream", public)

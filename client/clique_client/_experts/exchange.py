@@ -7,7 +7,7 @@ import numpy as np
 
 from clique_client import _arrays, _checks, _codec, _numbers
 from clique_client._arrays import View
-from clique_client._arrays.blank import blank
+from clique_client._arrays.blank import blank, is_tensor
 from clique_client._calls import Call, Who
 from clique_client._communicator import Communicator
 from clique_client._errors import UnsupportedError
@@ -32,7 +32,7 @@ class Dispatched:
 
     `tokens` is `[local experts, size * max_tokens, hidden]`. Expert e has `counts[e]` rows, ordered
     by source rank and then by token, and the rows after them are undefined. `scales` is None, or
-    for E4M3 tokens a float32 factor for every 128 values.
+    for E4M3 tokens a float32 factor for every 128 values. CuPy has no such type, and gets uint8.
     """
 
     def __init__(self, exchange: "ExpertExchange", outputs: Outputs) -> None:
@@ -124,7 +124,7 @@ class ExpertExchange:
             raise ValueError(f"fp8 needs hidden to be a multiple of {GROUP}, got {layout.hidden}")
 
         rows = (layout.local_experts, layout.all_tokens)
-        dtype = _numbers.to_dtype("float8_e4m3fn") if fp8 else source.dtype
+        dtype = _e4m3(source) if fp8 else source.dtype
         blank_tokens = self._on_host.blank_tokens if source.device is None else blank
         outputs = Outputs(
             blank_tokens(source, (*rows, layout.hidden), dtype),
@@ -174,6 +174,11 @@ class ExpertExchange:
         call = Call(collective, view.device, DType.BFLOAT16, count=hidden, digest=self._digest)
         call.sends, call.result = (2 * tokens * hidden,), result
         return call
+
+
+def _e4m3(model: View) -> np.dtype[Any]:
+    in_cupy = model.device is not None and not is_tensor(model)  # which has no such type
+    return _numbers.to_dtype("uint8" if in_cupy else "float8_e4m3fn")
 
 
 def _count(name: str, value: object) -> int:

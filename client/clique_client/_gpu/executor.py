@@ -283,9 +283,9 @@ class Executor:
 
     def _meeting(self, ticket: int) -> Meeting:
         session, spaces = self._session, self._spaces
-        return Meeting(
-            self._control, spaces.base, spaces.stride, session.rank, session.size, ticket
-        )
+        one_gpu = self._placement.one_gpu and not self.fallback
+        place = (self._control, spaces.base, spaces.stride)
+        return Meeting(*place, session.rank, session.size, ticket, one_gpu)
 
     def _workers(self, route: Route) -> int:
         return self._session.size if route.meet is Meet.SPIN else 1

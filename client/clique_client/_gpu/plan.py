@@ -66,6 +66,10 @@ class Placement:
         return list(groups.values())
 
     @cached_property
+    def one_gpu(self) -> bool:
+        return len(self._sharers) == 1
+
+    @cached_property
     def spin_blocks(self) -> int:
         """The largest grid that may spin. All ranks' together leave half of a GPU free, for the
         kernels that a late rank has to run before it can arrive."""
@@ -79,7 +83,7 @@ class Placement:
     @cached_property
     def limits(self) -> Limits:
         size = len(self.seats)
-        if len(self._sharers) == 1:
+        if self.one_gpu:
             push, one_shot, two_shot = 128 * KIB // size, 1 * MIB // size, 4 * MIB
         else:
             # Published crossovers for NVLink. They have not been measured here.

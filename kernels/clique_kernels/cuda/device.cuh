@@ -1,4 +1,5 @@
-// Every vendor-specific instruction. The scope is the system: peers may be on other GPUs.
+// Every vendor-specific instruction. The scope is the system, since peers may be on other GPUs,
+// unless `one_gpu` says that they are not.
 #pragma once
 
 #include "layout.h"
@@ -11,15 +12,17 @@ struct alignas(16) Pack {
 };
 
 // Sees everything written before the store_release of the value that it returns.
-__device__ inline u64 load_acquire(const u64* word) {
+__device__ inline u64 load_acquire(const u64* word, bool one_gpu) {
   u64 value;
-  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  if (one_gpu) asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  else asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
   return value;
 }
 
 // Publishes what this thread has written, and what others wrote before a __syncthreads with it.
-__device__ inline void store_release(u64* word, u64 value) {
-  asm volatile("st.release.sys.global.u64 [%0], %1;" : : "l"(word), "l"(value) : "memory");
+__device__ inline void store_release(u64* word, u64 value, bool one_gpu = false) {
+  if (one_gpu) asm volatile("st.release.gpu.global.u64 [%0], %1;" : : "l"(word), "l"(value) : "memory");
+  else asm volatile("st.release.sys.global.u64 [%0], %1;" : : "l"(word), "l"(value) : "memory");
 }
 
 __device__ inline void store_release(u32* word, u32 value) {
@@ -97,11 +100,26 @@ __device__ inline float half_to_float(u16 half) {
   return value;
 }
 
-// Rounds to nearest even.
-__device__ inline u16 float_to_half(float value) {
-  u16 half;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
-  return half;
+// These two round a pair to nearest even. Every NaN becomes 0x7fff.
+__device__ inline u32 floats_to_halves(float low, float high) {
+  u16 first, second;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(first) : "f"(low));
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(second) : "f"(high));
+  return first | u32(second) << 16;
+}
+
+__device__ inline u32 floats_to_bfloat16s(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  const auto round = [](float value) {
+    const u32 bits = __float_as_uint(value);
+    return value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fff;
+  };
+  return round(low) | round(high) << 16;
+#endif
 }
 
 }  // namespace clique

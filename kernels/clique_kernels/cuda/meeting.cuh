@@ -12,8 +12,8 @@ struct Workspace {
   u32 barrier_epochs[MAX_BLOCKS];
   u32 push_epochs[MAX_BLOCKS];
   u32 probe[2][kMaxRanks];
-  u32 clearances[MAX_BLOCKS];  // block 0 tells each block whether the clique is sound
-  u32 stop;                    // a kernel of this rank has seen the clique fail
+  u64 looked_ns;  // when a kernel last found the clique sound: see `sound_lately`
+  u32 stop;       // a kernel of some rank has seen the clique fail
   u32 reporting;
   u32 blocks_done;
   alignas(2048) u64 tally[3];  // encoded by this rank: bytes before, groups, and groups cast
@@ -30,25 +30,31 @@ struct Meeting {
   u64 stride;
   u32 rank, size;
   u32 ticket;  // names the call: a flag that does not carry it opens nothing
-  u32 unused;
+  u32 one_gpu;  // all ranks' kernels and workspaces are on this one
 
   __device__ Workspace& space(u32 of) const {
     return *reinterpret_cast<Workspace*>(workspaces + of * stride);
   }
   __device__ RankBlock& block(u32 of) const { return reinterpret_cast<RankBlock*>(control + 1)[of]; }
   __device__ bool stopped() const { return load_relaxed(&space(rank).stop); }
-  __device__ void stop() const { store_relaxed(&space(rank).stop, 1u); }
+
+  // Only once the failure record has it. A rank that gives up leaves its flags behind, and this
+  // keeps a late peer from taking them for an invitation to write that rank's arrays.
+  __device__ void stop_all() const {
+#pragma unroll 1
+    for (u32 of = 0; of < size; ++of) store_release(&space(of).stop, 1);
+  }
 
   // Looks at the failure record itself, and leaves the answer where `stopped` finds it.
   __device__ bool halted() const {
     if (!load_relaxed(&control->halt)) return false;
-    stop();
+    if (!stopped()) stop_all();
     return true;
   }
 
   // Fails the clique. Of the threads that try, the first writes the report.
   __device__ void fail(u32 kind, u64 culprits, u64 waited_ns = 0, u32 their_ticket = 0) const {
-    stop();
+    store_relaxed(&space(rank).stop, 1u);
     if (atomicExch(&space(rank).reporting, 1)) return;
     Report& report = block(rank).device_report;
     report.reporter = rank;
@@ -59,6 +65,7 @@ struct Meeting {
     report.mine.device = report.theirs.device = Device::CUDA;
     store_release(&report.kind, kind);
     store_release(&control->halt, 1);
+    stop_all();
   }
 };
 

@@ -12,7 +12,6 @@ struct Plain {
   using Wide = T;
   static constexpr bool kFloat = Float;
   __device__ static Wide widen(Stored stored) { return stored; }
-  __device__ static Stored narrow(Wide wide) { return wide; }
 };
 
 template <u8 dtype>
@@ -36,21 +35,23 @@ struct Element<DType::BOOL> : Plain<u32> {
   }
 };
 
+// The 16-bit floats are narrowed in pairs. As signed integers only NaN is above the host's NaN, so
+// taking the minimum gives the host's bits.
 template <>
 struct Element<DType::FLOAT16> : Plain<float, true> {
   using Stored = u16;
   __device__ static float widen(u16 half) { return half_to_float(half); }
-  __device__ static u16 narrow(float wide) { return wide == wide ? float_to_half(wide) : 0x7e00; }
+  __device__ static u32 narrow(float low, float high) {
+    return __vmins2(floats_to_halves(low, high), 0x7e007e00);
+  }
 };
 
 template <>
 struct Element<DType::BFLOAT16> : Plain<float, true> {
   using Stored = u16;
   __device__ static float widen(u16 half) { return __uint_as_float(u32(half) << 16); }
-  // A NaN must be the canonical one, or the rounding could carry out of it.
-  __device__ static u16 narrow(float wide) {
-    const u32 bits = __float_as_uint(wide);
-    return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  __device__ static u32 narrow(float low, float high) {
+    return __vmins2(floats_to_bfloat16s(low, high), 0x7fc07fc0);
   }
 };
 
@@ -88,13 +89,16 @@ class Accumulator {
   }
 
   __device__ Pack finish(u32 count) const {
+    const auto result = [&](int lane) {
+      if constexpr (op == Op::AVG) return totals_[lane] / Wide(count);
+      else return totals_[lane];
+    };
     Lanes lanes;
 #pragma unroll
     for (int lane = 0; lane < kLanes; ++lane) {
-      Wide total = totals_[lane];
-      if constexpr (op == Op::AVG) total /= Wide(count);
-      if constexpr (E::kFloat) total = canonical(total);
-      lanes.values[lane] = E::narrow(total);
+      if constexpr (!E::kFloat) lanes.values[lane] = result(lane);
+      else if constexpr (kLanes < 8) lanes.values[lane] = canonical(result(lane));
+      else if (lane % 2) lanes.pack.words[lane / 2] = E::narrow(result(lane - 1), result(lane));
     }
     return lanes.pack;
   }

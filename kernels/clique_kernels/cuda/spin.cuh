@@ -67,24 +67,20 @@ class Patience {
   u64 start_ns_ = 0, looked_ns_ = 0;
 };
 
-// For one warp of each block: whether the clique was sound when this kernel started. Block 0 reads
-// the failure record for all, and each block takes its answer away.
-__device__ inline bool cleared(const Meeting& meeting, u32 epoch) {
-  enum : u32 { kUnknown, kSound, kHalted };
-  Workspace& mine = meeting.space(meeting.rank);
-  const u32 lane = threadIdx.x % warpSize;
-  if (blockIdx.x == 0) {
-    const bool halted = meeting.halted();
-    for (u32 block = 1 + lane; block < gridDim.x; block += warpSize)
-      store_relaxed(&mine.clearances[block], u32(halted ? kHalted : kSound));
-    return !halted;
+// Whether the clique was sound a moment ago. Reads of the failure record queue up, across all
+// ranks, so one thread looks for all and its answer serves the kernels that follow closely.
+__device__ inline bool sound_lately(const Meeting& meeting) {
+  constexpr u64 kLastsNs = 1'000'000, kLooking = ~0ull, kHalted = kLooking - 1;
+  u64* const looked = &meeting.space(meeting.rank).looked_ns;
+  const bool stopped = meeting.stopped();
+  u64 seen = load_relaxed(looked);
+  if (seen < kHalted && now_ns() - seen > kLastsNs) {
+    const bool first = atomicCAS(looked, seen, kLooking) == seen;
+    if (first) store_relaxed(looked, meeting.halted() ? kHalted : now_ns());
+    seen = kLooking;
   }
-  if (lane) return true;
-  u32 answer;
-  for (Patience patience; (answer = load_relaxed(&mine.clearances[blockIdx.x])) == kUnknown;)
-    if (patience.exhausted(meeting, meeting.rank, epoch, mine.push_epochs[blockIdx.x])) return false;
-  store_relaxed(&mine.clearances[blockIdx.x], u32(kUnknown));
-  return answer == kSound;
+  while (seen == kLooking) seen = load_relaxed(looked);  // the thread that looks waits for nobody
+  return !stopped && seen != kHalted;
 }
 
 enum class Purpose {
@@ -104,13 +100,13 @@ __device__ inline bool barrier(const Meeting& meeting, u32 epoch, u32 seat = blo
     const u64 word = u64(epoch) << 32 | meeting.ticket;
     u64* const theirs = &meeting.space(peer).flags[epoch & 1][seat][meeting.rank];
     // What earlier kernels of the stream wrote is visible already, and needs no release.
-    if (purpose == Purpose::kAfterWrites) store_release(theirs, word);
+    if (purpose == Purpose::kAfterWrites) store_release(theirs, word, meeting.one_gpu);
     else store_relaxed(theirs, word);
     Patience patience(seat);
-    while (sound && load_acquire(&mine.flags[epoch & 1][seat][peer]) != word)
+    while (sound && load_acquire(&mine.flags[epoch & 1][seat][peer], meeting.one_gpu) != word)
       sound = !patience.exhausted(meeting, peer, epoch, mine.push_epochs[seat]);
-  } else if (purpose == Purpose::kBeforePeerWrites && threadIdx.x >= blockDim.x - warpSize) {
-    sound = cleared(meeting, epoch);  // in another warp, so the slow read overlaps the wait
+  } else if (purpose == Purpose::kBeforePeerWrites && threadIdx.x == blockDim.x - 1) {
+    sound = sound_lately(meeting);  // in another warp, so that it overlaps the wait
   }
   sound = __syncthreads_and(sound);
   if (threadIdx.x == 0) mine.barrier_epochs[seat] = epoch;

@@ -121,7 +121,7 @@ void GpuRecipe::queue(const u64* bases, u32 ticket, u64 serial, u64 stream) cons
     } else {
       u64 argument[Action::kMostWords];
       std::ranges::copy(action.argument, argument);
-      argument[Action::kTicketWord] = ticket;
+      std::memcpy(argument + Action::kTicketWord, &ticket, sizeof ticket);
       if (serial && &action == &actions_.back()) argument[action.argument.size() - 1] = serial;
       for (u32 word : action.stand_ins)
         argument[word] = bases[array_of(argument[word])] + argument[word] % (1ull << Action::kArrayShift);

@@ -3,7 +3,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "recipes.h"
+#include "repeats.h"
 
 namespace clique {
 namespace {
@@ -89,8 +89,7 @@ void bind_recipes(nb::module_& module) {
       .def("__init__",
            [](HostRecipe* self, nb::object member, const Form& form) {
              new (self) HostRecipe{member, nb::cast<Member&>(member), form};
-           })
-      .def("run", &HostRecipe::run);
+           });
 
   nb::class_<RecipeBook>(module, "RecipeBook")
       .def("__init__",
@@ -110,8 +109,16 @@ void bind_recipes(nb::module_& module) {
              std::vector<Action> actions;
              std::ranges::transform(written, std::back_inserter(actions), action);
              new (self) GpuRecipe(book, form, std::move(actions), arrays, lengths, signals);
-           })
-      .def("run", &GpuRecipe::run);
+           });
+
+  nb::class_<Repeat>(module, "Repeat")
+      .def(nb::init<nb::object, int, int, int, nb::object, nb::object>(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
+
+  nb::class_<Repeats>(module, "Repeats")
+      .def(nb::init<nb::dict, nb::dict, nb::object>())
+      .def("form", &Repeats::form)
+      .def("run", &Repeats::run, nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
 }
 
 }  // namespace clique
