@@ -353,3 +353,21 @@ def test_processes_that_never_close_exit_cleanly_after_their_last_call(cluster):
         done = list(pool.map(lambda r: harness.script(source, name, r, env=env(r)), range(2)))
     outcomes = [(each.returncode, each.stdout, each.stderr) for each in done]
     assert outcomes == [(0, "", ""), (0, "2097152.0 [0.]\n", "")]
+
+
+def test_death_in_the_middle_of_a_transfer_ends_the_waits_for_it(cluster):
+    """Gloo forgets a transfer whose first bytes have moved, and never ends its wait."""
+
+    def body(comm):
+        x = np.ones(64 << 20, "uint8")
+        comm.broadcast(x)
+        if comm.rank == victim:
+            threading.Timer(0.05, harness.die).start()
+        error = caught(lambda: [comm.broadcast(x) for _ in range(10_000)])
+        with comm.shrink() as survivors:
+            check_sound(survivors)
+        return error
+
+    for victim in (0, 1):
+        errors = cluster.run("ab", body, timeout=600, deaths=[victim], seconds=20)
+        assert blamed([errors[1 - victim]]) == (clique.PeerLostError, victim)

@@ -59,7 +59,9 @@ def stream_finder(array: View) -> Callable[[], int]:
     """The quickest function that gives the current stream of a GPU array's library."""
     assert array.device is not None
     of_torch = array.current_stream is torch.current_stream
-    return functools.partial(torch.stream_finder() if of_torch else array.current_stream, array.device)
+    return functools.partial(
+        torch.stream_finder() if of_torch else array.current_stream, array.device
+    )
 
 
 def stream_handle(stream: Any) -> int:

@@ -15,12 +15,11 @@ from torch import Tensor
 from clique_client._calls import digest
 from clique_client._errors import UnsupportedError
 from clique_client._nodes.patience import absent, tries
+from clique_client._nodes.transfers import BrokenLinkError, Transfer, Waiters
 
 Parts = Sequence[tuple[int, Tensor]]  # with the peer that each goes to or comes from
 
 _CONNECTING = datetime.timedelta(seconds=30)
-# When a wait of Gloo's runs out, it closes every connection. Timeouts are the watch's job.
-_FOR_EVER = datetime.timedelta(seconds=1e8)
 _AT_ONCE = datetime.timedelta(milliseconds=1)
 _UNUSED_TAG = 2**31 - 1
 _TAGS_OF_A_USE = 2**29
@@ -35,11 +34,6 @@ class Use(enum.IntEnum):
 
     def tag(self, key: object) -> int:
         return self * _TAGS_OF_A_USE + digest(key) % _TAGS_OF_A_USE
-
-
-class BrokenLinkError(Exception):
-    def __init__(self, peer: int) -> None:
-        self.peer = peer
 
 
 class Board(Protocol):
@@ -58,33 +52,43 @@ class Link:
         self.tag = 0  # of exchanges
         self._group = group
         self._sockets = sockets
+        self._waiters = Waiters()
         # Gloo's thread may use an unfinished transfer's memory until the link is severed.
-        self._unfinished: list[object] = []
+        self._unfinished: dict[int, list[Transfer]] = {}
 
-    def send(self, peer: int, tensor: Tensor, tag: int) -> "Transfer":
+    def send(self, peer: int, tensor: Tensor, tag: int) -> Transfer:
         self.bytes_sent += tensor.nbytes
-        return self._start("send", peer, tensor, tag)
+        return self._post("send", peer, tensor, tag)
 
-    def receive(self, peer: int, tensor: Tensor, tag: int) -> "Transfer":
+    def receive(self, peer: int, tensor: Tensor, tag: int) -> Transfer:
         """A shorter message will do. A longer one ends the process, so sizes are agreed first."""
-        return self._start("recv", peer, tensor, tag)
+        return self._post("recv", peer, tensor, tag)
+
+    def wait(self, transfers: Sequence[Transfer], seconds: float | None = None) -> None:
+        self._waiters.wait(transfers, seconds)
+
+    def start(self, sends: Parts, receives: Parts) -> Callable[[], None]:
+        """Begins an exchange, and returns the function that waits for it."""
+        started: list[Transfer] = []
+        self._unfinished[id(started)] = started
+        for begin, parts in ((self.receive, receives), (self.send, sends)):
+            started.extend(begin(peer, part, self.tag) for peer, part in parts if part.numel())
+
+        def wait() -> None:
+            self.wait(started)
+            self._unfinished.pop(id(started), None)
+
+        return wait
 
     def exchange(self, sends: Parts, receives: Parts) -> None:
-        started: list[Transfer] = []
-        try:
-            for start, parts in ((self.receive, receives), (self.send, sends)):
-                started.extend(start(peer, part, self.tag) for peer, part in parts if part.numel())
-            for transfer in started:
-                transfer.wait()
-        except BaseException:
-            self._unfinished += started
-            raise
+        self.start(sends, receives)()
 
     def sever(self) -> None:
         """Close the connections, which ends every wait. Gloo does that only on a timeout."""
         for peer in self.peers:
             with contextlib.suppress(BrokenLinkError):
-                self.receive(peer, torch.empty(1, device="cpu"), _UNUSED_TAG).wait(_AT_ONCE)
+                self.receive(peer, torch.empty(1, device="cpu"), _UNUSED_TAG).end_within(_AT_ONCE)
+        self._waiters.release()
         self._unfinished.clear()
 
     def close(self) -> None:
@@ -97,24 +101,11 @@ class Link:
             for fd, _ in self._sockets.items() & _network_sockets().items():
                 os.dup2(nothing.fileno(), fd, inheritable=False)
 
-    def _start(self, verb: str, peer: int, tensor: Tensor, tag: int) -> "Transfer":
+    def _post(self, verb: str, peer: int, tensor: Tensor, tag: int) -> Transfer:
         if group := self._group:
             with contextlib.suppress(RuntimeError):
                 return Transfer(peer, getattr(group, verb)([tensor], peer, tag))
         raise BrokenLinkError(peer)
-
-
-class Transfer:
-    def __init__(self, peer: int, work: Any) -> None:
-        self._peer = peer
-        self._work = work
-
-    def wait(self, longest: datetime.timedelta = _FOR_EVER) -> None:
-        """At most once."""
-        try:
-            self._work.wait(longest)
-        except RuntimeError:
-            raise BrokenLinkError(self._peer) from None
 
 
 def connect(

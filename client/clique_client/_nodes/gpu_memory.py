@@ -26,6 +26,8 @@ _MOST_SOURCES = shapes.MAX_POINTERS - 1
 
 
 class GpuMemory(HostMemory):
+    overlaps = False
+
     def __init__(self, device: int, link: Link, agreement: Agreement, watch: Watch) -> None:
         if not torch.cuda.is_available():
             raise UnsupportedError("GPU arrays cross nodes only with a build of torch for CUDA")
@@ -96,6 +98,10 @@ class GpuMemory(HostMemory):
         self._link.exchange([(peer, copies[id(part)]) for peer, part in sends], incoming)
         for (_, part), (_, copy) in zip(receives, incoming, strict=True):
             part.copy_(copy, non_blocking=True)
+
+    def start(self, sends: Parts, receives: Parts) -> Callable[[], None]:
+        self.exchange(sends, receives)
+        return lambda: None
 
     def scratch(self, purpose: str, count: int, dtype: Any) -> Tensor:
         return torch.empty(count, dtype=dtype, device=self.device)

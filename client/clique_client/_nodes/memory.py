@@ -19,6 +19,7 @@ from clique_proto.layout import DType, Op
 
 class HostMemory:
     device = torch.device("cpu")
+    overlaps = True  # whether `start` returns before the data has moved
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -38,6 +39,10 @@ class HostMemory:
 
     def exchange(self, sends: Parts, receives: Parts) -> None:
         self._link.exchange(sends, receives)
+
+    def start(self, sends: Parts, receives: Parts) -> Callable[[], None]:
+        """An exchange that has ended when the function returns."""
+        return self._link.start(sends, receives)
 
     def scratch(self, purpose: str, count: int, dtype: Any) -> Tensor:
         """Good until the next request for this purpose. New pages would each cost a fault."""

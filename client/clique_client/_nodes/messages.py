@@ -53,7 +53,7 @@ class Messages:
         def finish() -> None:
             with self._watch.guarding(lambda: describe(sign(call, call.tag))):
                 for transfer in transfers:
-                    transfer.wait()
+                    link.wait([transfer])
                     if signed != expected:
                         own = sign(call, call.tag)
                         self._agreement.mismatch(difference(link.rank, own, peer, bytes(signed)))
@@ -63,7 +63,7 @@ class Messages:
                         if target.data_ptr() != data.data_ptr():
                             target.copy_(data)
 
-        # In a thread also when the call blocks: Gloo's waits ignore Ctrl-C.
+        # In a thread also when the call blocks, so that it outlasts a Ctrl-C.
         self._pending[done := in_a_thread(finish, "clique-message")] = call
         done.add_done_callback(self._pending.pop)
         return lambda: self._wait(done, call)

@@ -1,6 +1,5 @@
 """What ranks tell each other outside their calls. Telling never waits."""
 
-import contextlib
 import datetime
 import json
 import threading
@@ -11,13 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from clique_client._nodes.gloo import BrokenLinkError, Link, Transfer
+from clique_client._nodes.gloo import Link
+from clique_client._nodes.transfers import BrokenLinkError, Transfer
 
 # A message leaves at once only if its receive is posted. The last two kinds are sent once and
 # have a receive each, so they arrive even if their sender exits right away, and ahead of that news.
 _CHANNELS = _CHATTER, _VERDICT, _FAREWELL = range(3)
 _LONGEST_TEXT = 600
 _FLUSHING = datetime.timedelta(seconds=1)
+_ARRIVING_SECONDS = 10.0  # from a message's first byte to its last
 
 
 class Progress(NamedTuple):
@@ -68,8 +69,7 @@ class Notices:
         self._tell(self.link.peers, _FAREWELL, "farewell", self.progress.calls, shrunk)
         with self._lock:
             for transfer in self._last_words:
-                with contextlib.suppress(BrokenLinkError):
-                    transfer.wait(_FLUSHING)
+                transfer.end_within(_FLUSHING)
             self.link.close()
             self._posted.clear()
             self._last_words.clear()
@@ -81,7 +81,7 @@ class Notices:
             for peer, channel in np.argwhere(self._inbox[:, :, 0]).tolist():
                 slot = self._inbox[peer, channel]
                 try:
-                    self._posted.pop((peer, channel)).wait()
+                    self.link.wait([self._posted.pop((peer, channel))], _ARRIVING_SECONDS)
                     heard, kind, *words = json.loads(slot.tobytes().rstrip(b"\0"))
                 except (BrokenLinkError, KeyError):
                     self.unreachable.add(peer)

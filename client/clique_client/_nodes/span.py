@@ -1,5 +1,4 @@
-"""A rank's part in a clique across nodes. It runs the calls in order, on a thread of their own,
-because Gloo's waits ignore Ctrl-C."""
+"""A rank's part in a clique across nodes. It runs the calls in order, on a thread of their own."""
 
 import contextlib
 import ctypes

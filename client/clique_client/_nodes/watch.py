@@ -20,10 +20,10 @@ from clique_client._errors import (
     MismatchError,
     PeerLostError,
 )
-from clique_client._nodes.gloo import BrokenLinkError
 from clique_client._nodes.notices import Notices
 from clique_client._nodes.patience import tries
 from clique_client._nodes.signatures import difference
+from clique_client._nodes.transfers import BrokenLinkError
 from clique_client._verdict import name_ranks
 
 FAILURES = (PeerLostError, CollectiveTimeoutError, MismatchError, AbortedError)
