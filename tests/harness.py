@@ -1,5 +1,6 @@
 """Runs a test's function on real ranks: processes, or threads of one process."""
 
+import faulthandler
 import multiprocessing
 import os
 import re
@@ -21,6 +22,7 @@ import clique_client as clique
 context = multiprocessing.get_context("forkserver")
 PRELOAD = ["pytest", "harness", "reference"]
 context.set_forkserver_preload(PRELOAD)
+_SHOW_STACKS = signal.SIGUSR2
 
 
 @dataclass
@@ -41,6 +43,7 @@ def _serve(pipe, ranks, env):
     os.environ.clear()
     os.environ.update(env)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    faulthandler.register(_SHOW_STACKS, file=2)
     while job := pipe.recv_bytes():
         function = cloudpickle.loads(job)
         if len(ranks) == 1:
@@ -93,6 +96,8 @@ class Ranks:
                 if pipe.poll(max(deadline - time.monotonic(), 0)):
                     outcomes += cloudpickle.loads(pipe.recv_bytes())
                 else:
+                    os.kill(process.pid, _SHOW_STACKS)
+                    time.sleep(0.1)
                     outcomes += [(False, "it hangs")] * len(group)
             except (EOFError, ConnectionResetError):
                 process.join()

@@ -78,7 +78,8 @@ class Notices:
     def poll(self) -> None:
         """Gloo cannot say whether a receive has ended, but a message's first byte is never 0."""
         with self._lock:
-            for peer, channel in np.argwhere(self._inbox[:, :, 0]).tolist():
+            first_bytes = self._inbox[:, :, 0].copy()  # NumPy raises if they change as it searches
+            for peer, channel in np.argwhere(first_bytes).tolist():
                 slot = self._inbox[peer, channel]
                 try:
                     self.link.wait([self._posted.pop((peer, channel))], _ARRIVING_SECONDS)
