@@ -1,6 +1,7 @@
 """Cliques whose ranks have different daemons."""
 
 import os
+import random
 import signal
 import socket
 import threading
@@ -361,8 +362,9 @@ def test_death_in_the_middle_of_a_transfer_ends_the_waits_for_it(cluster):
     def body(comm):
         x = np.ones(64 << 20, "uint8")
         comm.broadcast(x)
+        comm.barrier()
         if comm.rank == victim:
-            threading.Timer(0.05, harness.die).start()
+            threading.Timer(0.1, harness.die).start()
         error = caught(lambda: [comm.broadcast(x) for _ in range(10_000)])
         with comm.shrink() as survivors:
             check_sound(survivors)
@@ -371,3 +373,31 @@ def test_death_in_the_middle_of_a_transfer_ends_the_waits_for_it(cluster):
     for victim in (0, 1):
         errors = cluster.run("ab", body, timeout=600, deaths=[victim], seconds=20)
         assert blamed([errors[1 - victim]]) == (clique.PeerLostError, victim)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_death_at_any_moment_is_named_and_survived(cluster, seed):
+    choice = random.Random(seed).choice
+    layout, count = choice(["aabb", "abc", "aab"]), choice([10, 50_000, 3_000_000])
+    victim, delay = choice(range(len(layout))), choice(range(50)) / 1000
+    collective = choice(["all_reduce", "all_gather"])
+
+    def body(comm):
+        x, call = np.zeros(count, "float32"), getattr(comm, collective)
+        check_sound(comm)
+
+        def work():
+            comm.barrier()
+            if comm.rank == victim:
+                threading.Timer(delay, harness.die).start()
+            while True:
+                call(x)
+
+        error = caught(work)
+        with comm.shrink() as survivors:
+            check_sound(survivors)
+        return error
+
+    errors = cluster.run(layout, body, timeout=600, deaths=[victim], seconds=30)
+    del errors[victim]
+    assert blamed(errors) == (clique.PeerLostError, victim)
