@@ -24,6 +24,7 @@ struct Moves {
   u64 serial;  // see landing.cuh
 };
 
+constexpr bool kCopies = CLIQUE_DTYPE == DType::UINT32 && CLIQUE_OP == Op::OR;  // see compiler.py
 constexpr u64 kTileBytes = THREADS * PACKS * sizeof(Pack);
 
 __device__ inline void move_tile(const Move& move, u8* const* pointers, u64 tile) {
@@ -54,6 +55,22 @@ __device__ inline void move_tile(const Move& move, u8* const* pointers, u64 tile
   }
 }
 
+// With one source, a tile alone keeps too few loads in flight.
+__device__ inline void copy_two_tiles(const Move& move, u8* const* pointers, u64 tile) {
+  const auto at = [&](u32 pack) {
+    return (tile + pack / PACKS * gridDim.x) * kTileBytes +
+           (pack % PACKS * THREADS + threadIdx.x) * sizeof(Pack);
+  };
+  Pack packs[2 * PACKS];
+#pragma unroll
+  for (u32 pack = 0; pack < 2 * PACKS; ++pack) packs[pack] = load_data(pointers[0] + at(pack));
+#pragma unroll 1
+  for (u32 target = 1; target <= move.targets; ++target)
+#pragma unroll
+    for (u32 pack = 0; pack < 2 * PACKS; ++pack)
+      store_data(pointers[target] + at(pack), packs[pack]);
+}
+
 // The tiles of all the moves are dealt round the blocks.
 __device__ inline void move_all(const Moves& call) {
   u64 tile = blockIdx.x;
@@ -61,6 +78,10 @@ __device__ inline void move_all(const Moves& call) {
   for (u32 index = 0; index < call.count; ++index) {
     const Move& move = call.moves[index];
     const u64 tiles = (move.bytes + kTileBytes - 1) / kTileBytes;
+    if (kCopies && move.sources == 1 && move.aligned)
+#pragma unroll 1
+      for (; tile + gridDim.x + 1 < tiles; tile += 2 * gridDim.x)
+        copy_two_tiles(move, call.pointers + move.first, tile);
 #pragma unroll 1
     for (; tile < tiles; tile += gridDim.x) move_tile(move, call.pointers + move.first, tile);
     tile -= tiles;
