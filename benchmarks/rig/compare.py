@@ -14,6 +14,7 @@ import numpy as np
 
 import clique_client as clique
 from rig import report
+from rig.collectives import lengths
 from rig.contenders import CONTENDERS, Case, Setting, Way
 from rig.targets import Targets
 from rig.timing import Method, Sampler, Samples
@@ -82,6 +83,8 @@ class Comparison:
         rows: list[dict[str, Any]] = []
         self._tables.append({"title": title, "ranks": self._comm.size, "rows": rows})
         for collective, size in itertools.product(self._collectives, sizes):
+            if not all(lengths(collective, size // 4, self._comm.size)):
+                continue  # too short to give each rank a piece
             figures = self._measure(method, collective, size, seconds, cold=not rows)
             target = targets(collective, size, self._comm.size)
             row = report.Row(collective, size, figures, *dataclasses.astuple(target))

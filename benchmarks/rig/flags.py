@@ -54,8 +54,8 @@ def parse_with_collectives(parser: argparse.ArgumentParser) -> argparse.Namespac
     if options.collective != ["all_reduce"]:
         parser.set_defaults(sizes=_SURVEY_SIZES, peers=first_peer)
         options = parser.parse_args()
-        if min(options.sizes) < 4 * options.ranks:
-            parser.error("every size must hold a float32 for each rank")
+        if max(options.sizes) < 4 * options.ranks:
+            parser.error("some size must hold a float32 for each rank")
     return options
 
 
