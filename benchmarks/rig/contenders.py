@@ -126,7 +126,15 @@ def _floor(setting: Setting) -> Ways:
             return Case(x, out, partial(np.copyto, out, x), "", "floor")
         return Case(x.normal_()[:1], out, partial(out.copy_, x), "", "floor")
 
-    return _ways("copy", case, COLLECTIVES)
+    def in_a_kernel(collective: str, count: int) -> Case:
+        """A graph gives long copies to a copy engine, which is slower."""
+        copy = case(collective, count)
+        add = partial(sys.modules["torch"].add, source[: len(copy.result)], 0, out=copy.result)
+        return dataclasses.replace(copy, call=add)
+
+    return _ways("copy", case, COLLECTIVES) | _ways(
+        "kernel", in_a_kernel, COLLECTIVES * (not on_host)
+    )
 
 
 def _mpi(setting: Setting) -> Ways:
@@ -205,6 +213,11 @@ def _symmetric_memory(setting: Setting) -> Ways:
     def two_shot(collective: str, count: int) -> Case:
         x = _typed(collective, buffer[:count])
         call = partial(ops.two_shot_all_reduce_.default, x, "sum", group)
+        if (most := _longest_two_shot(setting)) and x.nbytes > most:
+            pieces = x.split(most // x.itemsize)
+            calls = [partial(call.func, piece, "sum", group) for piece in pieces]
+            note = f"torch {torch.__version__}, in pieces of {most} B"
+            return Case(x, x, lambda: [each() for each in calls], note, collective)
         return Case(x, x, call, f"torch {torch.__version__}", collective)
 
     def reduce_scatter(count: int) -> Case:
@@ -215,6 +228,14 @@ def _symmetric_memory(setting: Setting) -> Ways:
 
     ways = _ways("one-shot", one_shot, _ALL_REDUCES) | _ways("two-shot", two_shot, _ALL_REDUCES)
     return ways | {("reduce_scatter", "direct"): reduce_scatter}
+
+
+def _longest_two_shot(setting: Setting) -> int | None:
+    """torch's two-shot spins in a block for every 16 KiB of a rank's slice, up to 24, and each
+    takes a whole multiprocessor. It hangs if the ranks that share a GPU need more than it has."""
+    size = setting.comm.size
+    blocks = sys.modules["torch"].cuda.get_device_properties().multi_processor_count // size
+    return None if setting.gpu_each or blocks >= 24 else blocks * size * (16 << 10)
 
 
 def _torch_call(collective: str, x: Any, out: Any, group: Any) -> Callable[[], object]:
