@@ -58,6 +58,8 @@ def _jobs(options: argparse.Namespace) -> Iterator[tuple[str, str, int, list[str
     calls = ["--collective", _COLLECTIVES]
     for ranks in (2, 8) if cores >= 16 else (2, 4):
         for mpirun in options.mpirun or _launchers() or [""]:
+            if ranks > cores and mpirun and job.mpi_name(mpirun) == "MPICH":
+                continue  # its waits keep their core, and a call takes milliseconds to minutes
             peers = ["--peers", "mpi,gloo", "--mpirun", mpirun] if mpirun else ["--peers", "gloo"]
             yield "host", "host.py", ranks, [*calls, *peers, "--sizes", _HOST_SIZES]
     sliced = [*calls, "--peers", "gloo,nccl,symm", "--sizes", "4K,1M,16M,64M"]

@@ -90,6 +90,9 @@ def run_mpi_ranks(size: int, mpirun: str) -> int:
         OMPI_MCA_mpi_yield_when_idle=str(int(crowded)),
         OMP_NUM_THREADS="1",
     )
+    if "AuthenticAMD" in Path("/proc/cpuinfo").read_text():
+        # There memcpy's `rep movsb` crawls between arrays of some alignments.
+        os.environ.setdefault("GLIBC_TUNABLES", f"glibc.cpu.x86_rep_movsb_threshold={1 << 30}")
     # Ranks pin only their main thread, since Gloo's helper threads need cores of their own.
     flags = ["-n", str(size), "--oversubscribe", "--bind-to", "none", "--allow-run-as-root"]
     if mpi_name(mpirun) == "MPICH":

@@ -13,8 +13,28 @@ namespace clique {
 
 using Copy = void (*)(u8* to, const u8* from, size_t bytes);
 
+// Above this, glibc's memcpy may use `rep movsb`.
+constexpr size_t kVectorCopyBytes = 2048;
+
+// On Zen 3 that is 15 times slower if the target is 1 to 31 bytes further into its page than the
+// source, as a large NumPy array is than a box.
+inline bool string_copy_crawls([[maybe_unused]] const u8* to, [[maybe_unused]] const u8* from) {
+#if defined(__x86_64__)
+  const size_t ahead = (reinterpret_cast<size_t>(to) - reinterpret_cast<size_t>(from)) % 4096;
+  return ahead && ahead < 32 && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 inline void copy(u8* to, const u8* from, size_t bytes) {
-  if (bytes && to != from) std::memcpy(to, from, bytes);
+  if (!bytes || to == from) return;
+  // Hidden from the compiler, which would put its own string instruction in place of the call.
+  size_t most = kVectorCopyBytes;
+  asm("" : "+r"(most));
+  if (bytes > most && string_copy_crawls(to, from))
+    for (; bytes > most; to += most, from += most, bytes -= most) std::memcpy(to, from, most);
+  std::memcpy(to, from, bytes);
 }
 
 // Writes past the caches, so the target is not read first. A core has more misses in flight with
