@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -241,6 +242,8 @@ def _longest_two_shot(setting: Setting) -> int | None:
 def _torch_call(collective: str, x: Any, out: Any, group: Any) -> Callable[[], object]:
     import torch.distributed as dist
 
+    # torch 2.13 has new names for two of these, which 2.11 lacks.
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
     rank, size = dist.get_rank(), dist.get_world_size()
     match _name(collective):
         case "all_reduce":

@@ -38,13 +38,15 @@ inline void copy(u8* to, const u8* from, size_t bytes) {
 }
 
 // Writes past the caches, so the target is not read first. A core has more misses in flight with
-// four runs at once than with one.
+// four runs at once than with one. They start in different quarters of a page: on Zen 3, a load
+// that looks like the last run's store to the low 12 bits makes the copy ten times slower.
 inline void stream(u8* to, const u8* from, size_t bytes) {
 #if defined(__x86_64__)
-  constexpr size_t kLine = 64, kRuns = 4;
-  if (to == from || bytes < 4 * kRuns * kLine) return copy(to, from, bytes);
+  constexpr size_t kLine = 64, kRuns = 4, kQuarter = 1024;
+  if (to == from || bytes < 2 * kRuns * kQuarter) return copy(to, from, bytes);
   const size_t head = -reinterpret_cast<size_t>(to) % kLine;
-  const size_t run = (bytes - head) / (kRuns * kLine) * kLine, end = head + kRuns * run;
+  const size_t quarters = (bytes - head) / (kRuns * kQuarter);
+  const size_t run = ((quarters - 1) | 1) * kQuarter, end = head + kRuns * run;
   copy(to, from, head);
   for (size_t first = head; first < head + run; first += kLine) {
     for (size_t at = first; at < end; at += run) {
