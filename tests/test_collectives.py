@@ -1,5 +1,7 @@
 """Every collective on the host: exact bits, or an error on every rank."""
 
+import itertools
+import mmap
 import os
 import threading
 import time
@@ -391,6 +393,18 @@ def test_results_too_large_for_the_caches_are_exact(any_ranks):
         return intact()
 
     assert all(any_ranks.run(member))
+
+
+def test_copies_are_exact_wherever_in_its_page_the_target_starts(ranks):
+    def member(comm):
+        for length, start in itertools.product((2049, 6144, 300_001), (0, 1, 16, 31, 32, 4095)):
+            want = np.random.default_rng(length).integers(1, 256, length, "uint8")
+            page = np.frombuffer(mmap.mmap(-1, length + 8192), "uint8")
+            x = page[start : start + length]
+            x[:] = want * (comm.rank == 0)
+            assert (comm.broadcast(x) == want).all() and np.count_nonzero(page) == length
+
+    ranks.run(member)
 
 
 def test_rank_may_leave_as_soon_as_its_last_call_returns(ranks):
