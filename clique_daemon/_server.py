@@ -22,6 +22,7 @@ from clique_proto.lease import EVENTS_SOCKET, GRPC_SOCKET, socket_path
 
 log = logging.getLogger(__name__)
 _ROUND_SECONDS = 1.0
+_WINDING_DOWN_SECONDS = 1.0
 
 
 def run(settings: Settings, on_ready: Callable[[], object]) -> None:
@@ -63,6 +64,9 @@ class _Daemon:
                     _systemd.notify(f"WATCHDOG=1\nSTATUS={self._health.problem or 'serving'}")
             _systemd.notify("STOPPING=1")
             await self._health.stop()
+        # gRPC's tasks outlast its servers, and print a traceback if they are cancelled.
+        if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(tasks, timeout=_WINDING_DOWN_SECONDS)
 
     def _make_round(self) -> None:
         self._health.set_problem(_control.why_no_room())

@@ -22,7 +22,7 @@ from clique_proto.v1.clique_pb2 import JoinRequest
 from clique_proto.v1.clique_pb2_grpc import CliqueStub
 from clique_proto.v1.lease_pb2 import Attach, LeaseReply, LeaseRequest
 from harness import Ranks, eventually, holdings
-from node_tools import connect, new_channel, new_lease, serves
+from node_tools import connect, join_request, new_channel, new_lease, serves
 from reference import assert_same_bits, data, expected
 
 
@@ -192,3 +192,18 @@ def test_private_directory_that_others_could_use_is_refused(private, tmp_path, f
     with pytest.raises(clique.DaemonError, match=private.name):
         clique.init()
     assert not (private / "daemon.log").exists()
+
+
+def test_daemon_stops_quietly_while_joins_arrive(tmp_path, monkeypatch):
+    monkeypatch.setenv("CLIQUE_DIR", str(tmp_path))
+    for delay in (0, 0.002, 0.01):
+        with harness.daemon(tmp_path) as daemon, ExitStack() as stack:
+            stub = CliqueStub(stack.enter_context(new_channel()))
+            requests = [join_request(lease(stack), b"%d" % n, 2) for n in range(50)]
+            assert serves()
+            joins = [stub.Join.future(request) for request in requests]
+            time.sleep(delay)
+            daemon.terminate()
+            assert daemon.wait(10) == 0
+            assert "Traceback" not in daemon.log.result()
+            assert all(join.code() is not None for join in joins)
