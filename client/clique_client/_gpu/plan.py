@@ -86,8 +86,9 @@ class Placement:
         if self.one_gpu:
             push, one_shot, two_shot = 128 * KIB // size, 1 * MIB // size, 4 * MIB
         else:
-            # Published crossovers for NVLink. They have not been measured here.
-            push, one_shot, two_shot = 64 * KIB // size, min(2 * MIB // size, 512 * KIB), 8 * MIB
+            # Published crossovers for NVLink, not measured here. At 2 ranks one-shot is said to
+            # win always, and goes as far as its pads do.
+            push, one_shot, two_shot = 64 * KIB // size, 2 * MIB // size, 8 * MIB
         push_blocks = max(min(push // shapes.PUSH_BLOCK_BYTES, self.spin_blocks), 1)
         one_shot = min(one_shot, self.spin_blocks * shapes.TILE_BYTES)
         return Limits(push_blocks * shapes.PUSH_BLOCK_BYTES, one_shot, two_shot)

@@ -56,11 +56,9 @@ struct BFloat16 {
     return (Floats)(__builtin_convertvector(stored, Words) << 16);
 #endif
   }
-  // A NaN must be the canonical one, or the rounding could carry out of it.
-  static Stored narrow(Wide wide) {
-    const Words bits = (Words)wide;
-    return __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, Halves);
-  }
+  // In the high 16 bits. A NaN must be the canonical one, or the rounding could carry out of it.
+  static Words round(Wide wide) { return (Words)wide + 0x7fff + ((Words)wide >> 16 & 1); }
+  static Stored narrow(Wide wide) { return __builtin_convertvector(round(wide) >> 16, Halves); }
 };
 
 struct Float16 {

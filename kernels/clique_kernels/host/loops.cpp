@@ -67,14 +67,41 @@ template <class T, u8 op, int Vectors>
   }
 }
 
+// bfloat16 in whole vectors. The even and the odd elements are widened where they lie, which
+// needs no shuffle.
+template <u8 op>
+[[gnu::always_inline]] inline void pass_pairs(const u8* const* sources, u32 source_count,
+                                              u8* const* targets, u32 target_count, size_t offset) {
+  constexpr int kHalves = 4;
+  const auto load = [&](u32 source, int half) {
+    Words pairs;
+    std::memcpy(&pairs, sources[source] + offset + half / 2 * kVectorBytes, kVectorBytes);
+    return (Floats)(half % 2 ? pairs & 0xffff0000 : pairs << 16);
+  };
+  Floats totals[kHalves];
+  for (int h = 0; h < kHalves; ++h) totals[h] = load(0, h);
+  for (u32 source = 1; source < source_count; ++source)
+    for (int h = 0; h < kHalves; ++h) totals[h] = combine<op>(totals[h], load(source, h));
+  const auto rounded = [&](int h) { return BFloat16::round(finish<op>(totals[h], source_count)); };
+  const Words first = rounded(0) >> 16 | (rounded(1) & 0xffff0000);
+  const Words second = rounded(2) >> 16 | (rounded(3) & 0xffff0000);
+  for (u32 target = 0; target < target_count; ++target) {
+    std::memcpy(targets[target] + offset, &first, kVectorBytes);
+    std::memcpy(targets[target] + offset + kVectorBytes, &second, kVectorBytes);
+  }
+}
+
 template <class T, u8 op>
 void loop(const u8* const* sources, u32 source_count, u8* const* targets, u32 target_count,
           size_t bytes) {
   constexpr size_t width = sizeof(typename T::Stored);
   ExactArithmetic exact;
   size_t done = 0;
-  for (; done + 4 * width <= bytes; done += 4 * width)
-    pass<T, op, 4>(sources, source_count, targets, target_count, done);
+  for (; done + 4 * width <= bytes; done += 4 * width) {
+    if constexpr (std::is_same_v<T, BFloat16>)
+      pass_pairs<op>(sources, source_count, targets, target_count, done);
+    else pass<T, op, 4>(sources, source_count, targets, target_count, done);
+  }
   for (; done + width <= bytes; done += width)
     pass<T, op, 1>(sources, source_count, targets, target_count, done);
   if (done < bytes) pass<T, op, 1>(sources, source_count, targets, target_count, done, bytes - done);
