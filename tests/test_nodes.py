@@ -401,3 +401,20 @@ def test_death_at_any_moment_is_named_and_survived(cluster, seed):
     errors = cluster.run(layout, body, timeout=600, deaths=[victim], seconds=30)
     del errors[victim]
     assert blamed(errors) == (clique.PeerLostError, victim)
+
+
+def test_timeout_spares_a_rank_that_is_itself_waiting_for_the_culprit(cluster):
+    def body(comm):
+        comm.barrier()
+        comm.timeout = 0.5 if comm.rank == 2 else 30
+        if comm.rank == 1:
+            eventually(lambda: comm._span.watch.error, 30)
+            return None
+        error = caught(comm.recv, ones(), 1) if comm.rank == 0 else caught(comm.barrier)
+        comm.timeout = 30
+        with comm.shrink() as survivors:
+            assert survivors.size == 2
+        return error
+
+    first, _, third = cluster.run("abc", body)
+    assert blamed([first, third]) == (clique.CollectiveTimeoutError, 1)

@@ -4,7 +4,7 @@ import datetime
 import json
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,8 @@ class Notices:
         self.link = link
         self.progress = Progress(0, b"")
         self.answers: dict[int, tuple[int, Progress]] = {}  # with the ping that is answered
+        self.is_waiting: Callable[[], bool] = lambda: False
+        self.waiting: dict[int, bool] = {}  # whether a peer was in a call as it last answered
         self.verdicts: dict[int, tuple[str, str, list[int]]] = {}  # type, text and culprits
         self.farewells: dict[int, tuple[int, bool]] = {}  # calls made; whether it has shrunk
         self.board: dict[str, bytes] = {}
@@ -100,8 +102,9 @@ class Notices:
     def _take(self, peer: int, kind: str, words: list[Any]) -> None:
         if kind == "ping":
             calls, signed = self.progress
-            self._tell([peer], _CHATTER, "answer", words[0], calls, signed.hex())
+            self._tell([peer], _CHATTER, "answer", words[0], calls, signed.hex(), self.is_waiting())
         elif kind == "answer":
+            self.waiting[peer] = words[3]
             self.answers[peer] = (words[0], Progress(words[1], bytes.fromhex(words[2])))
         elif kind == "board":
             self.board[words[0]] = bytes.fromhex(words[1])

@@ -6,6 +6,7 @@ timeout: this asks all ranks how far they are, and names those that have not arr
 
 import contextlib
 import copy
+import functools
 import re
 import threading
 import time
@@ -58,6 +59,7 @@ class Watch:
         self._neighbours = neighbours
         self._lock = threading.RLock()
         self._waits: set[_Wait] = set()
+        notices.is_waiting = functools.partial(bool, self._waits)
         self._pinged = 0.0
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="clique-watch", daemon=True)
@@ -219,7 +221,9 @@ class Watch:
         if not calls.keys() >= set(peers) and now - when < _ANSWERING:
             return []
         wait.roll_call = None
-        return [peer for peer in peers if calls.get(peer, 0) <= (wait.number or 0)]
+        late = [peer for peer in peers if calls.get(peer, 0) <= (wait.number or 0)]
+        # Culprits are left out of `shrink`, so spare those that are held up in an earlier call.
+        return [peer for peer in late if peer not in calls or not notices.waiting[peer]] or late
 
 
 def renumber(error: CliqueError, ranks: Sequence[int]) -> CliqueError:
