@@ -10,8 +10,7 @@ from concurrent.futures import Future
 
 from clique_client._dispatcher import CLOSED, FORKED
 from clique_client._errors import CliqueError
-
-_Job = tuple[Future[None], Callable[[], object]]
+from clique_client._runtime.worker import Job, settle
 
 
 class Backlog:
@@ -23,7 +22,7 @@ class Backlog:
 
     def __init__(self, interrupt: Callable[[str], None]) -> None:
         self._interrupt = interrupt
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._changed = threading.Condition()
         self._pending = 0
         self._stopped = False
@@ -87,15 +86,6 @@ class Backlog:
             if self._pending and (uncaught := getattr(sys, "last_value", None)):
                 self._interrupt(f"it is exiting on {type(uncaught).__name__}")
             self.drain()
-
-
-def settle(future: Future[None], function: Callable[[], object]) -> None:
-    try:
-        function()
-    except BaseException as error:
-        future.set_exception(error)
-    else:
-        future.set_result(None)
 
 
 def in_a_thread(function: Callable[[], object], name: str) -> Future[None]:

@@ -31,7 +31,7 @@ class Call:
     device: int | None = None  # the CUDA device's number, or None for the host
     dtype: DType = DType.NONE
     op: Op = Op.NONE
-    root: int = 0  # or the peer
+    root: int = 0  # or the peer; of a dispatch, whether it is in fp8
     count: int = 0
     digest: int = 0
     source: View | None = None

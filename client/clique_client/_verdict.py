@@ -40,14 +40,10 @@ def describe(call: Signature) -> str:
     if name == "free":
         details.append(f"the memory from call {call.digest}")
     elif name in ("dispatch", "combine"):
-        experts, max_tokens, top_k = (
-            call.digest >> 40,
-            call.digest >> 16 & 0xFFFFFF,
-            call.digest & 0xFFFF,
-        )
-        details += [f"{experts} experts, max_tokens {max_tokens}, top_k {top_k}"] + [
-            "fp8"
-        ] * call.root
+        experts, max_tokens = call.digest >> 40, call.digest >> 16 & 0xFFFFFF
+        details.append(f"{experts} experts, max_tokens {max_tokens}, top_k {call.digest & 0xFFFF}")
+        if call.root:
+            details.append("fp8")
     elif call.digest and not call.codec:
         details.append(f"uneven counts or a type with digest {call.digest:016x}")
     if call.codec:

@@ -20,7 +20,7 @@ from clique_kernels.shapes import GROUP
 
 __all__ = ["LogFMT10", "ddp_hook", "decode", "encode"]
 
-_FASTEST = ""  # instruction set
+_FASTEST = ""  # as the name of an instruction set: the best that this CPU has
 
 
 def encode(x: Any, limit: float = math.inf) -> Any:

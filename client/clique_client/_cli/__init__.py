@@ -1,4 +1,4 @@
-"""The `clique` command. Modules here import NumPy, CuPy and gRPC only where they use them."""
+"""The `clique` command. Modules here import CuPy, Rich and ZeroMQ only where they use them."""
 
 
 def main() -> None:

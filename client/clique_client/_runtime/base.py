@@ -22,7 +22,7 @@ class DeviceError(CliqueError):
 
 
 class Capability(enum.IntFlag):
-    KERNELS = enum.auto()  # common_kernels, kernels, entry_points
+    KERNELS = enum.auto()  # load to entry_points
     GATES = enum.auto()  # write_word, wait_for_any_bit
     GRAPHS = enum.auto()  # begin_capture to destroy_graph
     ORDERED_ALLOCATION = enum.auto()  # allocate_async, free_async

@@ -5,14 +5,14 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
-_Job = tuple[Future[None], Callable[[], object]]
+Job = tuple[Future[None], Callable[[], object]]
 
 
 class Worker:
     """A daemon thread, so that the interpreter's exit reaches the hooks that end its waits."""
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="clique-worker", daemon=True)
         self._thread.start()
 
@@ -27,11 +27,14 @@ class Worker:
 
     def _run(self) -> None:
         while job := self._jobs.get():
-            future, function = job
-            try:
-                function()
-            except BaseException as error:
-                future.set_exception(error)
-            else:
-                future.set_result(None)
-            del job, future, function  # they hold the call's arrays
+            settle(*job)
+            del job  # it holds the call's arrays
+
+
+def settle(future: Future[None], function: Callable[[], object]) -> None:
+    try:
+        function()
+    except BaseException as error:
+        future.set_exception(error)
+    else:
+        future.set_result(None)

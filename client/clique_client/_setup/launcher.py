@@ -3,7 +3,6 @@
 import hashlib
 import importlib.util
 import itertools
-import operator
 import os
 import re
 import secrets
@@ -11,8 +10,8 @@ import socket
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
+from clique_client import _checks
 from clique_client._errors import UnsupportedError
 from clique_proto.layout import MAX_RANKS
 from clique_proto.lease import MAX_NAME
@@ -97,8 +96,8 @@ def find_place(name: object, rank: object, size: object, env: Mapping[str, str])
         raise ValueError(f"rank is {rank!r}, but neither size nor a launcher says of how many")
     elif rank is None and size not in (None, 1):
         raise ValueError(f"size is {size!r}, but neither rank nor a launcher says who this is")
-    rank = 0 if rank is None else _integer("rank", rank)
-    size = 1 if size is None else _integer("size", size)
+    rank = 0 if rank is None else _checks.integer("rank", rank)
+    size = 1 if size is None else _checks.integer("size", size)
     venue = venue if size > 1 else None
     if not (venue or 1 <= size <= MAX_RANKS):
         raise ValueError(f"size must be from 1 to {MAX_RANKS}, got {size}")
@@ -189,9 +188,3 @@ def _variable(env: Mapping[str, str], name: str) -> int:
         return int(env[name])
     except ValueError:
         raise ValueError(f"the variable {name} must be an integer, got {env[name]!r}") from None
-
-
-def _integer(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    return operator.index(value)

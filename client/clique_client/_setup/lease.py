@@ -21,6 +21,7 @@ _RETRY_SECONDS = 0.02
 _REATTACH_SECONDS = 0.2
 _REFUSED_SECONDS = 5
 _ANSWER_SECONDS = 30
+_RESTART_SECONDS = 30
 _serials = itertools.count(1)
 
 
@@ -82,7 +83,7 @@ class Lease:
 
     def fetch(self, handle: int, seconds: float, check: Callable[[], None]) -> int:
         """A peer's descriptor, waiting out a restart of the daemon unless `check` raises."""
-        deadline = time.monotonic() + min(seconds, 30)
+        deadline = time.monotonic() + min(seconds, _RESTART_SECONDS)
         while True:
             with contextlib.suppress(OSError):
                 _, fds = self._ask(LeaseRequest(get_handle=messages.GetHandle(handle=handle)))

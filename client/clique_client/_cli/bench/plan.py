@@ -1,4 +1,4 @@
-"""What a sweep consists of: collectives, types, ops and sizes. Needs no NumPy, to refuse fast."""
+"""What a sweep consists of: collectives, types, ops and sizes."""
 
 import dataclasses
 import json
