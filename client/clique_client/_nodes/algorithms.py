@@ -198,7 +198,7 @@ class Algorithms:
     def _deal(self, x: Tensor, sends: Sequence[int], out: Tensor, receives: Sequence[int]) -> None:
         """Each rank gives each other a piece of its own, so nothing is gained by two levels."""
         if -len(out) < out.data_ptr() - x.data_ptr() < len(x):
-            x = self._memory.scratch("received", len(x), x.dtype).copy_(x)
+            x = self._memory.scratch("sent", len(x), x.dtype).copy_(x)
         near = self._layout.nodes[self._node]
         given, taken = in_rank_order(sends), in_rank_order(receives)
         self._memory.exchange(

@@ -41,7 +41,7 @@ class HostMemory:
         self._link.exchange(sends, receives)
 
     def start(self, sends: Parts, receives: Parts) -> Callable[[], None]:
-        """An exchange that has ended when the function returns."""
+        """Begins an exchange, and returns the function that waits for it."""
         return self._link.start(sends, receives)
 
     def scratch(self, purpose: str, count: int, dtype: Any) -> Tensor:

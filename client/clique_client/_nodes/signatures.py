@@ -1,5 +1,6 @@
 """A call's signature across nodes, where a root may be any of very many ranks."""
 
+import dataclasses
 import struct
 from types import SimpleNamespace
 from typing import cast
@@ -12,9 +13,8 @@ _ROOT = struct.Struct("Q")
 
 
 def sign(call: Call, number: int, root: int | None = None) -> bytes:
-    given, call.root = call.root, 0
-    signature, call.root = call.signature(number), given
-    return _ROOT.pack(given if root is None else root) + signature
+    rootless = dataclasses.replace(call, root=0) if call.root else call
+    return _ROOT.pack(call.root if root is None else root) + rootless.signature(number)
 
 
 def describe(signed: bytes) -> str:
