@@ -26,10 +26,8 @@ def _options() -> argparse.Namespace:
     parser = flags.base_parser(__doc__)
     flags.add_device(parser)
     flags.add_sizes(parser, "1M,64M")
-    parser.add_argument("--mps", action="store_true", help="run under a private MPS server")
-    parser.add_argument(
-        "--seconds", type=float, default=0.1, help="time to spend on each contender at each size"
-    )
+    flags.add_mps(parser)
+    flags.add_seconds(parser, 0.1)
     return parser.parse_args()
 
 

@@ -29,7 +29,7 @@ def _options() -> argparse.Namespace:
     parser = flags.base_parser(__doc__)
     parser.set_defaults(ranks=4)
     flags.add_device(parser)
-    parser.add_argument("--mps", action="store_true", help="run under a private MPS server")
+    flags.add_mps(parser)
     for name, default in {"tokens": 128, "hidden": 7168, "top-k": 8, "experts": 256}.items():
         parser.add_argument(f"--{name}", type=flags.positive, default=default, help="of the layer")
     parser.add_argument(
@@ -38,7 +38,7 @@ def _options() -> argparse.Namespace:
         default="gloo,nccl",
         help="whom to compare with; nccl only on the GPU",
     )
-    parser.add_argument("--seconds", type=float, default=0.3, help="time for each contender")
+    flags.add_seconds(parser, 0.3)
     return parser.parse_args()
 
 

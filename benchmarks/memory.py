@@ -26,7 +26,7 @@ def _options() -> argparse.Namespace:
     parser = flags.base_parser(__doc__)
     flags.add_device(parser)
     flags.add_sizes(parser, "4K,1M,256M")
-    parser.add_argument("--mps", action="store_true", help="run under a private MPS server")
+    flags.add_mps(parser)
     options = parser.parse_args()
     if options.mps and options.device != "cuda":
         parser.error("--mps needs --device cuda")

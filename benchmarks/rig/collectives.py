@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 BFLOAT16 = "all_reduce_bf16"
+ALL_REDUCES = ("all_reduce", BFLOAT16)
 COLLECTIVES = (
-    "all_reduce",
-    BFLOAT16,
+    *ALL_REDUCES,
     "reduce",
     "broadcast",
     "all_gather",

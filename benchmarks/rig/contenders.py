@@ -12,10 +12,9 @@ import ml_dtypes
 import numpy as np
 
 import clique_client as clique
-from rig.collectives import BFLOAT16, COLLECTIVES, ROOT, lengths, ping_pong, traffic
+from rig.collectives import ALL_REDUCES, BFLOAT16, COLLECTIVES, ROOT, lengths, ping_pong, traffic
 from rig.groups import clique_group, gloo_group, nccl_group, nccl_needs_sockets
 
-_ALL_REDUCES = ("all_reduce", BFLOAT16)
 # Gloo's send and recv take any pointer for a host pointer. Whether it takes CUDA tensors in the
 # other two depends on torch's version, so there both ways are tried.
 _GLOO_STAGED = ("sendrecv", "all_to_all", "reduce_scatter")
@@ -109,7 +108,7 @@ def _symmetric(setting: Setting) -> Ways:
         x = _typed(collective, buffer[:count])
         return Case(x, x, partial(comm.all_reduce, x), comm.explain(x), collective)
 
-    return _ways("plain", case, _ALL_REDUCES)
+    return _ways("plain", case, ALL_REDUCES)
 
 
 def _floor(setting: Setting) -> Ways:
@@ -227,7 +226,7 @@ def _symmetric_memory(setting: Setting) -> Ways:
         call = partial(ops.reduce_scatter_out.default, x, group, False, out)
         return Case(x, out, call, f"torch {torch.__version__}", "reduce_scatter")
 
-    ways = _ways("one-shot", one_shot, _ALL_REDUCES) | _ways("two-shot", two_shot, _ALL_REDUCES)
+    ways = _ways("one-shot", one_shot, ALL_REDUCES) | _ways("two-shot", two_shot, ALL_REDUCES)
     return ways | {("reduce_scatter", "direct"): reduce_scatter}
 
 

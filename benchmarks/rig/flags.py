@@ -31,12 +31,7 @@ def comparison_parser(
     parser.add_argument(
         "--peers", type=names_from(peers), default=",".join(peers), help="whom to compare with"
     )
-    parser.add_argument(
-        "--seconds",
-        type=_seconds,
-        default=seconds,
-        help="time to spend on each contender at each size",
-    )
+    add_seconds(parser, seconds)
     return parser
 
 
@@ -69,6 +64,17 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device", choices=["cpu", "cuda"], default="cpu", help="the arrays' place"
     )
+
+
+def add_mps(parser: argparse.ArgumentParser) -> None:
+    """Add `--mps`."""
+    parser.add_argument("--mps", action="store_true", help="run under a private MPS server")
+
+
+def add_seconds(parser: argparse.ArgumentParser, default: float) -> None:
+    """Add `--seconds`."""
+    text = "time to spend on each contender at each size"
+    parser.add_argument("--seconds", type=_seconds, default=default, help=text)
 
 
 def names_from(choices: Sequence[str]) -> Callable[[str], list[str]]:

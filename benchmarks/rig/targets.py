@@ -3,10 +3,9 @@
 import dataclasses
 from collections.abc import Callable
 
-from rig.collectives import BFLOAT16
+from rig.collectives import ALL_REDUCES
 
 KIB, MIB = 1 << 10, 1 << 20
-_ALL_REDUCES = ("all_reduce", BFLOAT16)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +24,7 @@ def ahead(collective: str, size: int, ranks: int) -> Target:
 
 
 def host(collective: str, size: int, ranks: int, *, cores: int) -> Target:
-    if collective not in _ALL_REDUCES:
+    if collective not in ALL_REDUCES:
         return Target()
     if ranks > cores:
         return Target(2.0)
@@ -33,21 +32,21 @@ def host(collective: str, size: int, ranks: int, *, cores: int) -> Target:
 
 
 def backend(collective: str, size: int, ranks: int) -> Target:
-    return Target(4.0 if collective in _ALL_REDUCES else 1.0)
+    return Target(4.0 if collective in ALL_REDUCES else 1.0)
 
 
 def time_sliced(collective: str, size: int, ranks: int) -> Target:
-    if collective not in _ALL_REDUCES:
+    if collective not in ALL_REDUCES:
         return Target()
     return Target(20.0 if size >= 16 * MIB else 3.3 if size >= MIB else 2.2)
 
 
 def mps_graph(collective: str, size: int, ranks: int) -> Target:
-    if collective not in _ALL_REDUCES:
+    if collective not in ALL_REDUCES:
         return Target(floor=1.25 if size >= 64 * MIB else None)
     ratio = 1.25 if size >= 16 * MIB else 1.5 if size == 4 * KIB else 1.0
     return Target(ratio, 1.15 if size >= 64 * MIB else None)
 
 
 def mps_eager(collective: str, size: int, ranks: int) -> Target:
-    return Target(host_us=10.0 if collective in _ALL_REDUCES else None)
+    return Target(host_us=10.0 if collective in ALL_REDUCES else None)
