@@ -86,7 +86,7 @@ class Messages:
         runtime.synchronize_stream(self._eager_stream.handle)
 
     def errand(self, call: Call, stream: int) -> Errand:
-        """Returns a function that orders a stream after the transfer."""
+        """Its result is a function that orders a stream after the transfer."""
         runtime, view = self._runtime, call.source or call.target
         assert view
         with runtime.selected():

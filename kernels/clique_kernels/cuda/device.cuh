@@ -1,5 +1,5 @@
-// Every vendor-specific instruction. The scope is the system, since peers may be on other GPUs,
-// unless `one_gpu` says that they are not.
+// All the inline assembly. The scope is the system, since peers may be on other GPUs, unless
+// `one_gpu` says that they are not.
 #pragma once
 
 #include "layout.h"

@@ -1,3 +1,4 @@
+// Finds the instruction sets whose loops this CPU can run.
 #include <vector>
 
 #include "loops.h"
