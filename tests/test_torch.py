@@ -10,6 +10,7 @@ import pytest
 
 import clique_client as clique
 import harness
+import torch_ranks
 from torch_ranks import case, in_group, run
 
 
@@ -170,3 +171,20 @@ def test_entry_point_cannot_fail():
         print(sorted({"clique_client", "numpy", "grpc"} & set(sys.modules)))
     """)
     assert (done.returncode, done.stdout) == (0, "[]\n"), done.stderr
+
+
+def test_overlapping_timeouts_of_single_calls_leave_the_usual_one():
+    def body(rank):
+        import clique_client as clique
+        from clique_client._torch.work import timing_out_after
+
+        with clique.init(clique.unique_id(), rank=0, size=1, timeout=50) as comm:
+            blocks, seen = [timing_out_after(comm, seconds) for seconds in (3, 7)], []
+            for block in blocks:
+                block.__enter__()
+            for block in blocks:
+                block.__exit__(None, None, None)
+                seen.append(comm.timeout)
+            return seen
+
+    assert torch_ranks.run(1, body) == [[7, 50]]

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import datetime
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,15 +16,25 @@ import clique_client as clique
 from clique_client._backlog import in_a_thread
 
 _POLL_SECONDS = 1e-3
+_timeouts: dict[clique.Communicator, list[float]] = {}  # the usual one, then those in force
+_timeouts_lock = threading.Lock()
 
 
 @contextlib.contextmanager
 def timing_out_after(comm: clique.Communicator, seconds: float) -> Iterator[None]:
-    usual, comm.timeout = comm.timeout, seconds
+    """A background call's block and its waiter's may end in either order."""
+    with _timeouts_lock:
+        usual, comm.timeout = comm.timeout, seconds
+        stack = _timeouts.setdefault(comm, [usual])
+        stack.append(seconds)
     try:
         yield
     finally:
-        comm.timeout = usual
+        with _timeouts_lock:
+            del stack[stack.index(seconds, 1)]
+            if len(stack) == 1:
+                del _timeouts[comm]
+            comm.timeout = stack[-1]
 
 
 class Finished(dist.Work):  # type: ignore[misc]
