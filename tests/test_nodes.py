@@ -24,6 +24,8 @@ from clique_client._setup.launcher import Venue, find_place
 from harness import caught, eventually
 from mix import OnHost
 
+pytestmark = torch_ranks.needs_torch
+
 
 @pytest.fixture(scope="module")
 def cluster():

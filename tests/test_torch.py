@@ -10,8 +10,9 @@ import pytest
 
 import clique_client as clique
 import harness
-import torch_ranks
-from torch_ranks import case, in_group, run
+from torch_ranks import case, in_group, needs_torch, run
+
+pytestmark = needs_torch
 
 
 def imports():
@@ -187,4 +188,4 @@ def test_overlapping_timeouts_of_single_calls_leave_the_usual_one():
                 seen.append(comm.timeout)
             return seen
 
-    assert torch_ranks.run(1, body) == [[7, 50]]
+    assert run(1, body) == [[7, 50]]

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import importlib.util
 import multiprocessing
 import os
 import tempfile
@@ -14,6 +15,7 @@ import pytest
 import harness
 
 ENV = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 
 
 @functools.cache

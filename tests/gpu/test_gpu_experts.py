@@ -119,6 +119,7 @@ def test_a_wrong_id_fails_the_clique_with_its_place_and_the_survivors_go_on(rank
         assert words in str(error)
 
 
+@torch_ranks.needs_torch
 def test_ddp_hook_averages_gradients_with_the_codec(ranks):
     if ranks.kind == "threads":
         pytest.skip("a process has one default group")

@@ -9,6 +9,7 @@ import gpu_tools as gpu
 import logfmt_model as model
 from clique_client import logfmt
 from reference import assert_same_bits
+from torch_ranks import needs_torch
 
 pytestmark = gpu.on(("processes", 1))
 
@@ -40,6 +41,7 @@ def test_messages_and_values_are_the_hosts_to_the_bit(ranks):
     ranks.run(work)
 
 
+@needs_torch
 def test_any_layout_and_library(ranks):
     def work(comm):
         import torch

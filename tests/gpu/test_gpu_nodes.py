@@ -9,8 +9,9 @@ import harness
 import nodes
 from calls import blamed
 from harness import caught
+from torch_ranks import needs_torch
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, needs_torch]
 LAYOUT = "aabb"
 
 

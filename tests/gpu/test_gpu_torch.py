@@ -3,9 +3,9 @@
 import clique_client as clique
 import harness
 from gpu_tools import on
-from torch_ranks import case, in_group
+from torch_ranks import case, in_group, needs_torch
 
-pytestmark = on(("processes", 4), ("mps", 4))
+pytestmark = [*on(("processes", 4), ("mps", 4)), needs_torch]
 _CYCLES_A_SECOND = 2_000_000_000
 
 
