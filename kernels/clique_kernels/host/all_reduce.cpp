@@ -7,11 +7,11 @@ namespace {
 void one_shot(const Job& job, size_t bytes) {
   copy(job.steps.outbox(bytes), job.source, bytes);
   job.step();
-  if (!job.target) return;
   const u8* sources[kMaxRanks];
   for (u32 rank = 0; rank < job.size(); ++rank) sources[rank] = job.steps.inbox(rank, bytes);
   sources[job.rank()] = job.source;
-  job.loop(sources, job.size(), &job.target, 1, bytes);
+  if (job.target) job.loop(sources, job.size(), &job.target, 1, bytes);
+  job.steps.trade_boxes();
 }
 
 // Each rank combines its slice of a chunk, and the others copy the result. One step carries both

@@ -38,8 +38,10 @@ class Relay {
 
   // Moves on to the next stretch, if a piece of this length has one.
   bool advance(size_t longest) {
+    const bool more = (start_ += width_) < longest;
+    if (!more && !replying_) job_.steps.trade_boxes();
     replying_ = !replying_ && (personal_ || job_.size() == 2);
-    return (start_ += width_) < longest;
+    return more;
   }
 
  private:
@@ -48,7 +50,8 @@ class Relay {
     const bool whole_box = !personal_ && !job_.steps.block.spins;
     return job_.tuning.slice_bytes * (whole_box ? job_.size() : 1);
   }
-  size_t place(u32 reader) const { return personal_ ? reader * width_ : 0; }
+  // Two ranks use the same place, so that a box that they trade is written where it was read.
+  size_t place(u32 reader) const { return personal_ && job_.size() > 2 ? reader * width_ : 0; }
 
   const Job& job_;
   const bool personal_;

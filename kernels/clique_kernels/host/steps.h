@@ -28,6 +28,11 @@ class Steps {
   // outbox after the next step. That spares moving the cache lines back before they are written.
   u8* reply_box(u32 rank, size_t bytes) const { return box(rank, step_, bytes); }
 
+  // In a clique of two, each rank gets the arena's box that it has just read, to write in two
+  // steps from now: it holds those cache lines, which can halve the time of a call. Both call
+  // this after the same step, having finished with their inboxes and written no reply.
+  void trade_boxes() { traded_[step_ & 1] ^= block.size == 2; }
+
   // Posts the outbox and waits until every rank has posted for the same call.
   void step(const Signature& call, Waiter& waiter) { post(call), wait(call, waiter); }
 
@@ -44,13 +49,14 @@ class Steps {
  private:
   u8* box(u32 rank, u64 step, size_t bytes) const {
     if (bytes <= kInlineBytes) return block.ranks[rank].slots[step & 1].data;
-    return arena_ + (2 * rank + (step & 1)) * box_bytes_;
+    return arena_ + (2 * (rank ^ traded_[step & 1]) + (step & 1)) * box_bytes_;
   }
   u64 still_missing(u64 ranks, const Signature& call);
   void give_up_if_hopeless(u64 missing, const Signature& call, u64 waited_ns);
   [[noreturn]] void mismatch(u32 peer, Signature mine, Signature theirs);
 
   u64 step_;
+  bool traded_[2] = {};
   bool unfinished_ = false;
   u8* arena_ = nullptr;
   size_t box_bytes_ = 0;
