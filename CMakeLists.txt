@@ -27,7 +27,7 @@ nanobind_add_module(_host NOMINSIZE ${SOURCES})
 add_dependencies(_host layout)
 target_link_libraries(_host PRIVATE Python::NumPy Threads::Threads)
 
-# The loops are compiled once for each instruction set; dispatch.cpp picks one at run time.
+# The loops are compiled once for each instruction set; instruction_sets.cpp picks one at run time.
 function(add_loops name)
   add_library(loops_${name} OBJECT ${LOOPS})
   add_dependencies(loops_${name} layout)

@@ -90,7 +90,7 @@ def test_sanitizer_objects_to_a_weaker_order(sanitized, scenario, order):
 def test_host_sources_build_and_run_on_aarch64(tmp_path):
     compiler = ["aarch64-linux-gnu-g++", "-O1", "-Wall", "-Wextra", "-Werror"]
     need(compiler[0], "qemu-aarch64")
-    sources = ["dispatch.cpp", "watchdog.cpp", *PROTOCOL]
+    sources = ["instruction_sets.cpp", "watchdog.cpp", *PROTOCOL]
     compile_all(compiler, sources, copy_sources(tmp_path))
     link([*compiler, "-static"], tmp_path)
     done = run(["qemu-aarch64", "./driver", *SCENARIOS], tmp_path)

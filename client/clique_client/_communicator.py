@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from clique_client import _arrays, _calls, _checks, _explain, _symmetric, _teams
 from clique_client._calls import Call
@@ -21,21 +21,9 @@ from clique_client._errors import (
 from clique_client._session import Session
 from clique_client._setup.join import join, regroup
 from clique_client._setup.launcher import Place, find_place, new_name
-from clique_kernels._host import Halted
+from clique_client._shortcuts import shortcut
+from clique_kernels._host import Shortcuts
 from clique_proto.layout import Collective
-
-# Plain integers, because a small call is over before an enum's member has been looked up.
-_BARRIER = Collective.BARRIER.value
-_ALL_REDUCE = Collective.ALL_REDUCE.value
-_REDUCE = Collective.REDUCE.value
-_BROADCAST = Collective.BROADCAST.value
-_ALL_GATHER = Collective.ALL_GATHER.value
-_REDUCE_SCATTER = Collective.REDUCE_SCATTER.value
-_ALL_TO_ALL = Collective.ALL_TO_ALL.value
-_GATHER = Collective.GATHER.value
-_SCATTER = Collective.SCATTER.value
-_SEND = Collective.SEND.value
-_RECV = Collective.RECV.value
 
 Counts = Sequence[int] | None
 
@@ -90,9 +78,8 @@ class Communicator:
         self._rank, self._size, self._timeout = session.rank, session.size, session.timeout
         self._unusable: CliqueError = CliqueError(CLOSED)
         self._successor: Communicator | None = None
-        self._quick_call: Callable[..., Any] = session.member.quick_call
-        self._quick_message: Callable[..., Any] = session.member.quick_message
         self._dispatcher: Dispatcher | None = Dispatcher(session, self._after_fork)
+        self._shortcuts: Shortcuts | None = self._dispatcher.shortcuts()
 
     @property
     def rank(self) -> int:
@@ -112,6 +99,7 @@ class Communicator:
         self._timeout = _checks.seconds(seconds)
         self._set_timeout()
 
+    @shortcut
     def all_reduce(
         self,
         x: Any,
@@ -126,14 +114,9 @@ class Communicator:
 
         With `codec="logfmt10"`, a bfloat16 sum or avg travels in a lossy 10-bit format.
         """
-        if stream is None and not async_op and codec is None:
-            try:  # `_quick`, written out: this is the call whose latency matters most
-                if (result := self._quick_call(_ALL_REDUCE, x, out, op, 0)) is not NotImplemented:
-                    return result
-            except Halted:
-                raise self._open().failure() from None
         return self._call(stream, async_op, _calls.all_reduce, x, op, out, codec)
 
+    @shortcut
     def reduce(
         self,
         x: Any,
@@ -145,20 +128,16 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """Like `all_reduce`, on the root only. Elsewhere nothing is written, and it gives None."""
-        result = self._quick(stream is None and not async_op, _REDUCE, x, out, op, root)
-        if result is NotImplemented:
-            return self._call(stream, async_op, _calls.reduce, x, op, root, out)
-        return result
+        return self._call(stream, async_op, _calls.reduce, x, op, root, out)
 
+    @shortcut
     def broadcast(
         self, x: Any, root: int = 0, *, stream: object = None, async_op: bool = False
     ) -> Any:
         """Overwrite `x` with the root's."""
-        result = self._quick(stream is None and not async_op, _BROADCAST, x, None, None, root)
-        if result is NotImplemented:
-            return self._call(stream, async_op, _calls.broadcast, x, root)
-        return result
+        return self._call(stream, async_op, _calls.broadcast, x, root)
 
+    @shortcut
     def all_gather(
         self,
         x: Any,
@@ -169,12 +148,9 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """All ranks' `x`, joined along axis 0. `counts` gives each rank's rows when uneven."""
-        plain = stream is None and not async_op and counts is None
-        result = self._quick(plain, _ALL_GATHER, x, out, None, 0)
-        if result is NotImplemented:
-            return self._call(stream, async_op, _calls.all_gather, x, out, counts)
-        return result
+        return self._call(stream, async_op, _calls.all_gather, x, out, counts)
 
+    @shortcut
     def reduce_scatter(
         self,
         x: Any,
@@ -186,12 +162,9 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """This rank's rows of the combined `x`. `counts` gives each rank's rows when uneven."""
-        plain = stream is None and not async_op and counts is None
-        result = self._quick(plain, _REDUCE_SCATTER, x, out, op, 0)
-        if result is NotImplemented:
-            return self._call(stream, async_op, _calls.reduce_scatter, x, op, out, counts)
-        return result
+        return self._call(stream, async_op, _calls.reduce_scatter, x, op, out, counts)
 
+    @shortcut
     def all_to_all(
         self,
         x: Any,
@@ -203,12 +176,9 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """Split `x` along axis 0 among the ranks, and join what they have for this one."""
-        plain = stream is None and not async_op and send_counts is None and recv_counts is None
-        result = self._quick(plain, _ALL_TO_ALL, x, out, None, 0)
-        if result is NotImplemented:
-            return self._call(stream, async_op, _calls.all_to_all, x, out, send_counts, recv_counts)
-        return result
+        return self._call(stream, async_op, _calls.all_to_all, x, out, send_counts, recv_counts)
 
+    @shortcut
     def gather(
         self,
         x: Any,
@@ -219,11 +189,9 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """On the root, all ranks' `x` joined along axis 0. Elsewhere None."""
-        result = self._quick(stream is None and not async_op, _GATHER, x, out, None, root)
-        if result is NotImplemented:
-            return self._call(stream, async_op, _calls.gather, x, root, out)
-        return result
+        return self._call(stream, async_op, _calls.gather, x, root, out)
 
+    @shortcut
     def scatter(
         self,
         x: Any,
@@ -234,27 +202,26 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """This rank's equal share of the root's rows. Off the root, give `x=None` and `out`."""
-        result = self._quick(stream is None and not async_op, _SCATTER, x, out, None, root)
-        if result is NotImplemented:
-            return self._call(stream, async_op, _calls.scatter, x, root, out)
-        return result
+        return self._call(stream, async_op, _calls.scatter, x, root, out)
 
+    @shortcut
     def send(
         self, x: Any, peer: int, tag: int = 0, *, stream: object = None, async_op: bool = False
     ) -> Any:
         """Send `x` to the peer's next `recv` with this tag. It may wait until that is made."""
-        return self._message(_SEND, x, peer, tag, stream, async_op)
+        return self._message(Collective.SEND, x, peer, tag, stream, async_op)
 
+    @shortcut
     def recv(
         self, x: Any, peer: int, tag: int = 0, *, stream: object = None, async_op: bool = False
     ) -> Any:
         """Overwrite `x` with the peer's next `send` with this tag."""
-        return self._message(_RECV, x, peer, tag, stream, async_op)
+        return self._message(Collective.RECV, x, peer, tag, stream, async_op)
 
+    @shortcut
     def barrier(self, *, device: object = None) -> None:
         """Wait for all ranks: on the host, or with a device, on its current stream."""
-        if self._quick(device is None, _BARRIER, None, None, None, 0) is NotImplemented:
-            self._call(None, False, _calls.barrier, device)
+        self._call(None, False, _calls.barrier, device)
 
     def empty(self, shape: int | Sequence[int], dtype: object, device: object = "cpu") -> Any:
         """Allocate symmetric memory on every rank, as a NumPy or CuPy array."""
@@ -366,32 +333,17 @@ class Communicator:
             return self.shrink()
         return self
 
-    def _quick(
-        self, plain: bool, collective: int, x: object, out: object, op: object, root: object
-    ) -> Any:
-        """The result of a whole call in the extension, or NotImplemented if it needs Python."""
-        try:
-            return self._quick_call(collective, x, out, op, root) if plain else NotImplemented
-        except Halted:
-            raise self._open().failure() from None
-
     def _call(
         self, stream: object, async_op: bool, describe: Callable[..., Call], *arguments: Any
     ) -> Any:
         return self._open().call(describe, arguments, stream, async_op)
 
     def _message(
-        self, collective: int, x: object, peer: int, tag: int, stream: object, async_op: bool
+        self, collective: Collective, x: object, peer: int, tag: int, stream: object, async_op: bool
     ) -> Any:
-        if stream is None and not async_op:
-            try:
-                if self._quick_message(collective, x, peer, tag) is not NotImplemented:
-                    return x
-            except Halted:
-                raise self._open().failure() from None
         dispatcher = self._open()
         dispatcher.check()
-        call = _calls.message(dispatcher.who, Collective(collective), x, peer, tag)
+        call = _calls.message(dispatcher.who, collective, x, peer, tag)
         return dispatcher.transfer(call, stream, async_op)
 
     def _refusing(self) -> AbstractContextManager[None]:
@@ -402,6 +354,9 @@ class Communicator:
         """Unlike `synchronize`, it waits for nothing, and a closed communicator passes."""
         if dispatcher := self._dispatcher:
             dispatcher.check()
+
+    def _raise_failure(self) -> NoReturn:
+        raise self._open().failure()
 
     def _open(self) -> Dispatcher:
         dispatcher = self._dispatcher
@@ -414,16 +369,12 @@ class Communicator:
     def _let_go(self) -> Dispatcher | None:
         """The shared memory is unmapped when the last call in progress lets go of it too."""
         dispatcher, self._dispatcher = self._dispatcher, None
-        self._quick_call = self._quick_message = never_quick
+        self._shortcuts = None
         return dispatcher
 
     def _after_fork(self) -> None:
         self._unusable = CliqueError(FORKED)
         self._let_go()
-
-
-def never_quick(*arguments: object) -> Any:
-    return NotImplemented
 
 
 def joined(

@@ -22,7 +22,7 @@ from clique_client._runtime.host import HOST
 from clique_client._session import Session
 from clique_client._symmetric import SymmetricHeap
 from clique_client._work import Work
-from clique_kernels._host import Form, GpuRecipe, Halted, HostRecipe, Member
+from clique_kernels._host import Form, GpuRecipe, Halted, HostRecipe, Member, Shortcuts
 from clique_proto.layout import Collective, Report, State
 
 if TYPE_CHECKING:
@@ -59,6 +59,9 @@ class Dispatcher:
         """The clique's first call."""
         self.host = self.control(Call(Collective.INIT), lambda _: HostEngine(self.session))
         self.session.usage.shared_bytes = self.host.shared_bytes
+
+    def shortcuts(self) -> Shortcuts:
+        return Shortcuts(self._member, self._repeats.native, self._resume)
 
     def call(self, describe: Describe, arguments: Arguments, stream: object, async_op: bool) -> Any:
         """Check and run a collective."""

@@ -28,8 +28,8 @@ class Repeats:
     def __init__(self) -> None:
         self._known: dict[Hashable, _Known] = {}
         self._table: dict[Hashable, Repeat] = {}
-        native = _host.Repeats(self._table, _arrays.GLANCES, _arrays.stream_handle)
-        self._form, self.run = native.form, native.run
+        self.native = _host.Repeats(self._table, _arrays.GLANCES, _arrays.stream_handle)
+        self._form, self.run = self.native.form, self.native.run
 
     def __len__(self) -> int:
         return len(self._table)

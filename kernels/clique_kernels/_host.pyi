@@ -93,12 +93,6 @@ class Member:
         """The current call on contiguous host memory. The lengths are those of a `Call`."""
     def agree(self, sends: Sequence[int], receives: Sequence[int], /) -> list[int]:
         """One step that checks an all_to_all. Returns all ranks' `sends`, one after another."""
-    def quick_call(
-        self, collective: int, x: object, out: object, op: object, root: object, /
-    ) -> Any:
-        """A whole call on contiguous NumPy arrays, and its result; or else NotImplemented."""
-    def quick_message(self, collective: int, x: object, peer: object, tag: object, /) -> Any:
-        """Likewise a send or recv."""
     def transfer(self, signature: bytes, address: int, nbytes: int, /) -> None:
         """Send or receive, and wait. These take no number."""
     def post(self, signature: bytes, address: int, nbytes: int, /) -> int:
@@ -232,3 +226,26 @@ class Repeats:
         /,
     ) -> Any:
         """A whole call and its result; or NotImplemented, having done nothing."""
+
+class Shortcuts:
+    """What a `Method` looks for in its instance's attribute `_shortcuts`."""
+
+    def __init__(
+        self, member: Member, repeats: Repeats, resume: Callable[..., None], /
+    ) -> None: ...
+
+class Method:
+    """Makes a call by itself if it can, and otherwise calls its function. Where it meets
+    `Halted`, it calls its instance's `_raise_failure`."""
+
+def make_method(
+    function: Callable[..., Any],
+    collective: int,
+    describe: object,
+    names: tuple[str, ...],
+    defaults: tuple[object, ...],
+    positional: int,
+    described: Sequence[int],
+    /,
+) -> Method:
+    """`names` are the parameters after `self`, and `described` the places of `describe`'s."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from clique_client import _arrays, _calls, _checks, _explain, _symmetric, _teams
 from clique_client._calls import Call, digest
-from clique_client._communicator import Communicator, joined, never_quick
+from clique_client._communicator import Communicator, joined
 from clique_client._dispatcher import CLOSED, FORKED
 from clique_client._errors import CliqueError, UnsupportedError
 from clique_client._nodes import gloo, survivors
@@ -76,7 +76,7 @@ class SpanningCommunicator(Communicator):
         self._rank, self._size = span.who
         self._unusable = CliqueError(CLOSED)
         self._successor = None
-        self._quick_call = self._quick_message = never_quick
+        self._shortcuts = None
         self._span: Span | None = span
         self._timeout = span.watch.timeout
         self._allocations: dict[int, int] = {}  # the number of the call, by the node's region
@@ -219,10 +219,10 @@ class SpanningCommunicator(Communicator):
         return span.submit(call, stream, async_op)
 
     def _message(
-        self, collective: int, x: object, peer: int, tag: int, stream: object, async_op: bool
+        self, collective: Collective, x: object, peer: int, tag: int, stream: object, async_op: bool
     ) -> Any:
         span = self._running()
-        call = _calls.message(span.who, Collective(collective), x, peer, tag)
+        call = _calls.message(span.who, collective, x, peer, tag)
         return span.transfer(call, x, stream, async_op)
 
     def _refusing(self) -> contextlib.AbstractContextManager[None]:

@@ -103,8 +103,9 @@ class Span:
 
         if call.device is not None:
             self._memory_for(call, handle)  # what it refuses must not fail the clique
-        arguments = (call.collective.value, x, layout.seat_of[peer], call.tag, stream, async_op)
-        result = watched(lambda: self.local._message(*arguments))
+        method = self.local.send if call.collective is Collective.SEND else self.local.recv
+        seat = layout.seat_of[peer]
+        result = watched(lambda: method(x, seat, call.tag, stream=stream, async_op=async_op))
         return Work(lambda: watched(result.wait), x) if async_op else result
 
     @contextlib.contextmanager

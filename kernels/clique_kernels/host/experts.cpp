@@ -8,14 +8,6 @@
 namespace clique {
 namespace {
 
-template <class Call>
-Call unpack(const nb::bytes& packed) {
-  Call call;
-  if (packed.size() != sizeof call) throw nb::value_error("those are not the call's arguments");
-  std::memcpy(&call, packed.c_str(), sizeof call);
-  return call;
-}
-
 template <class Call, void (*work)(const Call&)>
 void without_gil(nb::bytes packed) {
   const Call call = unpack<Call>(packed);

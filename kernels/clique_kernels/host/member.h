@@ -9,12 +9,11 @@
 #include "codec.h"
 #include "collectives.h"
 #include "mail.h"
+#include "objects.h"
 #include "turns.h"
 #include "watchdog.h"
 
 namespace clique {
-
-namespace nb = nanobind;
 
 // Work on more than this takes several microseconds, which other Python threads may have.
 constexpr size_t kLongWorkBytes = 32 << 10;
@@ -76,6 +75,7 @@ class Member {
 Loop find_loop(u8 dtype, u8 op);
 
 void bind_recipes(nb::module_& module);
+void bind_shortcuts(nb::module_& module);
 void bind_codec(nb::module_& module);
 void bind_experts(nb::module_& module);
 

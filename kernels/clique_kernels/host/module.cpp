@@ -6,7 +6,6 @@
 #include "member.h"
 
 using namespace clique;
-using namespace nb::literals;
 
 namespace {
 
@@ -21,12 +20,7 @@ void reduce_with(const std::string& name, u8 dtype, u8 op, const std::vector<uin
   throw nb::value_error("no such loop");
 }
 
-Signature signature(nb::bytes packed) {
-  Signature call;
-  if (packed.size() != sizeof call) throw nb::value_error("that is not a signature");
-  std::memcpy(&call, packed.c_str(), sizeof call);
-  return call;
-}
+Signature signature(nb::bytes packed) { return unpack<Signature>(packed); }
 
 using Lengths = const std::vector<size_t>&;
 
@@ -62,6 +56,7 @@ NB_MODULE(_host, module) {
   nb::register_exception_translator(translate);
 
   bind_recipes(module);
+  bind_shortcuts(module);
   bind_codec(module);
   bind_experts(module);
   module.def("register_name", register_name);
@@ -94,10 +89,6 @@ NB_MODULE(_host, module) {
            [](Member& self, Lengths sends, Lengths receives) {
              return self.agree(arrays(self, 0, 0, sends, receives));
            })
-      .def("quick_call", quick_call, "collective"_a, "x"_a.none(), "out"_a.none(), "op"_a.none(),
-           "root"_a.none())
-      .def("quick_message", quick_message, "collective"_a, "x"_a.none(), "peer"_a.none(),
-           "tag"_a.none())
       .def("transfer",
            [](Member& self, nb::bytes call, uintptr_t address, size_t bytes) {
              self.transfer(message(call, address, bytes));

@@ -56,8 +56,6 @@ struct Plain {
   size_t count = 1, bytes = 0;
 };
 
-nb::object not_handled() { return nb::borrow(Py_NotImplemented); }
-
 // The array that takes the result: `out` if it has x's shape with rows * times / parts rows, or
 // a new one.
 nb::object output(const Plain& x, nb::handle out, u32 times, u32 parts) {
@@ -101,7 +99,7 @@ nb::object quick_call(Member& member, u8 collective, nb::handle x, nb::handle ou
   using namespace Collective;
   const u32 size = member.block.size;
   const u64 root_rank = index_below(root, size);
-  if (!member.turns.idle() || member.disowned || root_rank == size) return not_handled();
+  if (!member.turns.idle() || member.disowned || root_rank == size) return not_made();
   const bool is_root = root_rank == member.block.rank;
   Signature call{};
   call.collective = collective;
@@ -119,21 +117,21 @@ nb::object quick_call(Member& member, u8 collective, nb::handle x, nb::handle ou
   const bool in_place = out.is_none() && (collective == ALL_REDUCE || collective == REDUCE);
   const nb::handle first = collective == SCATTER && !is_root ? out : x;
   const Plain given(first, only_takes || (in_place && !only_gives));
-  if (!given) return not_handled();
+  if (!given) return not_made();
   call.dtype = given.dtype;
   if (collective == ALL_REDUCE || collective == REDUCE || collective == REDUCE_SCATTER)
-    if (!find_loop(call.dtype, call.op = op_code(op))) return not_handled();
+    if (!find_loop(call.dtype, call.op = op_code(op))) return not_made();
 
   const bool joins = collective == ALL_GATHER || collective == GATHER;
   const bool cuts = collective == REDUCE_SCATTER || collective == ALL_TO_ALL ||
                     (collective == SCATTER && is_root);
-  if (cuts && !PyArray_NDIM(given.array)) return not_handled();
+  if (cuts && !PyArray_NDIM(given.array)) return not_made();
   nb::object result;
   if (only_gives) result = nb::none();
   else if (only_takes || in_place || collective == BROADCAST) result = nb::borrow(first);
-  else if (joins && !PyArray_NDIM(given.array)) return not_handled();
+  else if (joins && !PyArray_NDIM(given.array)) return not_made();
   else result = output(given, out, joins || collective == ALL_TO_ALL ? size : 1, cuts ? size : 1);
-  if (!result.is_valid()) return not_handled();
+  if (!result.is_valid()) return not_made();
 
   const u8* const source = only_takes ? nullptr : given.data;
   u8* const target =
@@ -151,7 +149,7 @@ nb::object quick_message(Member& member, u8 collective, nb::handle x, nb::handle
                          nb::handle tag) {
   const Plain given(x, collective == Collective::RECV);
   const u64 rank = index_below(peer, member.block.size), number = index_below(tag, 1ull << 63);
-  if (!given || member.disowned || rank == member.block.size || number >> 63) return not_handled();
+  if (!given || member.disowned || rank == member.block.size || number >> 63) return not_made();
   Signature call{};
   call.call = number;
   call.count = given.count;

@@ -11,14 +11,6 @@ namespace {
 using Lengths = const std::vector<size_t>&;
 using Written = std::tuple<u32, u64, u32, u32, nb::bytes>;
 
-template <class T>
-T unpack(nb::bytes packed) {
-  T value;
-  if (packed.size() != sizeof value) throw nb::value_error("the bytes have the wrong length");
-  std::memcpy(&value, packed.data(), sizeof value);
-  return value;
-}
-
 Pieces pieces(Lengths bytes) {
   return Pieces(kMaxRanks, [&](u32 rank) { return rank < bytes.size() ? bytes[rank] : 0; });
 }

@@ -3,16 +3,8 @@
 namespace clique {
 namespace {
 
-nb::object not_made() { return nb::borrow(Py_NotImplemented); }
-
 bool is_plain(nb::handle value) {
   return value.is_none() || PyUnicode_CheckExact(value.ptr()) || PyLong_CheckExact(value.ptr());
-}
-
-nb::tuple new_tuple(size_t length) {
-  PyObject* const made = PyTuple_New(length);
-  if (!made) throw nb::python_error();
-  return nb::steal<nb::tuple>(made);
 }
 
 nb::tuple replaced(const nb::tuple& items, size_t at, nb::handle item) {

@@ -1,0 +1,90 @@
+"""Methods that enter the extension first still behave as the Python functions that they wrap."""
+
+import inspect
+import pickle
+import sys
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import clique_client as clique
+from reference import data
+
+NAMES = [
+    "all_reduce",
+    "reduce",
+    "broadcast",
+    "all_gather",
+    "reduce_scatter",
+    "all_to_all",
+    "gather",
+    "scatter",
+]
+
+
+@pytest.fixture
+def comm():
+    with clique.init(rank=0, size=1) as comm:
+        yield comm
+
+
+def python_calls(call):
+    entered = []
+    sys.setprofile(lambda frame, event, _: event == "call" and entered.append(frame.f_code.co_name))
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return entered[1:]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_plain_call_runs_no_python(comm, name):
+    method, x = getattr(comm, name), data(0, 4)
+    assert python_calls(lambda: method(x)) == []
+    assert python_calls(lambda: method(x=x, stream=None, async_op=False)) == []
+    assert name in python_calls(lambda: method(x[::2]))
+
+
+@pytest.mark.parametrize("name", [*NAMES, "send", "recv", "barrier"])
+def test_they_pass_for_functions(comm, name):
+    method = getattr(clique.Communicator, name)
+    assert inspect.isfunction(method) and inspect.ismethod(getattr(comm, name))
+    assert method.__name__ == name and method.__doc__
+    assert "self" not in inspect.signature(getattr(comm, name)).parameters
+    assert f"def {name}(" in inspect.getsource(method)
+    assert pickle.loads(pickle.dumps(method)) is method
+
+
+def test_a_program_can_mock_and_patch_them(comm):
+    x = data(0, 4)
+    stand_in = mock.create_autospec(clique.Communicator, instance=True)
+    stand_in.all_reduce(x, "avg")
+    with pytest.raises(TypeError):
+        stand_in.all_reduce()
+    original = clique.Communicator.all_reduce
+    with mock.patch.object(clique.Communicator, "all_reduce", autospec=True) as spy:
+        spy.side_effect = original
+        assert comm.all_reduce(x) is x
+    spy.assert_called_once_with(comm, x)
+
+
+def test_arguments_bind_as_in_python(comm):
+    x, out = data(0, 4), np.zeros(4, "float32")
+    for call, complaint in [
+        (lambda: comm.all_reduce(), "missing 1 required"),
+        (lambda: comm.all_reduce(op="sum"), "missing 1 required"),
+        (lambda: comm.send(x), "missing 1 required"),
+        (lambda: comm.all_reduce(x, "sum", out), "positional arguments"),
+        (lambda: comm.all_reduce(x, x=x), "multiple values"),
+        (lambda: comm.all_reduce(x, root=0), "unexpected keyword"),
+        (lambda: comm.barrier(None), "positional argument"),
+        (lambda: clique.Communicator.barrier(), "missing 1 required"),
+    ]:
+        with pytest.raises(TypeError, match=complaint):
+            call()
+    assert comm.stats()["calls"] == 0
+    assert comm.all_reduce(x, **{"".join(["o", "ut"]): out}) is out
+    assert clique.Communicator.all_reduce(self=comm, x=x) is x
+    np.testing.assert_array_equal(out, x)
