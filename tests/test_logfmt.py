@@ -74,7 +74,10 @@ def test_a_group_is_cast_only_under_the_limit(amax, towards):
 
 @pytest.mark.parametrize("name", _host.instruction_sets())
 def test_every_instruction_set_gives_the_same_bits(name):
-    x, code = model.medley(100_001), _codec.code(logfmt.LogFMT10())
+    # Every bit pattern, in a group that spans two octaves.
+    patterns = np.arange(1 << 16).reshape(-1, 64)
+    every = model.from_bits(np.hstack([patterns ^ 0x80, patterns]).ravel())
+    x, code = np.append(every, model.medley(100_001)), _codec.code(logfmt.LogFMT10())
     wire, values = np.empty(_codec.longest_message(x.size), np.uint8), np.empty(x.size, "f4")
     length = _host.encode(name, x.ctypes.data, x.size, code, wire.ctypes.data)
     _host.decode(name, wire.ctypes.data, x.size, code, values.ctypes.data)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from clique_client._arrays import View
+from clique_client._numbers import name_of
 from clique_kernels._host import Tally
 from clique_kernels.shapes import GROUP
 
@@ -58,7 +59,7 @@ def describe(code: int) -> str:
 
 
 def check_reduction(view: View, op: object) -> None:
-    if view.dtype.name != "bfloat16":
+    if name_of(view.dtype) != "bfloat16":
         raise TypeError(f"the codec {_NAME} takes bfloat16, got {view.dtype}")
     if op not in ("sum", "avg"):
         raise ValueError(f"the codec {_NAME} takes the ops sum and avg, got {op!r}")

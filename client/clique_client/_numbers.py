@@ -30,6 +30,12 @@ def code_of(dtype: NumpyType) -> DType:
     return code
 
 
+@functools.lru_cache(256)
+def name_of(dtype: NumpyType) -> str:
+    """NumPy works `name` out anew each time, which takes as long as a small call."""
+    return dtype.name
+
+
 def to_dtype(description: Any) -> NumpyType:
     """The NumPy type for whatever NumPy takes, for a type of torch's, or for "bfloat16"."""
     if type(description).__module__ == "torch":

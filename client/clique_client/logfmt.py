@@ -15,6 +15,7 @@ from clique_client import _arrays, _checks, _codec
 from clique_client._arrays.blank import blank, packed
 from clique_client._codec import LogFMT10
 from clique_client._gpu import codec as on_gpu
+from clique_client._numbers import name_of
 from clique_kernels import _host
 from clique_kernels.shapes import GROUP
 
@@ -26,7 +27,7 @@ _FASTEST = ""  # as the name of an instruction set: the best that this CPU has
 def encode(x: Any, limit: float = math.inf) -> Any:
     """The message, as uint8, for bfloat16 values of any shape, taken in row-major order."""
     codec, values = _codec.code(LogFMT10(limit)), _arrays.view(x)
-    if values.dtype.name != "bfloat16":
+    if name_of(values.dtype) != "bfloat16":
         raise TypeError(f"x must be bfloat16, got {values.dtype}")
     wire = blank(values, (_codec.longest_message(values.count),), np.dtype(np.uint8))
     if values.device is not None:

@@ -24,6 +24,8 @@ _SIZES = (
     "MAX_AXES",
     "WORKSPACE_BYTES",
     "CODEC_THREADS",
+    "ENCODE_GROUPS",
+    "DECODE_GROUPS",
 )
 
 
@@ -39,7 +41,7 @@ class Program:
 
 
 COMMON = Program(("meet.cu", "strided.cu"), ("meet", "admit", "dismiss", "accept", "strided"))
-MESSAGES = Program(("logfmt.cu",), ("encode", "encode_rest", "count_raw", "decode"))
+MESSAGES = Program(("logfmt.cu",), ("encode", "decode"))
 ENCODED_ALL_REDUCE = Program(("encoded_all_reduce.cu",), ("contribute", "add_up", "deliver"))
 EXPERTS = Program(
     ("dispatch.cu", "combine.cu"), ("post_tokens", "route", "collect", "post_answers", "weigh")

@@ -16,6 +16,8 @@ MAX_AXES = 32
 GROUP = 128  # values that share LogFMT's metadata, or an E4M3 scale
 CODEC_THREADS = 256  # in a block of the codec's and the experts' kernels
 CODEC_TEAMS = CODEC_THREADS // 8  # groups that such a block works on at once
+ENCODE_GROUPS = 4 * CODEC_TEAMS  # that a block of `encode` takes
+DECODE_GROUPS = CODEC_THREADS
 
 # Offsets in `Workspace` (meeting.cuh).
 EPOCHS_BYTES = 2 * 4 * MAX_BLOCKS

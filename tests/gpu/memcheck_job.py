@@ -1,10 +1,12 @@
-"""A rank that runs every kernel, on arrays that end where their allocations do."""
+"""A rank that runs the collectives and the codec, on arrays that end where their allocations do."""
 
 import numpy as np
 import pytest
 
 import clique_client as clique
 import gpu_tools as gpu
+import logfmt_model as model
+from clique_client import logfmt
 from clique_client._runtime import cuda_driver
 from clique_client._runtime.base import Capability
 
@@ -31,4 +33,9 @@ for spin in (False, True):
         assert ("kernels spin" in comm.explain(x)) == spin
         comm.synchronize()
         comm.barrier()
+for count in (100, 128, 70_001):
+    wire = logfmt.encode(gpu.upload(model.gaussian(count, scale=0.35)), 1.0).copy()
+    logfmt.decode(wire, count, 1.0)
+with pytest.raises(ValueError, match="damaged"):
+    logfmt.decode(wire, count, 0.0)  # every group is taken for raw, which runs past the end
 print("checked")

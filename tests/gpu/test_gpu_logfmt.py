@@ -1,5 +1,7 @@
 """LogFMT-10 messages on the GPU."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -69,3 +71,41 @@ def test_wrong_lengths_and_graphs_are_refused(ranks):
                 gpu.capture(comm, lambda: logfmt.encode(x))
 
     ranks.run(work)
+
+
+def test_threads_encode_at_once_while_serial_numbers_wrap(ranks):
+    def work(comm):
+        from clique_client._gpu import codec
+
+        def encode_many(seed):
+            with gpu.new_stream():
+                for count in (3_000_000, 20_000, 700_001) * 4:
+                    x = model.gaussian(count, [seed, count], 0.35)
+                    wire = logfmt.encode(gpu.upload(x), 1.0)
+                    assert_same_bits(gpu.download(wire), logfmt.encode(x, 1.0))
+
+        with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(4) as pool:
+            patch.setattr(codec, "_LAST_SERIAL", 2)
+            list(pool.map(encode_many, range(4)))
+
+    ranks.run(work)
+
+
+def test_a_message_longer_than_4_gib(ranks):
+    def work(comm):
+        x, times = model.gaussian(1 << 20, scale=0.35), 2700
+        wire = logfmt.encode(x, 1.0)
+        meta, groups = (gpu.upload(part) for part in np.split(wire, [x.size // 32]))
+        if gpu.cupy().cuda.runtime.memGetInfo()[0] < 40 << 30:
+            return False
+        many = gpu.cupy().tile(gpu.upload(x.view(np.uint16)), times).view(x.dtype)
+        made = logfmt.encode(many, 1.0)
+        assert len(made) == times * len(wire) > 1 << 32
+        assert (made[: times * len(meta)].reshape(times, -1) == meta).all()
+        assert (made[times * len(meta) :].reshape(times, -1) == groups).all()
+        values = logfmt.decode(made, many.size, 1.0).reshape(times, -1)
+        assert (values == gpu.upload(logfmt.decode(wire, x.size, 1.0))).all()
+        return True
+
+    if not all(ranks.run(work)):
+        pytest.skip("needs 40 GiB of free GPU memory")

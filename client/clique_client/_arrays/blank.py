@@ -7,6 +7,7 @@ import numpy as np
 
 from clique_client import _arrays
 from clique_client._arrays.view import View
+from clique_client._numbers import name_of
 
 
 def is_tensor(view: View) -> bool:
@@ -17,7 +18,7 @@ def blank(model: View, shape: tuple[int, ...], dtype: np.dtype[Any]) -> View:
     """On the model's device: a tensor if that is one, or else NumPy's or CuPy's. It is `.owner`."""
     if is_tensor(model):
         tensor: Any = model.owner
-        array = tensor.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype.name))
+        array = tensor.new_empty(shape, dtype=getattr(sys.modules["torch"], name_of(dtype)))
     else:
         array = View(None, 0, (), None, dtype, device=model.device).allocate(shape)
     made = _arrays.view(array)

@@ -1,5 +1,7 @@
-"""`logfmt.encode` and `decode` on the GPU."""
+"""`logfmt.encode` and `decode` on the GPU: one launch, and one wait."""
 
+import collections
+import ctypes
 import struct
 
 import numpy as np
@@ -10,12 +12,42 @@ from clique_client._arrays.blank import blank
 from clique_client._errors import UnsupportedError
 from clique_client._gpu.ledger import follow_producer
 from clique_client._runtime import cuda_driver
+from clique_client._runtime.base import DeviceError, Runtime
 from clique_kernels import compiler, shapes
 
-_MESSAGE = struct.Struct("8QI4x")  # as in logfmt.cu
-_WORD = np.dtype(np.uint32)
-_TILE = 32 * shapes.GROUP
-_WARPS = shapes.CODEC_THREADS // 32
+_MESSAGE = struct.Struct("7QI4x")  # as in logfmt.cu
+_LAST_SERIAL = 2**31 - 1
+_FEWEST_LINKS = 1 << 15  # enough to encode 1 GiB
+
+
+class _Chain:
+    """The memory through which a kernel's blocks count raw groups (`chain.cuh`). It serves one
+    call at a time, and is never freed: a free would wait for the whole GPU."""
+
+    def __init__(self, runtime: Runtime, links: int) -> None:
+        self.kernels = runtime.load(compiler.MESSAGES)
+        self._runtime = runtime
+        self._links = links
+        self._address = runtime.allocate(8 * links)
+        self._outcome = (ctypes.c_uint32 * 2).from_address(runtime.allocate_pinned(8))
+        self._serial = 0
+
+    def prepare(self, stream: int) -> tuple[int, int, int]:
+        """The kernel's `Chain`."""
+        self._serial = self._serial % _LAST_SERIAL + 1
+        if self._serial == 1:
+            self._runtime.fill(self._address, 0, 2 * self._links, stream)
+        self._outcome[1] = 0
+        return self._address, ctypes.addressof(self._outcome), self._serial
+
+    def total(self) -> int:
+        if self._outcome[1]:
+            raise DeviceError("the GPU did not start the codec's blocks in order")
+        return int(self._outcome[0])
+
+
+# By device and number of links.
+_idle: dict[tuple[int, int], list[_Chain]] = collections.defaultdict(list)
 
 
 def encode(values: View, codec: int, wire: View) -> int:
@@ -24,7 +56,8 @@ def encode(values: View, codec: int, wire: View) -> int:
 
 
 def decode(wire: View, codec: int, values: View) -> int:
-    """Returns the length that the metadata gives. Nothing is decoded unless the message has it."""
+    """Returns the length that the metadata gives. The values mean nothing unless the message has
+    that length."""
     return _run(wire, values, codec, encoding=False)
 
 
@@ -34,37 +67,37 @@ def _run(given: View, made: View, codec: int, encoding: bool) -> int:
         return 0
     assert made.device is not None
     runtime, stream = cuda_driver().runtime(made.device), made.current_stream(made.device)
+    groups = count // shapes.GROUP
+    blocks = -(-groups // (shapes.ENCODE_GROUPS if encoding else shapes.DECODE_GROUPS)) or 1
+    links = max(1 << (blocks - 1).bit_length(), _FEWEST_LINKS)
+    idle = _idle[made.device, links]
     with runtime.selected():
         if runtime.capture(stream):
             raise UnsupportedError(
                 "a graph cannot hold this: a message's length depends on its data"
             )
-        kernels = runtime.load(compiler.MESSAGES)
         follow_producer(runtime, stream, given.producer)
-        aligned = given
         if given.strides is not None or given.address % (shapes.PACK_BYTES if encoding else 4):
-            if len(given.axes()) > shapes.MAX_AXES:
-                raise UnsupportedError(f"the array has over {shapes.MAX_AXES - 1} strided axes")
-            aligned = blank(made, (given.nbytes,), np.dtype(np.uint8))
-            runtime.common_kernels().strided(
-                given.address, given.axes(), 0, given.nbytes, aligned.address, False, stream
-            )
-
-        warps = count // _TILE + 2  # a tile may be incomplete, and the last values follow it
-        lengths = [warps, warps // 32 + 1, warps // 1024 + 1, 1]
-        counts = blank(made, (sum(lengths),), np.dtype(np.int32))
-        runtime.fill(counts.address, 0, counts.count, stream)
-        tables = [counts.address + 4 * sum(lengths[:index]) for index in range(4)]
-        values, wire = (aligned, made) if encoding else (made, aligned)
-        argument = _MESSAGE.pack(values.address, wire.address, count, wire.nbytes, *tables, codec)
-        blocks = -(-warps // _WARPS)
-        if encoding:  # its second kernel usually has nothing to do, so the grid is kept small
-            grids = {"encode": blocks, "encode_rest": min(blocks, 32 * runtime.multiprocessors)}
-        else:
-            grids = {"count_raw": blocks, "decode": blocks}
-        for name, grid in grids.items():
-            kernels.launch(name, grid, None, argument, stream)
-        raw = np.empty(lengths[2], _WORD)
-        runtime.copy(raw.ctypes.data, tables[2], raw.nbytes, stream)
-    cast = count // shapes.GROUP - int(raw.sum())
+            given = _aligned_copy(given, made, runtime, stream)
+        values, wire = (given, made) if encoding else (made, given)
+        try:
+            chain = idle.pop()
+        except IndexError:
+            chain = _Chain(runtime, links)
+        arrays = (values.address, wire.address, count, wire.nbytes)
+        argument = _MESSAGE.pack(*arrays, *chain.prepare(stream), codec)
+        chain.kernels.launch("encode" if encoding else "decode", blocks, None, argument, stream)
+        runtime.synchronize_stream(stream)
+    cast = groups - chain.total()
+    idle.append(chain)
     return _codec.longest_message(count) - cast * _codec.SAVED_BYTES
+
+
+def _aligned_copy(view: View, model: View, runtime: Runtime, stream: int) -> View:
+    if len(view.axes()) > shapes.MAX_AXES:
+        raise UnsupportedError(f"the array has over {shapes.MAX_AXES - 1} strided axes")
+    copy = blank(model, (view.nbytes,), np.dtype(np.uint8))
+    runtime.common_kernels().strided(
+        view.address, view.axes(), 0, view.nbytes, copy.address, False, stream
+    )
+    return copy

@@ -5,6 +5,7 @@ import dataclasses
 import threading
 from collections.abc import Callable, Sequence
 
+from clique_client import _verdict
 from clique_client._arrays import View
 from clique_client._calls import Call
 from clique_client._codec import Counts
@@ -21,7 +22,6 @@ from clique_client._runtime.worker import Worker
 from clique_client._session import Session, address_of
 from clique_client._side_by_side import map_side_by_side
 from clique_client._symmetric import Region, SymmetricHeap, out_of_memory
-from clique_client._verdict import ticket
 from clique_kernels import shapes
 from clique_kernels._host import Form, GpuRecipe, Halted, RecipeBook
 from clique_proto.layout import Collective, Signature
@@ -92,7 +92,7 @@ class GpuEngine:
             signature = call.signature(number, capture is not None)
             self._member.begin(signature)
             try:
-                self._queue(call, ticket(number), signature, stream, capture, heard)
+                self._queue(call, _verdict.ticket(number), signature, stream, capture, heard)
             except Halted:
                 # Peers hold this rank's arrays until they acknowledge a failure, so it needs one.
                 self._member.abort("closed in the middle of a call")

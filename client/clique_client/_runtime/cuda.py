@@ -170,9 +170,7 @@ class CudaRuntime(Runtime):
 
     def kernels(self, dtype: DType, op: Op) -> Kernels:
         if (dtype, op) not in self._kernels:
-            with _loading:
-                program = compiler.reduction(dtype, op)
-                self._kernels[dtype, op] = _load(self.device, program, self.architecture)
+            self._kernels[dtype, op] = self.load(compiler.reduction(dtype, op))
         return self._kernels[dtype, op]
 
     def entry_points(self) -> bytes:

@@ -6,6 +6,8 @@
 
 namespace clique {
 
+constexpr u32 kWarp = 32, kWholeWarp = 0xffffffff;
+
 // Sixteen bytes: what a thread moves in one access.
 struct alignas(16) Pack {
   u32 words[4];

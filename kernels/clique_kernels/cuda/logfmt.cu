@@ -1,155 +1,133 @@
-// Whole LogFMT-10 messages. A warp takes a tile of 32 groups. Where a tile is in the message
-// depends on how many raw groups come before it, so one kernel counts them for the next.
+// Whole LogFMT-10 messages. Where a group is in the message depends on how many raw groups come
+// before it, so the blocks count them along a chain.
+#include "chain.cuh"
 #include "logfmt.cuh"
 
 namespace clique {
+
+// The length of `groups` groups, of which `raw` are raw.
+template <class Count>
+__device__ inline Count length_of(Count groups, u32 raw) {
+  return groups * kCastBytes + Count(raw) * (kRawBytes - kCastBytes);
+}
 
 struct Message {
   u8* values;  // aligned to a pack
   u8* wire;    // aligned to a word
   u64 count;
   u64 wire_bytes;
-  u32* raw[3];     // zeroed: the raw groups in each tile, in each 32 tiles, and in each 1024
-  u32* first_raw;  // zeroed: the complement of the first tile that has any
+  Chain chain;
   u32 codec, unused;
 
   __device__ u64 groups() const { return count / kGroup; }
-  __device__ u32 tiles() const { return (groups() + kWarp - 1) / kWarp; }
+  __device__ u32 tail() const { return count % kGroup; }  // values past the last group
   __device__ u32* meta() const { return reinterpret_cast<u32*>(wire); }
   __device__ u64 offset(u64 group, u32 raw_before) const {
-    return groups() * kMetaBytes + group * kCastBytes + u64(raw_before) * (kRawBytes - kCastBytes);
+    return groups() * kMetaBytes + length_of(group, raw_before);
   }
 };
 
-constexpr u32 kWarps = CODEC_THREADS / kWarp;
+// The groups that a warp takes: `most` of them, unless the message ends first.
+struct Stretch {
+  __device__ Stretch(const Message& message, u32 most)
+      : first((u64(blockIdx.x) * kWarps + warp()) * most),
+        groups(min(message.groups() - min(first, message.groups()), u64(most))) {}
 
-__device__ inline u32 lane() { return threadIdx.x % kWarp; }
-__device__ inline u32 warp() { return blockIdx.x * kWarps + threadIdx.x / kWarp; }
+  const u64 first;
+  const u32 groups;
+};
 
-__device__ inline void note_raw(const Message& message, u32 tile, u32 raw) {
-  if (!raw || lane()) return;
-  message.raw[0][tile] = raw;
-  atomicAdd(message.raw[1] + tile / 32, raw);
-  atomicAdd(message.raw[2] + tile / 1024, raw);
+// All that encoding uses of the grid that one of the team holds. The whole warp calls it.
+__device__ inline Grid grid_of_member(Grid grid, u32 member) {
+  grid.boost = __shfl_sync(kWholeWarp, grid.boost, member, kTeam);
+  grid.lo = __shfl_sync(kWholeWarp, grid.lo, member, kTeam);
+  grid.per_unit = __shfl_sync(kWholeWarp, grid.per_unit, member, kTeam);
+  grid.offset = __shfl_sync(kWholeWarp, grid.offset, member, kTeam);
+  return grid;
 }
 
-__device__ inline u32 raw_before(const Message& message, u32 tile) {
-  u32 sum = 0;
-  if (lane() < tile % 32) sum += message.raw[0][tile / 32 * 32 + lane()];
-  if (lane() < tile / 32 % 32) sum += message.raw[1][tile / 1024 * 32 + lane()];
-#pragma unroll 1
-  for (u32 index = lane(); index < tile / 1024; index += kWarp) sum += message.raw[2][index];
-#pragma unroll
-  for (u32 distance = 1; distance < kWarp; distance *= 2)
-    sum += __shfl_xor_sync(kWholeWarp, sum, distance);
-  return sum;
-}
-
-// Writes a tile's metadata, and its groups from `out` on unless that is null. Returns how many
-// are raw. The words go through shared memory, so that a team's stores are side by side.
-__device__ inline u32 encode_tile(const Message& message, u32 tile, u8* out) {
-  __shared__ Pack bench[CODEC_THREADS / kTeam][18];  // 16 would put all teams in the same banks
-  Pack* const packs = bench[threadIdx.x / kTeam];
-  u32* const words = reinterpret_cast<u32*>(packs);
+// A warp lays its groups out in shared memory while the chain finds out where they go.
+extern "C" __global__ void __launch_bounds__(CODEC_THREADS, 4)
+encode(const __grid_constant__ Message message) {
+  constexpr u32 kGroups = ENCODE_GROUPS / kWarps, kTeams = kWarp / kTeam, kRounds = kGroups / kTeams;
+  __shared__ Pack benches[kWarps][kGroups * kRawBytes / sizeof(Pack)];
+  const Stretch own(message, kGroups);
   const u32 team = lane() / kTeam, member = lane() % kTeam;
-  const u64 first = u64(tile) * kWarp;
-  const u32 groups = message.groups() - first < kWarp ? message.groups() - first : kWarp;
-  const Share* const shares = reinterpret_cast<const Share*>(message.values) + first * kTeam;
+  const auto exists = [&](u32 round) { return round * kTeams + team < own.groups; };
 
-  u32 raw = 0;
-  Share next = {};
-  if (team < groups) next = shares[lane()];
-#pragma unroll 1
-  for (u32 done = 0; done < groups; done += kWarp / kTeam) {
-    const u32 group = done + team;
-    const Share values = next;
-    if (group + kWarp / kTeam < groups) next = shares[done * kTeam + kWarp + lane()];
-    const u32 meta = survey(values);
-    const bool exists = group < groups, cast = is_cast(meta, message.codec);
-    if (exists && member == 0) message.meta()[first + group] = meta;
-    const u32 raw_teams = __ballot_sync(kWholeWarp, exists && !cast && member == 0);
-    const u32 before = raw + __popc(raw_teams & ((1u << team * kTeam) - 1));
-    raw += __popc(raw_teams);
-    if (!out) continue;
+  const Share* const in = reinterpret_cast<const Share*>(message.values) + own.first * kTeam;
+  Share values[kRounds] = {};
+#pragma unroll
+  for (u32 round = 0; round < kRounds; ++round)
+    if (exists(round)) values[round] = in[round * kWarp + lane()];
+  load_corrections();
 
-    if (cast) {
-      const Share packet = make_packet(values, meta);
+  // A team's members each keep the metadata of one round, and bit `lane` says if that is raw.
+  u32 kept = 0;
+#pragma unroll
+  for (u32 round = 0; round < kRounds; ++round)
+    if (const u32 meta = survey(values[round]); round == member) kept = meta;
+  const bool keeps = member < kRounds && exists(member);
+  if (keeps) message.meta()[own.first + member * kTeams + team] = kept;
+  const u32 raw = __ballot_sync(kWholeWarp, keeps && !is_cast(kept, message.codec));
+  const Counted counted = message.chain.offer(__popc(raw));
+
+  const Grid grid = grid_of<One>(kept);  // means nothing if the group is raw
+  u32* const bench = reinterpret_cast<u32*>(benches[warp()]);
+#pragma unroll
+  for (u32 round = 0; round < kRounds; ++round) {
+    constexpr u32 kFirstMembers = 0x01010101;
+    const u32 earlier_rounds = kFirstMembers * ((1u << round) - 1);
+    const u32 earlier_teams = kFirstMembers << round & ((1u << team * kTeam) - 1);
+    const u32 before = __popc(raw & (earlier_rounds | earlier_teams));
+    u32* const words = bench + length_of(round * kTeams + team, before) / 4;
+    const Grid its = grid_of_member(grid, round);
+    if (raw >> (team * kTeam + round) & 1) {
+      reinterpret_cast<Share*>(words)[member] = values[round];
+    } else if (exists(round)) {
+      const Share packet = make_packet(values[round], its);
 #pragma unroll
       for (u32 word = 0; word < 5; ++word) words[5 * member + word] = packet.word(word);
-    } else {
-      packs[2 * member] = values.packs[0];
-      packs[2 * member + 1] = values.packs[1];
     }
-    __syncwarp();
-    u32* const to =
-        reinterpret_cast<u32*>(out + group * kCastBytes + before * (kRawBytes - kCastBytes));
-#pragma unroll
-    for (u32 word = 0; word < 8; ++word)
-      if (exists && (word < 5 || !cast)) to[word * kTeam + member] = words[word * kTeam + member];
-    __syncwarp();
   }
-  return raw;
-}
 
-// Places every tile as if no group before it were raw, which is the usual case. Tiles that are
-// known to come after a raw group are only counted.
-extern "C" __global__ void __launch_bounds__(CODEC_THREADS)
-encode(const __grid_constant__ Message message) {
-  load_corrections();
-  const u32 tile = warp();
-  if (tile >= message.tiles()) return;
-  const bool hopeful = __all_sync(kWholeWarp, ~load_relaxed(message.first_raw) > tile);
-  u8* const out = message.wire + message.offset(u64(tile) * kWarp, 0);
-  const u32 raw = encode_tile(message, tile, hopeful ? out : nullptr);
-  note_raw(message, tile, raw);
-  if (raw && hopeful && !lane()) atomicMax(message.first_raw, ~tile);
-}
+  const u32 before = message.chain.total_before(counted);
+  u32* const out =
+      reinterpret_cast<u32*>(message.wire + message.offset(own.first, before + counted.before));
+  const u32 words = length_of(own.groups, __popc(raw)) / 4;
+#pragma unroll 4
+  for (u32 word = lane(); word < words; word += kWarp) out[word] = bench[word];
 
-// Does the tiles again from the first with a raw group, and adds the values past the last group.
-extern "C" __global__ void __launch_bounds__(CODEC_THREADS)
-encode_rest(const __grid_constant__ Message message) {
-  load_corrections();
-  const u32 tiles = message.tiles();
-#pragma unroll 1
-  for (u64 tile = u64(~*message.first_raw) + warp(); tile < tiles; tile += gridDim.x * kWarps)
-    encode_tile(message, tile,
-                message.wire + message.offset(tile * kWarp, raw_before(message, tile)));
-  if (warp()) return;
-  u8* const tail = message.wire + message.offset(message.groups(), raw_before(message, tiles));
-  for (u32 byte = lane(); byte < message.count % kGroup * 2; byte += kWarp)
-    tail[byte] = message.values[message.groups() * kRawBytes + byte];
-}
-
-extern "C" __global__ void __launch_bounds__(CODEC_THREADS)
-count_raw(const __grid_constant__ Message message) {
-  const u64 group = u64(warp()) * kWarp + lane();
-  const bool raw = group < message.groups() && !is_cast(message.meta()[group], message.codec);
-  note_raw(message, warp(), __popc(__ballot_sync(kWholeWarp, raw)));
+  if (!message.chain.last() || threadIdx.x >= message.tail()) return;
+  u8* const end = message.wire + message.offset(message.groups(), before + counted.all);
+  reinterpret_cast<u16*>(end)[threadIdx.x] =
+      reinterpret_cast<const u16*>(message.values)[message.groups() * kGroup + threadIdx.x];
 }
 
 // Here the warp shares a group, so that each thread stores one pack of floats: a quarter of a
-// packet. The warp after the last tile takes the values past the last group.
+// packet. A warp reads nothing if the metadata puts its groups past the end of the message.
 extern "C" __global__ void __launch_bounds__(CODEC_THREADS)
 decode(const __grid_constant__ Message message) {
+  static_assert(DECODE_GROUPS == CODEC_THREADS);
+  const Stretch stretch(message, kWarp);
+  const u64 first = stretch.first;
+  const u32 groups = stretch.groups;
+  const u32 meta = lane() < groups ? message.meta()[first + lane()] : 0;
   load_corrections();
-  const u32 tile = warp(), tiles = message.tiles(), tail = message.count % kGroup;
-  if (tile > tiles) return;
-  const u64 first = u64(tile) * kWarp;
-  const u32 meta = first + lane() < message.groups() ? message.meta()[first + lane()] : 0;
-  const u64 end = message.offset(message.groups(), raw_before(message, tiles));
-  const u32 before = raw_before(message, tile);
-  if (end + 2 * tail != message.wire_bytes) return;
-  if (tile == tiles) {
-    u32* const floats = reinterpret_cast<u32*>(message.values) + message.groups() * kGroup;
-    for (u32 index = lane(); index < tail; index += kWarp)
-      floats[index] = u32(reinterpret_cast<const u16*>(message.wire + end)[index]) << 16;
-    return;
-  }
-
-  const u32 groups = message.groups() - first < kWarp ? message.groups() - first : kWarp;
-  const u32 raw = __ballot_sync(kWholeWarp, !is_cast(meta, message.codec));
+  const u32 raw = __ballot_sync(kWholeWarp, lane() < groups && !is_cast(meta, message.codec));
+  const Counted counted = message.chain.offer(__popc(raw));
   const Grid own = grid_of<One>(meta);  // means nothing if the group is raw
-  const u32* const in = reinterpret_cast<const u32*>(message.wire + message.offset(first, before));
+  const u32 before = message.chain.total_before(counted);
+
+  const u64 end = message.offset(message.groups(), before + counted.all);
+  if (message.chain.last() && threadIdx.x < message.tail() &&
+      end + 2 * message.tail() <= message.wire_bytes)
+    reinterpret_cast<u32*>(message.values)[message.groups() * kGroup + threadIdx.x] =
+        u32(reinterpret_cast<const u16*>(message.wire + end)[threadIdx.x]) << 16;
+
+  const u64 start = message.offset(first, before + counted.before);
+  if (start + length_of(groups, __popc(raw)) > message.wire_bytes) return;
+  const u32* const in = reinterpret_cast<const u32*>(message.wire + start);
   Pack* const out = reinterpret_cast<Pack*>(message.values) + first * kWarp + lane();
   const u32 packet = lane() / 4, quarter = lane() % 4;
   constexpr u32 kBatch = 4;  // groups whose loads are in flight together
@@ -159,7 +137,7 @@ decode(const __grid_constant__ Message message) {
 #pragma unroll
     for (u32 index = 0; index < kBatch; ++index) {
       const u32 group = done + index < groups ? done + index : done;
-      const u32 bytes = group * kCastBytes + __popc(raw & ((1u << group) - 1)) * (kRawBytes - kCastBytes);
+      const u32 bytes = length_of(group, __popc(raw & ((1u << group) - 1)));
       const u32 at = bytes / 4 + (raw >> group & 1 ? 2 * lane() : 5 * packet + quarter);
       low[index] = in[at];
       high[index] = in[at + 1];
@@ -177,8 +155,8 @@ decode(const __grid_constant__ Message message) {
         const u32 four = signs[index] >> 4 * quarter;
 #pragma unroll
         for (u32 value = 0; value < 4; ++value)
-          floats.words[value] = One::bits(
-              value_of<One>(codes >> 9 * value & 511, four << (15 - value) & kSign, amax, step));
+          floats.words[value] = One::bits(value_of(
+              level_of<One>(codes >> 9 * value, four << (15 - value) & kSign, amax, step)));
       }
       if (group < groups) store_data(out + group * kWarp, floats);
     }

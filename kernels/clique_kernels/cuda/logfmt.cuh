@@ -6,7 +6,6 @@
 
 namespace clique {
 
-constexpr u32 kWarp = 32, kWholeWarp = 0xffffffff;
 constexpr u32 kTeam = 8;  // threads
 
 __device__ const Corrections kCorrections = tabulate_corrections();
@@ -25,7 +24,7 @@ struct One {
   __device__ static u32 bits(float value) { return __float_as_uint(value); }
   __device__ static float floats(u32 bits) { return __uint_as_float(bits); }
   __device__ static float convert(u32 number) { return i32(number); }
-  __device__ static u32 truncate(float value) { return i32(value); }
+  __device__ static u32 truncate(float value) { return __float2uint_rz(value); }
   __device__ static u32 correction(u32 mantissa) { return corrections[mantissa]; }
 };
 
@@ -58,8 +57,7 @@ __device__ inline u32 survey(const Share& values) {
   return (both & 0xffff) | ((0x8000 - (both >> 16)) & 0x7fff) << 16;
 }
 
-__device__ inline Share make_packet(const Share& values, u32 meta) {
-  const Grid grid = grid_of<One>(meta);
+__device__ inline Share make_packet(const Share& values, const Grid& grid) {
   Share packet = {};
 #pragma unroll
   for (u32 index = 0; index < 16; ++index) {
@@ -78,8 +76,8 @@ __device__ inline Share make_packet(const Share& values, u32 meta) {
 
 __device__ inline float read_packet(const Share& packet, u32 index, const Grid& grid) {
   const u32 word = 9 * index / 32;
-  const u32 code = __funnelshift_r(packet.word(word), packet.word(word + 1), 9 * index % 32) & 511;
-  return value_of<One>(code, packet.word(4) << (15 - index) & kSign, grid.amax, grid.step);
+  const u32 code = __funnelshift_r(packet.word(word), packet.word(word + 1), 9 * index % 32);
+  return value_of(level_of<One>(code, packet.word(4) << (15 - index) & kSign, grid.amax, grid.step));
 }
 
 }  // namespace clique

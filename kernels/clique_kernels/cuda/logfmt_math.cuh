@@ -2,7 +2,8 @@
 // function and no fused operation, so every CPU and GPU makes the same bytes and the same values.
 //
 // `L` says what a lane of numbers is: one number, or a vector. It has the types Words (unsigned)
-// and Floats, and the functions bits, floats, convert (from signed), truncate and correction.
+// and Floats, and the functions bits, floats, convert (from signed), truncate (which makes
+// negative numbers 0) and correction.
 #pragma once
 
 #include "layout.h"
@@ -73,25 +74,39 @@ CLIQUE_SHARED Grid grid_of(u32 meta) {
 // `magnitude` has a float's bits, and is at most amax: that comes to 511.5, so nothing overflows.
 template <class L>
 CLIQUE_SHARED typename L::Words code_of(typename L::Words magnitude, const Grid& grid) {
-  using Floats = typename L::Floats;
-  const Floats units = L::convert(logarithm<L>(magnitude, grid.boost) - grid.lo);
-  const Floats level = units * grid.per_unit + grid.offset;
-  return L::truncate(level > 0 ? level : Floats{});
+  const typename L::Floats units = L::convert(logarithm<L>(magnitude, grid.boost) - grid.lo);
+  return L::truncate(units * grid.per_unit + grid.offset);
 }
 
-// `sign` is 0 or kSign. The levels are counted down from amax, which therefore comes out exactly.
+// A code's value is 2^(fraction - whole) * top. Decoding has two halves, so that a CPU can do
+// each for many values in turn, and overlap their long chains of dependent steps.
 template <class L>
-CLIQUE_SHARED typename L::Floats value_of(typename L::Words code, typename L::Words sign,
-                                          float amax, float step) {
+struct Level {
+  typename L::Floats fraction;
+  typename L::Words whole;  // in the place of a float's exponent
+  typename L::Floats top;
+};
+
+// The code is in the low 9 bits, and `sign` is 0 or kSign. The levels are counted down from amax,
+// which therefore comes out exactly.
+template <class L>
+CLIQUE_SHARED Level<L> level_of(typename L::Words code, typename L::Words sign, float amax,
+                                float step) {
   using Floats = typename L::Floats;
-  using Words = typename L::Words;
-  const Floats octaves = L::convert(511 - code) * step;
+  const typename L::Words below_top = ~code & 511;
+  const Floats octaves = L::convert(below_top) * step;
   const Floats whole = octaves + 0x1.8p23f;  // the nearest integer is now in the low bits
-  const Floats f = (whole - 0x1.8p23f) - octaves;
+  const Floats top = L::floats(L::bits(below_top == 511 ? Floats{} : amax - Floats{}) | sign);
+  return {(whole - 0x1.8p23f) - octaves, L::bits(whole) << 23, top};
+}
+
+template <class L>
+CLIQUE_SHARED typename L::Floats value_of(const Level<L>& level) {
+  using Floats = typename L::Floats;
+  const Floats f = level.fraction;
   const Floats high = (f * 0.00132186722f + 0.00967169832f) * f + 0.0555089302f;
   const Floats power = ((high * f + 0.24022238f) * f + 0.693146884f) * f + 1.0f;  // 2^f, to 2e-7
-  const Words magnitude = L::bits(L::floats(L::bits(power) - (L::bits(whole) << 23)) * amax);
-  return L::floats((code == 0 ? Words{} : magnitude) | sign);
+  return L::floats(L::bits(power) - level.whole) * level.top;
 }
 
 // In the low 16 bits: the nearest bfloat16, and one NaN for all.

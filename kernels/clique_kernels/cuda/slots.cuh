@@ -42,7 +42,7 @@ struct Encoded {
 // The whole warp calls it. A group that is not `whole` stays raw.
 __device__ inline Encoded encode_group(const Share& values, u32 codec, bool whole) {
   const u32 found = codec ? survey(values) : 0, meta = whole ? found : 0;
-  if (is_cast(meta, codec)) return {make_packet(values, meta), meta, true};
+  if (is_cast(meta, codec)) return {make_packet(values, grid_of<One>(meta)), meta, true};
   return {values, meta, false};
 }
 
