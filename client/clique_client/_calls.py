@@ -59,6 +59,11 @@ class Call:
         return _arrays.default_stream(self.device)
 
 
+def note_signature(collective: Collective, peer: int, tag: int) -> bytes:
+    """Of a message that the client sends or receives for itself."""
+    return _SIGNATURE.pack(tag, 0, 0, collective, Device.CPU, 0, 0, peer, 0, 0)
+
+
 @functools.lru_cache(256)
 def digest(*details: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(details).encode(), digest_size=8).digest())

@@ -22,12 +22,11 @@ from clique_client._runtime.host import HOST
 from clique_client._session import Session
 from clique_client._symmetric import SymmetricHeap
 from clique_client._work import Work
-from clique_kernels._host import Form, GpuRecipe, Halted, HostRecipe, Member, Shortcuts
+from clique_kernels._host import Form, GpuRecipe, Halted, HostRecipe, Marker, Member, Shortcuts
 from clique_proto.layout import Collective, Report, State
 
 if TYPE_CHECKING:
     from clique_client._gpu.engine import GpuEngine
-    from clique_client._gpu.ledger import Marker
 
 T = TypeVar("T")
 CLOSED = "the communicator is closed"
@@ -107,15 +106,17 @@ class Dispatcher:
             errand = self.host.errand(call)
         else:
             errand = self.gpu_for(call).errand(call, handle)
-        delivery = self._guard(self._courier.start, call, errand)
         self.session.posted += 1
+        if not async_op:
+            self._guard(self._courier.deliver, call, errand)(handle)
+            return call.result
+        delivery = self._guard(self._courier.start, call, errand)
 
         def finish() -> None:
             if follow := self._guard(self._courier.wait, delivery):
-                follow(call.current_stream() if async_op else handle)
+                follow(call.current_stream())
 
-        work = Work(functools.partial(self._await, finish), call.result)
-        return work if async_op else work.wait()
+        return Work(functools.partial(self._await, finish), call.result)
 
     def control(self, call: Call, run: Callable[[int], T]) -> T:
         """A call that moves no arrays: `run(number)` takes steps under its signature."""
@@ -235,7 +236,7 @@ class Dispatcher:
             return HostRecipe(self._member, form)
         return self.gpu.write_recipe(call, form) if self.gpu else None
 
-    def _work_until(self, end: "Marker", current_stream: Callable[[], int], result: T) -> Work[T]:
+    def _work_until(self, end: Marker, current_stream: Callable[[], int], result: T) -> Work[T]:
         def follow() -> None:
             self.check()
             end.hold(current_stream())

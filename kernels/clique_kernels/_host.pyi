@@ -1,4 +1,5 @@
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from mmap import mmap
 from typing import Any
 
@@ -125,6 +126,26 @@ class Member:
     def watch_device(self) -> None: ...
     def stop_watching(self) -> None: ...
 
+class Marker:
+    """A point in a stream."""
+
+    def hold(self, stream: int, /) -> None:
+        """Make another stream wait for it."""
+
+class Streams:
+    """The driver calls that are made often. `mark` and `hold` select the device themselves."""
+
+    def __init__(self, entry_points: bytes, error_type: type[Exception], /) -> None: ...
+    def count_markers_in(self, words: int, count: int, /) -> None:
+        """Give it zeroed 32-bit words of pinned memory, for good: see `markers.h`."""
+    def selected(self) -> AbstractContextManager[None]: ...
+    def mark(self, stream: int, /) -> Marker: ...
+    def write_word(self, stream: int, address: int, value: int, /) -> None: ...
+    def wait_for_any_bit(self, stream: int, address: int, /) -> None: ...
+    def launch(
+        self, function: int, blocks: int, threads: int, argument: bytes, stream: int, /
+    ) -> None: ...
+
 class Flights:
     """The eager GPU calls that may still be running. Each runs after the one before."""
 
@@ -133,9 +154,7 @@ class Flights:
     @property
     def landed(self) -> int:
         """How many have been seen to finish."""
-    def __init__(
-        self, entry_points: bytes, error_type: type[Exception], word: int, word_on_device: int, /
-    ) -> None:
+    def __init__(self, streams: Streams, word: int, word_on_device: int, /) -> None:
         """Kernels announce their end in the word, which is in pinned memory."""
     def __len__(self) -> int: ...
     def follow(self, stream: int, /) -> None:

@@ -139,14 +139,14 @@ class Kernels:
         self._kernels[name]((blocks,), (threads,), (by_value,), stream=_Stream(stream))
 
 
-class Notes(Kernels):
-    """Launches nothing, and tells `note` the function, blocks, threads and argument instead."""
+class Diverted(Kernels):
+    """Gives each launch's function, blocks, threads, argument and stream to `take`, not CuPy."""
 
-    def __init__(self, kernels: Kernels, note: Callable[[int, int, int, bytes], None]) -> None:
-        self.functions, self._note = kernels.functions, note
+    def __init__(self, kernels: Kernels, take: Callable[[int, int, int, bytes, int], None]) -> None:
+        self.functions, self._take = kernels.functions, take
 
     def _launch(self, name: str, blocks: int, threads: int, argument: bytes, stream: int) -> None:
-        self._note(self.functions[name], blocks, threads, argument)
+        self._take(self.functions[name], blocks, threads, argument, stream)
 
 
 def batches(moves: Sequence[Move]) -> list[list[Move]]:
@@ -165,4 +165,4 @@ def batches(moves: Sequence[Move]) -> list[list[Move]]:
 
 @functools.cache
 def _opaque(nbytes: int) -> np.dtype[Any]:
-    return np.dtype([("bytes", np.uint8, nbytes)])
+    return np.dtype(f"V{nbytes}")  # NumPy would describe one with fields anew at every launch

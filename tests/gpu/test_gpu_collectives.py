@@ -3,6 +3,7 @@
 import gc
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -263,3 +264,40 @@ def test_survivors_shrink_and_go_on(ranks):
             return survivors.rank, survivors.size
 
     assert ranks.run(rank, deaths=[0] * dies)[1:] == [(0, 2), (1, 2)]
+
+
+def test_blocking_messages_from_several_threads_mix_with_queued_ones(ranks):
+    def rank(comm):
+        if comm.rank == 2:
+            return
+        peer = 1 - comm.rank
+
+        def converse(tag):
+            with gpu.new_stream():
+                for round in range(20):
+                    x, got = gpu.mine(comm, 1000 + tag, round=round), gpu.mine(comm, 1000 + tag)
+                    if (round + tag) % 3 == 0:
+                        work = comm.send(x, peer, tag, async_op=True)
+                        comm.recv(got, peer, tag)
+                        work.wait()
+                    else:
+                        for call, array in [(comm.send, x), (comm.recv, got)][:: peer * 2 - 1]:
+                            call(array, peer, tag)
+                    reference.assert_same_bits(gpu.download(got), everybody(got.size, round)[peer])
+
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(converse, range(3)))
+
+    ranks.run(rank)
+
+
+def test_a_blocking_message_times_out_on_its_peer(ranks):
+    def rank(comm):
+        comm.timeout = 0.3
+        if comm.rank:
+            return harness.eventually(comm._dispatcher.session.member.halted)
+        with pytest.raises(clique.CollectiveTimeoutError) as raised:
+            comm.send(gpu.mine(comm, 9), 1)
+        assert raised.value.ranks == [1]
+
+    ranks.run(rank)

@@ -10,7 +10,7 @@ from clique_client import _codec
 from clique_client._arrays import View
 from clique_client._arrays.blank import blank
 from clique_client._errors import UnsupportedError
-from clique_client._gpu.ledger import follow_producer
+from clique_client._gpu.markers import follow_producer
 from clique_client._runtime import cuda_driver
 from clique_client._runtime.base import DeviceError, Runtime
 from clique_kernels import compiler, shapes
@@ -25,7 +25,9 @@ class _Chain:
     call at a time, and is never freed: a free would wait for the whole GPU."""
 
     def __init__(self, runtime: Runtime, links: int) -> None:
-        self.kernels = runtime.load(compiler.MESSAGES)
+        from clique_kernels.launch import Diverted  # it imports CuPy
+
+        self.kernels = Diverted(runtime.load(compiler.MESSAGES), runtime.native().launch)
         self._runtime = runtime
         self._links = links
         self._address = runtime.allocate(8 * links)

@@ -15,7 +15,8 @@ from clique_client._gpu import frees
 from clique_client._gpu.counters import GpuCounters
 from clique_client._gpu.executor import Executor, Heard
 from clique_client._gpu.handles import Handles
-from clique_client._gpu.ledger import Ledger, Marker, follow_producer
+from clique_client._gpu.ledger import Ledger
+from clique_client._gpu.markers import follow_producer
 from clique_client._gpu.messages import Messages
 from clique_client._runtime.base import Capture, Runtime
 from clique_client._runtime.worker import Worker
@@ -23,7 +24,7 @@ from clique_client._session import Session, address_of
 from clique_client._side_by_side import map_side_by_side
 from clique_client._symmetric import Region, SymmetricHeap, out_of_memory
 from clique_kernels import shapes
-from clique_kernels._host import Form, GpuRecipe, Halted, RecipeBook
+from clique_kernels._host import Form, GpuRecipe, Halted, Marker, RecipeBook
 from clique_proto.layout import Collective, Signature
 
 _TICK_SECONDS = 0.2
@@ -97,11 +98,10 @@ class GpuEngine:
                 # Peers hold this rank's arrays until they acknowledge a failure, so it needs one.
                 self._member.abort("closed in the middle of a call")
                 raise
-            return Marker(runtime, stream) if async_op else None
+            return self.mark(stream) if async_op else None
 
     def mark(self, stream: int) -> Marker:
-        with self._runtime.selected():
-            return Marker(self._runtime, stream)
+        return self._runtime.native().mark(stream)
 
     def write_recipe(self, call: Call, form: Form) -> GpuRecipe | None:
         """For a call that `run` has made."""
@@ -115,6 +115,8 @@ class GpuEngine:
 
     def errand(self, call: Call, stream: int) -> Errand:
         """A send or recv, for the courier."""
+        if messages := self._messages:
+            return messages.errand(call, stream)
         with self._lock, self._runtime.selected():
             self._messages = messages = self._messages or Messages(
                 self._session,

@@ -1,46 +1,14 @@
 """What queued calls and live graphs still use, and the order of calls across streams."""
 
 import ctypes
-import os
 import threading
 import time
-import weakref
 from dataclasses import dataclass, field
 
-from clique_client._runtime.base import Capture, DeviceError, Runtime
+from clique_client._runtime.base import Capture, Runtime
 from clique_client._session import Session, address_of
 from clique_kernels._host import Flights
 from clique_proto.layout import RankBlock, rank_offset
-
-
-class Marker:
-    """A point in a stream, which other streams can be held for."""
-
-    def __init__(self, runtime: Runtime, stream: int) -> None:
-        self._runtime = runtime
-        self._event = runtime.create_event()
-        weakref.finalize(self, _destroy, runtime, self._event, os.getpid()).atexit = False
-        runtime.record(self._event, stream)
-
-    @classmethod
-    def after(cls, runtime: Runtime, stream: int, producer: int | None = None) -> "Marker":
-        """The end of the stream, once that has been ordered after a producer's."""
-        follow_producer(runtime, stream, producer)
-        return cls(runtime, stream)
-
-    def hold(self, stream: int) -> None:
-        with self._runtime.selected():
-            self._runtime.wait(stream, self._event)
-
-
-def follow_producer(runtime: Runtime, stream: int, producer: int | None) -> None:
-    if producer is not None and producer != stream:
-        Marker(runtime, producer).hold(stream)
-
-
-def _destroy(runtime: Runtime, event: int, pid: int) -> None:
-    if os.getpid() == pid:
-        runtime.destroy_event(event)
 
 
 @dataclass(slots=True, eq=False)
@@ -68,7 +36,7 @@ class Ledger:
         word = rank_offset(session.rank) + RankBlock.landed.offset
         on_host = address_of(session.control) + word
         with runtime.selected():
-            self.queued = Flights(runtime.entry_points(), DeviceError, on_host, control + word)
+            self.queued = Flights(runtime.native(), on_host, control + word)
         self.graphs: dict[int, tuple[Entry, ctypes.c_uint32]] = {}
         # After a failure a finished call proves nothing: a peer may still be writing its arrays.
         self._quarantined: list[Entry] = []

@@ -12,25 +12,29 @@ import itertools
 import struct
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from clique_client._arrays import View
-from clique_client._calls import Call
+from clique_client._calls import Call, note_signature
 from clique_client._courier import Errand
 from clique_client._gpu.counters import GpuCounters
 from clique_client._gpu.handles import DECLARATION, Declaration, Handles
-from clique_client._gpu.ledger import Ledger, Marker
+from clique_client._gpu.ledger import Ledger
+from clique_client._gpu.markers import mark_after
 from clique_client._host_plan import WINDOW_BYTES
 from clique_client._runtime.base import Capture, Runtime
 from clique_client._session import Session
 from clique_kernels import shapes
-from clique_kernels.launch import Meeting
+from clique_kernels._host import Marker
+from clique_kernels.launch import Diverted, Meeting
 from clique_proto import layout
 from clique_proto.layout import Collective, Lane, RankBlock, rank_offset
 
 _OFFER = struct.Struct(f"Q16s{DECLARATION.size}s")  # serial number, GPU, declaration
-_Mail = Generator[int, None, bytes]
+_Offer = ctypes.c_char * _OFFER.size
+_Flag = ctypes.c_char * 1
+_FLAGS = [_Flag.from_buffer_copy(bytes([flag])) for flag in (False, True)]
 
 
 class _SideStream:
@@ -48,6 +52,7 @@ class _Transfer:
     stream: int
     held: list[object]
     ticket: int = 0  # once it has work on the stream
+    heard: "ctypes.Array[ctypes.c_char]" = field(default_factory=_Flag)
 
 
 class Messages:
@@ -75,7 +80,7 @@ class Messages:
         self._counters = counters
         self._cleanup = cleanup
         self._peer_access_works = peer_access_works
-        self._kernels = runtime.common_kernels()
+        self._kernels = Diverted(runtime.common_kernels(), runtime.native().launch)
         self._eager_stream = _SideStream(runtime)
         self._graph_streams = weakref.WeakValueDictionary[int, _SideStream]()
         self._serials = itertools.count()
@@ -92,7 +97,7 @@ class Messages:
         with runtime.selected():
             capture = runtime.capture(stream)
             side = self._side_stream(capture)
-            ready = Marker.after(runtime, stream, None if capture else view.producer)
+            ready = mark_after(runtime, stream, None if capture else view.producer)
         signature = call.signature(call.tag, bool(capture))
         transfer = _Transfer(call, view, signature, ready, side.handle, [view.owner, side])
         try:
@@ -104,8 +109,7 @@ class Messages:
                     entry.held += transfer.held
                     entry.calls[transfer.ticket] = signature
                     self._ledger.commit(entry, side.handle, capture)
-        with runtime.selected():
-            return Marker.after(runtime, side.handle).hold
+        return runtime.native().mark(side.handle).hold
 
     def _send(self, transfer: _Transfer) -> Errand:
         session, runtime, view, stream = (
@@ -118,14 +122,14 @@ class Messages:
         with runtime.selected():
             across = session.processes[peer] != session.processes[session.rank]
             declared, _ = self._handles.declare(view, across, transfer.held)
-        yield from self._mail(
-            transfer.signature, _OFFER.pack(serial, runtime.uuid, DECLARATION.pack(*declared))
-        )
-        (direct,) = yield from self._hear(peer, _reply_tag(serial))
+        _OFFER.pack_into(offer := _Offer(), 0, serial, runtime.uuid, DECLARATION.pack(*declared))
+        yield self._post(transfer.signature, offer)
+        yield self._hear(peer, _reply_tag(serial), transfer)
+        (direct,) = transfer.heard.raw
 
         self._senders.append(serial)
         if len(self._senders) > 1:
-            yield from self._hear(session.rank, _turn_tag(serial))
+            yield self._hear(session.rank, _turn_tag(serial), transfer)
         self._start(transfer, direct, _ticket(serial, peer, True))
         for start, nbytes in _rounds(view.nbytes, direct):
             with runtime.selected():
@@ -133,15 +137,15 @@ class Messages:
                     self._copy(view, start, nbytes, self._window(session.rank), False, stream)
                 gate = self._lane(peer, session.rank) + Lane.ready.offset
                 runtime.write_word(stream, gate, _ticket(serial, session.rank, False))
-            yield from self._tell(peer, _ready_tag(serial))
-            yield from self._hear(peer, _reply_tag(serial))
+            yield self._tell(peer, _ready_tag(serial))
+            yield self._hear(peer, _reply_tag(serial), transfer)
             with runtime.selected():
                 gate = self._lane(session.rank, peer) + Lane.done.offset
                 self._wait(stream, gate, _ticket(serial, peer, True))
                 runtime.write_word(stream, gate, 0)
         self._senders.popleft()
         if self._senders:
-            yield from self._tell(session.rank, _turn_tag(self._senders[0]))
+            yield self._tell(session.rank, _turn_tag(self._senders[0]))
 
     def _receive(self, transfer: _Transfer) -> Errand:
         session, runtime, view, stream = (
@@ -151,15 +155,15 @@ class Messages:
             transfer.stream,
         )
         peer = transfer.call.root
-        offer = yield from self._mail(transfer.signature, bytes(_OFFER.size))
+        yield self._post(transfer.signature, offer := _Offer())
         serial, gpu, declared = _OFFER.unpack(offer)
         source = self._reach(peer, gpu, Declaration(*DECLARATION.unpack(declared)), transfer.held)
-        yield from self._tell(peer, _reply_tag(serial), bool(source))
+        yield self._tell(peer, _reply_tag(serial), bool(source))
 
         ticket = _ticket(serial, peer, False)
         meeting = Meeting(self._control, self._words, 0, session.rank, session.size, ticket)
         for start, nbytes in _rounds(view.nbytes, bool(source)):
-            yield from self._hear(peer, _ready_tag(serial))
+            yield self._hear(peer, _ready_tag(serial), transfer)
             if not start:
                 self._start(transfer, bool(source), ticket)
             with runtime.selected():
@@ -167,7 +171,7 @@ class Messages:
                 self._kernels.attend("accept", meeting, 1 << peer, stream)
                 self._copy(view, start, nbytes, source or self._window(peer), True, stream)
                 runtime.write_word(stream, self._lane(peer, session.rank) + Lane.done.offset, 1)
-            yield from self._tell(peer, _reply_tag(serial))
+            yield self._tell(peer, _reply_tag(serial))
 
     def _start(self, transfer: _Transfer, direct: int, ticket: int) -> None:
         transfer.ticket = ticket
@@ -214,16 +218,14 @@ class Messages:
         if nbytes:
             self._kernels.strided(view.address, view.axes(), start, nbytes, packed, unpack, stream)
 
-    def _mail(self, signature: bytes, data: bytes) -> _Mail:
-        buffer = ctypes.create_string_buffer(data, len(data))
-        yield self._session.member.post(signature, ctypes.addressof(buffer), len(data))
-        return buffer.raw
+    def _post(self, signature: bytes, buffer: "ctypes.Array[ctypes.c_char]") -> int:
+        return self._session.member.post(signature, ctypes.addressof(buffer), len(buffer))
 
-    def _tell(self, peer: int, tag: int, flag: bool = True) -> _Mail:
-        return self._mail(Call(Collective.SEND, root=peer).signature(tag), bytes([flag]))
+    def _tell(self, peer: int, tag: int, flag: bool = True) -> int:
+        return self._post(note_signature(Collective.SEND, peer, tag), _FLAGS[flag])
 
-    def _hear(self, peer: int, tag: int) -> _Mail:
-        return self._mail(Call(Collective.RECV, root=peer).signature(tag), bytes(1))
+    def _hear(self, peer: int, tag: int, transfer: _Transfer) -> int:
+        return self._post(note_signature(Collective.RECV, peer, tag), transfer.heard)
 
 
 def _rounds(nbytes: int, direct: int) -> list[tuple[int, int]]:

@@ -3,7 +3,7 @@
 What changes from call to call is written as stand-ins: the ticket, and the ranks' arrays.
 """
 
-from clique_kernels.launch import Kernels, Notes
+from clique_kernels.launch import Diverted, Kernels
 
 TICKET = 2**32 - 1
 _LAUNCH, _WRITE_WORD, _WAIT_FOR_ANY_BIT = range(3)
@@ -22,12 +22,14 @@ class Script:
         self._common = common
 
     def noting(self, kernels: Kernels) -> Kernels:
-        return Notes(kernels, self._launch)
+        return Diverted(kernels, self._launch)
 
     def common_kernels(self) -> Kernels:
         return self.noting(self._common)
 
-    def _launch(self, function: int, blocks: int, threads: int, argument: bytes) -> None:
+    def _launch(
+        self, function: int, blocks: int, threads: int, argument: bytes, stream: int
+    ) -> None:
         self.actions.append((_LAUNCH, function, blocks, threads, argument))
 
     def write_word(self, stream: int, address: int, value: int) -> None:

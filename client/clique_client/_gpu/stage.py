@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from clique_client import _codec
 from clique_client._arrays import View
 from clique_client._arrays.blank import blank, is_tensor
-from clique_client._gpu.ledger import follow_producer
+from clique_client._gpu.markers import follow_producer
 from clique_client._runtime.base import Runtime
 from clique_client._session import Session
 from clique_kernels import shapes

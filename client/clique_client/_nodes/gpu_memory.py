@@ -11,7 +11,7 @@ from torch import Tensor
 from clique_client._arrays import View
 from clique_client._calls import Call, digest
 from clique_client._errors import UnsupportedError
-from clique_client._gpu.ledger import Marker, follow_producer
+from clique_client._gpu.markers import follow_producer
 from clique_client._nodes import nccl
 from clique_client._nodes.agreement import Agreement
 from clique_client._nodes.gloo import Link, Parts
@@ -51,7 +51,7 @@ class GpuMemory(HostMemory):
         with self._runtime.selected():
             for view in filter(None, (call.source, call.target)):
                 follow_producer(self._runtime, stream, view.producer)
-            marker = Marker(self._runtime, stream)
+            marker = self._runtime.native().mark(stream)
 
         def wait() -> None:
             marker.hold(self._stream.cuda_stream)

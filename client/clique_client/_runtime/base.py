@@ -13,6 +13,7 @@ from clique_client._errors import CliqueError, UnsupportedError
 from clique_proto.layout import DType, Op
 
 if TYPE_CHECKING:
+    from clique_kernels._host import Streams
     from clique_kernels.compiler import Program
     from clique_kernels.launch import Kernels
 
@@ -22,7 +23,7 @@ class DeviceError(CliqueError):
 
 
 class Capability(enum.IntFlag):
-    KERNELS = enum.auto()  # load to entry_points
+    KERNELS = enum.auto()  # load to native
     GATES = enum.auto()  # write_word, wait_for_any_bit
     GRAPHS = enum.auto()  # begin_capture to destroy_graph
     ORDERED_ALLOCATION = enum.auto()  # allocate_async, free_async
@@ -160,8 +161,8 @@ class Runtime(abc.ABC):
     def kernels(self, dtype: DType, op: Op) -> "Kernels":
         raise self._lacks(Capability.KERNELS)
 
-    def entry_points(self) -> bytes:
-        """The driver's functions that the extension calls itself: see `device_api.h`."""
+    def native(self) -> "Streams":
+        """The extension's own way to the driver: see `device_api.h`."""
         raise self._lacks(Capability.KERNELS)
 
     def write_word(self, stream: int, address: int, value: int) -> None:

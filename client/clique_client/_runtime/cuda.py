@@ -4,7 +4,7 @@ import ctypes
 import functools
 import struct
 import threading
-from types import TracebackType
+from contextlib import AbstractContextManager
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -19,7 +19,6 @@ _Attribute = cu.CUdevice_attribute
 _Pointer = cu.CUpointer_attribute
 _FD = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-_ANY_BIT = int(cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_AND)
 _BUFFER_ID = [_Pointer.CU_POINTER_ATTRIBUTE_BUFFER_ID]
 _CAPABILITIES = {
     Capability.GATES: ("CAN_USE_64_BIT_STREAM_MEM_OPS",),
@@ -32,6 +31,8 @@ _CAPABILITIES = {
 }
 _ENTRY_POINTS = (
     b"cuCtxGetCurrent",
+    b"cuCtxPushCurrent",
+    b"cuCtxPopCurrent",
     b"cuThreadExchangeStreamCaptureMode",
     b"cuStreamIsCapturing",
     b"cuStreamGetId",
@@ -44,8 +45,10 @@ _ENTRY_POINTS = (
     b"cuLaunchKernel",
     b"cuStreamWriteValue32",
     b"cuStreamWaitValue64",
+    b"cuStreamWaitValue32",
 )
 _ENTRY_POINTS_VERSION = 12000  # of CUDA, whose signatures `device_api.h` has
+_COUNTED_STREAMS = 4096
 _HANDLE_BYTES = 64
 _OLDEST_ARCHITECTURE = 70  # the first with a memory model
 
@@ -56,6 +59,17 @@ def _call(function: Any, *arguments: object) -> Any:
     if status:
         raise DeviceError(f"{function.__name__} failed with {status.name}")
     return results[0] if results else None
+
+
+def _entry_points(context: int) -> bytes:
+    legacy = int(cu.CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM)
+    words = [
+        int(_call(cu.cuGetProcAddress, name, _ENTRY_POINTS_VERSION, legacy) or 0)
+        for name in _ENTRY_POINTS
+    ]
+    if not all(words):
+        raise UnsupportedError("the NVIDIA driver is older than CUDA 12")
+    return struct.pack(f"{len(words) + 1}Q", *words, context)
 
 
 # Graphs refer to loaded kernels, so each program is loaded once and never unloaded.
@@ -99,32 +113,6 @@ class CudaDriver(Driver):
         return int(device)
 
 
-class _Scope:
-    """Makes a context current. Other threads' captures, and this one's, forbid nothing inside."""
-
-    __slots__ = ("_context", "_mode", "_pushed")
-
-    def __init__(self, context: Any) -> None:
-        self._context = context
-
-    def __enter__(self) -> None:
-        self._pushed = int(cu.cuCtxGetCurrent()[1]) != int(self._context)
-        if self._pushed:
-            _call(cu.cuCtxPushCurrent, self._context)
-        self._mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1]
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if self._mode is not None:
-            cu.cuThreadExchangeStreamCaptureMode(self._mode)
-        if self._pushed:
-            cu.cuCtxPopCurrent()
-
-
 class CudaRuntime(Runtime):
     def __init__(self, device: int) -> None:
         self.device = device
@@ -149,11 +137,18 @@ class CudaRuntime(Runtime):
         for capability, names in _CAPABILITIES.items():
             if all(map(attribute, names)):
                 self.capabilities |= capability
-        self._context = _call(cu.cuDevicePrimaryCtxRetain, handle)
+        context = int(_call(cu.cuDevicePrimaryCtxRetain, handle))
+        self._native = _host.Streams(_entry_points(context), DeviceError)
         self._kernels: dict[tuple[DType, Op], Kernels] = {}
+        time_sliced = Capability.CONCURRENT_PROCESSES not in self.capabilities
+        if time_sliced and Capability.GATES in self.capabilities:
+            with self.selected():
+                words = self.allocate_pinned(4 * _COUNTED_STREAMS)
+            ctypes.memset(words, 0, 4 * _COUNTED_STREAMS)
+            self._native.count_markers_in(words, _COUNTED_STREAMS)
 
-    def selected(self) -> _Scope:
-        return _Scope(self._context)
+    def selected(self) -> AbstractContextManager[None]:
+        return self._native.selected()
 
     def synchronize(self) -> None:
         _call(cu.cuCtxSynchronize)
@@ -173,15 +168,8 @@ class CudaRuntime(Runtime):
             self._kernels[dtype, op] = self.load(compiler.reduction(dtype, op))
         return self._kernels[dtype, op]
 
-    def entry_points(self) -> bytes:
-        legacy = int(cu.CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM)
-        words = [
-            int(_call(cu.cuGetProcAddress, name, _ENTRY_POINTS_VERSION, legacy) or 0)
-            for name in _ENTRY_POINTS
-        ]
-        if not all(words):
-            raise UnsupportedError("the NVIDIA driver is older than CUDA 12")
-        return struct.pack(f"{len(words) + 1}Q", *words, int(self._context))
+    def native(self) -> _host.Streams:
+        return self._native
 
     def _require(self, capability: Capability) -> None:
         if capability not in self.capabilities:
@@ -222,10 +210,10 @@ class CudaRuntime(Runtime):
         return float(_call(cu.cuEventElapsedTime, start, end)) / 1e3
 
     def write_word(self, stream: int, address: int, value: int) -> None:
-        _call(cu.cuStreamWriteValue32, stream, address, value, 0)
+        self._native.write_word(stream, address, value)
 
     def wait_for_any_bit(self, stream: int, address: int) -> None:
-        _call(cu.cuStreamWaitValue64, stream, address, 2**64 - 1, _ANY_BIT)
+        self._native.wait_for_any_bit(stream, address)
 
     # Graphs
 

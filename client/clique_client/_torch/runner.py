@@ -12,6 +12,7 @@ from torch import Tensor
 from clique_client._backlog import Backlog
 from clique_client._communicator import Communicator
 from clique_client._errors import CliqueError
+from clique_client._runtime import cuda_driver
 from clique_client._torch.work import Finished, InBackground, OnStream, timing_out_after
 
 _UNSET = datetime.timedelta(0)  # torch's own mark is -1 ms
@@ -47,14 +48,15 @@ class Runner:
             return InBackground(outputs, self._comm, self._backlog.submit(job))
 
         stream = self._side_stream()
-        ready = torch.cuda.current_stream(self.device).record_event()
+        mark = cuda_driver().runtime(device.index).native().mark
+        ready = mark(torch.cuda.current_stream(device).cuda_stream)
         # Clique holds the arrays that it is given, but the job may also copy to and from these.
         for tensor in (*outputs, *inputs):
             if tensor.is_cuda and tensor.layout is torch.strided:
                 tensor.record_stream(stream)
 
         def queue() -> None:
-            stream.wait_event(ready)
+            ready.hold(stream.cuda_stream)
             with torch.cuda.stream(stream):
                 job()
 
@@ -66,7 +68,7 @@ class Runner:
             return InBackground(outputs, self._comm, self._backlog.submit(queue_and_finish))
         self._backlog.drain()
         queue()
-        return OnStream(outputs, self._comm, stream)
+        return OnStream(outputs, self._comm, stream, mark(stream.cuda_stream))
 
     def barrier(self, options: Any) -> Finished:
         """As with NCCL, a rank arrives when the work on its current stream has ended."""

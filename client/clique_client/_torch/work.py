@@ -14,6 +14,7 @@ from torch import Tensor
 
 import clique_client as clique
 from clique_client._backlog import in_a_thread
+from clique_kernels._host import Marker
 
 _POLL_SECONDS = 1e-3
 _timeouts: dict[clique.Communicator, list[float]] = {}  # the usual one, then those in force
@@ -94,10 +95,13 @@ class Finished(dist.Work):  # type: ignore[misc]
 class OnStream(Finished):
     """A call that is queued on a side stream."""
 
-    def __init__(self, tensors: Sequence[Tensor], comm: clique.Communicator, stream: Any) -> None:
+    def __init__(
+        self, tensors: Sequence[Tensor], comm: clique.Communicator, stream: Any, end: Marker
+    ) -> None:
         super().__init__(tensors)
         self._comm = comm
         self._stream = stream
+        self._end = end
         self._event = stream.record_event()
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
@@ -107,7 +111,7 @@ class OnStream(Finished):
                 while not self._event.query():
                     time.sleep(_POLL_SECONDS)
         self._comm._raise_if_failed()
-        torch.cuda.current_stream(self._stream.device).wait_event(self._event)
+        self._end.hold(torch.cuda.current_stream(self._stream.device).cuda_stream)
         return True
 
     def is_completed(self) -> bool:

@@ -6,15 +6,17 @@
 
 #include <string>
 
-#include "layout.h"
+#include "gil.h"
 
 namespace clique {
 
 namespace nb = nanobind;
 
-// In the order of `Runtime.entry_points`. Each returns 0 for success.
+// In the order of `_ENTRY_POINTS` in `_runtime/cuda.py`. Each returns 0 for success.
 struct EntryPoints {
   int (*current_context)(u64* context);
+  int (*push_context)(u64 context);
+  int (*pop_context)(u64* context);
   int (*exchange_capture_mode)(int* mode);
   int (*is_capturing)(u64 stream, int* status);
   int (*stream_id)(u64 stream, u64* id);
@@ -27,6 +29,7 @@ struct EntryPoints {
   int (*launch)(u64 function, u32, u32, u32, u32, u32, u32, u32, u64 stream, void**, void**);
   int (*write_word)(u64 stream, u64 address, u32 value, u32 flags);
   int (*wait_for_word)(u64 stream, u64 address, u64 value, u32 flags);
+  int (*wait_for_short_word)(u64 stream, u64 address, u32 value, u32 flags);
   u64 context;
 };
 
@@ -61,6 +64,10 @@ class DeviceApi {
   void wait_for_count(u64 stream, u64 address, u64 count) const {
     check(driver_.wait_for_word(stream, address, count, kAtLeast), "waiting for a kernel");
   }
+  // The count may wrap.
+  void wait_for_short_count(u64 stream, u64 address, u32 count) const {
+    check(driver_.wait_for_short_word(stream, address, count, kAtLeast), "waiting for a stream");
+  }
 
   // Also true once the context has broken, since nothing more will run in it.
   bool done(u64 event) const { return query(event) != kNotReady; }
@@ -72,9 +79,8 @@ class DeviceApi {
 
   // Whether this thread is on the device, and the stream runs what it is given.
   bool is_eager(u64 stream) const {
-    u64 context = 0;
     int capturing = 0;
-    if (driver_.current_context(&context) || context != driver_.context) return false;
+    if (!is_current()) return false;
     return !stream || (!driver_.is_capturing(stream, &capturing) && !capturing);
   }
 
@@ -93,6 +99,13 @@ class DeviceApi {
  private:
   enum { kNoTiming = 2, kAtLeast = 0, kAnyBit = 2, kRelaxed = 2, kBufferId = 7, kNotReady = 600 };
 
+  friend class Selection;
+
+  bool is_current() const {
+    u64 context = 0;
+    return !driver_.current_context(&context) && context == driver_.context;
+  }
+
   int query(u64 event) const {
     int mode = kRelaxed;  // or else the query would spoil another thread's capture
     driver_.exchange_capture_mode(&mode);
@@ -110,6 +123,28 @@ class DeviceApi {
 
   EntryPoints driver_;
   nb::object error_type_;
+};
+
+// Makes the device's context current. Other threads' captures, and this one's, forbid nothing
+// meanwhile.
+class Selection {
+ public:
+  explicit Selection(const DeviceApi& api) : driver_(api.driver_), pushed_(!api.is_current()) {
+    if (pushed_)
+      api.check(without_gil([&] { return driver_.push_context(driver_.context); }), "selecting the GPU");
+    relaxed_ = !driver_.exchange_capture_mode(&mode_);
+  }
+  Selection(const Selection&) = delete;
+  ~Selection() {
+    if (relaxed_) driver_.exchange_capture_mode(&mode_);
+    if (u64 popped; pushed_) without_gil([&] { driver_.pop_context(&popped); });
+  }
+
+ private:
+  const EntryPoints& driver_;
+  const bool pushed_;
+  bool relaxed_;
+  int mode_ = DeviceApi::kRelaxed;
 };
 
 }  // namespace clique

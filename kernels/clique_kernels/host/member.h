@@ -74,6 +74,7 @@ class Member {
 
 Loop find_loop(u8 dtype, u8 op);
 
+void bind_device(nb::module_& module);
 void bind_recipes(nb::module_& module);
 void bind_shortcuts(nb::module_& module);
 void bind_codec(nb::module_& module);

@@ -55,6 +55,7 @@ NB_MODULE(_host, module) {
   module.attr("Halted") = nb::handle(halted_type);
   nb::register_exception_translator(translate);
 
+  bind_device(module);
   bind_recipes(module);
   bind_shortcuts(module);
   bind_codec(module);

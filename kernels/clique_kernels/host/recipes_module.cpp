@@ -3,6 +3,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "markers.h"
 #include "repeats.h"
 
 namespace clique {
@@ -26,9 +27,8 @@ nb::bytes packed(const Signature& call) { return nb::bytes(&call, sizeof call); 
 void bind_flights(nb::module_& module) {
   nb::class_<Flights>(module, "Flights")
       .def("__init__",
-           [](Flights* self, nb::bytes entry_points, nb::object error_type, u64 word, u64 on_device) {
-             new (self) Flights({unpack<EntryPoints>(entry_points), error_type},
-                                {reinterpret_cast<const u64*>(word), on_device});
+           [](Flights* self, const Streams& streams, u64 word, u64 on_device) {
+             new (self) Flights(streams.api, {reinterpret_cast<const u64*>(word), on_device});
            })
       .def("__len__", [](Flights& self) { return self.queue.size(); })
       .def("follow", &Flights::follow)
