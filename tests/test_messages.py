@@ -174,6 +174,21 @@ def test_synchronize_waits_for_messages_which_then_let_go_of_their_arrays(pair):
     pair.run(member)
 
 
+def test_blocking_messages_do_not_keep_the_courier(pair):
+    def member(comm):
+        peer, stays = 1 - comm.rank, np.ones(LARGE, "float32")
+        (comm.recv if comm.rank else comm.send)(data(0, 5), peer, async_op=True).wait()
+        deadline = time.monotonic() + 5
+        while stays[0] and time.monotonic() < deadline:
+            own = np.full_like(stays, "clique-courier" in [t.name for t in threading.enumerate()])
+            for call, x in [(comm.send, own), (comm.recv, stays)][:: peer * 2 - 1]:
+                call(x, peer)
+            stays[0] += own[0]
+        assert not stays[0]
+
+    pair.run(member)
+
+
 @pytest.mark.parametrize("early", [False, True], ids=["awaited", "set aside"])
 @pytest.mark.parametrize(
     ("box", "words"),

@@ -3,6 +3,7 @@
 import inspect
 import pickle
 import sys
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -55,6 +56,9 @@ def test_they_pass_for_functions(comm, name):
     assert "self" not in inspect.signature(getattr(comm, name)).parameters
     assert f"def {name}(" in inspect.getsource(method)
     assert pickle.loads(pickle.dumps(method)) is method
+    assert weakref.WeakMethod(getattr(comm, name))() == getattr(comm, name)
+    with mock.patch.object(method, "label", "mine", create=True):
+        assert getattr(comm, name).label == "mine"
 
 
 def test_a_program_can_mock_and_patch_them(comm):

@@ -72,17 +72,17 @@ u64 Mail::post(const Message& message) {
 
 std::vector<u64> Mail::collect(Waiter& waiter) {
   std::vector<u64> finished;
-  bool expired = false;
-  while (finished.empty() && !expired) {
+  const u64 deadline = now_ns() + 5 * kNapNs;  // other threads' messages must not put it off
+  for (bool expired = false; finished.empty() && !expired; expired |= now_ns() > deadline) {
     const auto done = [&] {
       std::lock_guard held(mutex_);
       const bool moved = finished_.empty() && progress();
       finished.swap(finished_);
       return moved || expired || !finished.empty();
     };
-    wait_until(block_, block_.me.listening, waiter, done, [&](u64 waited_ns) {
+    wait_until(block_, block_.me.listening, waiter, done, [&](u64) {
       check_peers();
-      expired = waited_ns > 5 * kNapNs;
+      expired = now_ns() > deadline;
     });
   }
   return finished;

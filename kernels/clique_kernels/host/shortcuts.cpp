@@ -100,6 +100,7 @@ struct MethodObject {
   PyObject_HEAD
   vectorcallfunc call;
   const Method* method;
+  PyObject* weak_references;
 };
 
 PyTypeObject *method_type, *shortcuts_type;
@@ -140,6 +141,10 @@ PyObject* attribute(PyObject* object, PyObject* name) {
   return PyObject_GetAttr(method_of(object).function.ptr(), name);
 }
 
+int set_attribute(PyObject* object, PyObject* name, PyObject* value) {
+  return PyObject_SetAttr(method_of(object).function.ptr(), name, value);
+}
+
 std::vector<nb::object> items(nb::tuple tuple) {
   std::vector<nb::object> all;
   for (nb::handle item : tuple) all.push_back(nb::borrow(item));
@@ -152,18 +157,23 @@ nb::object make_method(nb::object function, u8 collective, nb::object describe,
   if (names.size() > kMostParameters) throw nb::value_error("the method has too many parameters");
   MethodObject* const made = PyObject_New(MethodObject, method_type);
   if (!made) throw nb::python_error();
+  Py_INCREF(made);
   made->call = call_method;
+  made->weak_references = nullptr;
   made->method = new Method(function, collective, describe, {items(names), items(defaults), positional}, described);
   return nb::steal(reinterpret_cast<PyObject*>(made));
 }
 
 PyTypeObject* make_method_type() {
   static PyMemberDef members[] = {
-      {"__vectorcalloffset__", T_PYSSIZET, offsetof(MethodObject, call), READONLY, nullptr}, {}};
+      {"__vectorcalloffset__", T_PYSSIZET, offsetof(MethodObject, call), READONLY, nullptr},
+      {"__weaklistoffset__", T_PYSSIZET, offsetof(MethodObject, weak_references), READONLY, nullptr},
+      {}};
   PyType_Slot slots[] = {{Py_tp_members, members},
                          {Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
                          {Py_tp_descr_get, reinterpret_cast<void*>(bind_to)},
                          {Py_tp_getattro, reinterpret_cast<void*>(attribute)},
+                         {Py_tp_setattro, reinterpret_cast<void*>(set_attribute)},
                          {}};
   constexpr unsigned flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL |
                              Py_TPFLAGS_METHOD_DESCRIPTOR | Py_TPFLAGS_IMMUTABLETYPE |
