@@ -41,7 +41,8 @@ def _driver() -> int:
 
 def _gaussian(nbytes: int, device: str, seed: int, deviation: float = 1.0) -> Any:
     torch.manual_seed(seed)
-    return torch.empty(nbytes // 2, dtype=torch.bfloat16, device=device).normal_(0, deviation)
+    # Drawn as bfloat16, the values would be only roughly Gaussian.
+    return torch.empty(nbytes // 2, device=device).normal_(0, deviation).bfloat16()
 
 
 def _within(tolerance: float, want: Any) -> Callable[[Any], bool]:

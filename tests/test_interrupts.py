@@ -168,3 +168,24 @@ def test_exit_finishes_queued_work_that_a_peer_needs():
         time.sleep(0.3)
         assert_same_bits(comm.all_reduce(data(1, 300_000)), expected(2, 300_000))
     process.join()
+
+
+def test_exit_does_not_crash_while_a_daemon_thread_unmaps_a_clique():
+    done = harness.script("""
+        import mmap, sys, threading, time
+        from clique_kernels._host import Member
+
+        class Slow(mmap.mmap):
+            def __del__(self, sleep=time.sleep):
+                while True:
+                    sleep(0.001)
+
+        class Late:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.05)
+
+        threading.Thread(target=lambda: Member(Slow(-1, 1 << 20), 0, 1, 0), daemon=True).start()
+        time.sleep(0.05)
+        sys.late = Late()
+    """)
+    assert done.returncode == 0, done.stderr

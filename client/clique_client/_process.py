@@ -3,6 +3,8 @@
 import atexit
 import os
 import sys
+import threading
+import weakref
 from typing import Protocol
 
 
@@ -14,6 +16,9 @@ class Resident(Protocol):
 
 # Every rank of this process that has not finished leaving its clique.
 present: set[Resident] = set()
+# Threads that end when their rank has left, and on the way out free what it held. The process
+# would abort if the interpreter ended one in a destructor of the extension's.
+ending = weakref.WeakSet[threading.Thread]()
 
 
 @atexit.register
@@ -23,6 +28,8 @@ def _leave_all() -> None:
         resident.close_at_exit(getattr(sys, "last_value", None))
     for resident in list(present):
         resident.finish_at_exit()
+    for thread in list(ending):
+        thread.join()
 
 
 def _disown_all() -> None:

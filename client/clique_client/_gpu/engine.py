@@ -5,7 +5,7 @@ import dataclasses
 import threading
 from collections.abc import Callable, Sequence
 
-from clique_client import _verdict
+from clique_client import _process, _verdict
 from clique_client._arrays import View
 from clique_client._calls import Call
 from clique_client._codec import Counts
@@ -259,6 +259,7 @@ class GpuEngine:
                 if on_closed and idle and all(ledger.settled() for ledger in self._ledgers):
                     self._cleanup.close()
                     self._executor = self._messages = self._on_closed = None
+                    _process.ending.add(threading.current_thread())
                     on_closed()
                     return
                 self._handles.sweep()

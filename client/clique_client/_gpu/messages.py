@@ -27,7 +27,7 @@ from clique_client._runtime.base import Capture, Runtime
 from clique_client._session import Session
 from clique_kernels import shapes
 from clique_kernels._host import Marker
-from clique_kernels.launch import Diverted, Meeting
+from clique_kernels.launch import Diverted, Kernels, Meeting
 from clique_proto import layout
 from clique_proto.layout import Collective, Lane, RankBlock, rank_offset
 
@@ -134,7 +134,8 @@ class Messages:
         for start, nbytes in _rounds(view.nbytes, direct):
             with runtime.selected():
                 if not direct:
-                    self._copy(view, start, nbytes, self._window(session.rank), False, stream)
+                    window = self._window(session.rank)
+                    _copy(self._kernels, view, start, nbytes, window, False, stream)
                 gate = self._lane(peer, session.rank) + Lane.ready.offset
                 runtime.write_word(stream, gate, _ticket(serial, session.rank, False))
             yield self._tell(peer, _ready_tag(serial))
@@ -162,14 +163,19 @@ class Messages:
 
         ticket = _ticket(serial, peer, False)
         meeting = Meeting(self._control, self._words, 0, session.rank, session.size, ticket)
+        launches: list[tuple[int, int, int, bytes, int]] = []
+        kernels = Diverted(self._kernels, lambda *launch: launches.append(launch))
         for start, nbytes in _rounds(view.nbytes, bool(source)):
-            yield self._hear(peer, _ready_tag(serial), transfer)
+            # The launches are made ready while the sender is still at work.
+            kernels.attend("accept", meeting, 1 << peer, stream)
+            _copy(kernels, view, start, nbytes, source or self._window(peer), True, stream)
             if not start:
                 self._start(transfer, bool(source), ticket)
+            yield self._hear(peer, _ready_tag(serial), transfer)
             with runtime.selected():
                 self._wait(stream, self._lane(session.rank, peer) + Lane.ready.offset, ticket)
-                self._kernels.attend("accept", meeting, 1 << peer, stream)
-                self._copy(view, start, nbytes, source or self._window(peer), True, stream)
+                while launches:
+                    runtime.native().launch(*launches.pop(0))
                 runtime.write_word(stream, self._lane(peer, session.rank) + Lane.done.offset, 1)
             yield self._tell(peer, _reply_tag(serial))
 
@@ -197,7 +203,8 @@ class Messages:
 
     def _window(self, rank: int) -> int:
         if rank not in self._pinned:
-            self._pinned[rank] = self._runtime.pin(self._windows[rank], WINDOW_BYTES)
+            with self._runtime.selected():
+                self._pinned[rank] = self._runtime.pin(self._windows[rank], WINDOW_BYTES)
             self._cleanup.callback(self._runtime.unpin, self._windows[rank])
         return self._pinned[rank]
 
@@ -212,12 +219,6 @@ class Messages:
         self._runtime.wait_for_any_bit(stream, gate)
         self._runtime.write_word(stream, shown, 0)
 
-    def _copy(
-        self, view: View, start: int, nbytes: int, packed: int, unpack: bool, stream: int
-    ) -> None:
-        if nbytes:
-            self._kernels.strided(view.address, view.axes(), start, nbytes, packed, unpack, stream)
-
     def _post(self, signature: bytes, buffer: "ctypes.Array[ctypes.c_char]") -> int:
         return self._session.member.post(signature, ctypes.addressof(buffer), len(buffer))
 
@@ -226,6 +227,13 @@ class Messages:
 
     def _hear(self, peer: int, tag: int, transfer: _Transfer) -> int:
         return self._post(note_signature(Collective.RECV, peer, tag), transfer.heard)
+
+
+def _copy(
+    kernels: Kernels, view: View, start: int, nbytes: int, packed: int, unpack: bool, stream: int
+) -> None:
+    if nbytes:
+        kernels.strided(view.address, view.axes(), start, nbytes, packed, unpack, stream)
 
 
 def _rounds(nbytes: int, direct: int) -> list[tuple[int, int]]:

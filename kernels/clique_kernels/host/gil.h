@@ -6,6 +6,17 @@
 
 namespace clique {
 
+// An interpreter that is exiting ends a daemon thread when it takes the GIL, by unwinding it. That
+// would abort the process on reaching a destructor, so the thread sleeps instead.
+template <class Work>
+void or_sleep_at_exit(Work work) {
+  try {
+    work();
+  } catch (...) {
+    for (;;) pause();
+  }
+}
+
 // Holds on to the GIL until a wait turns out to be long, and takes it back at the end of its scope.
 class LazyGilRelease final : public Waiter {
  public:
@@ -23,13 +34,7 @@ class LazyGilRelease final : public Waiter {
 
  private:
   void acquire() {
-    try {
-      if (saved_) PyEval_RestoreThread(saved_);
-    } catch (...) {
-      // An interpreter that is exiting ends its daemon threads here, by unwinding them. That
-      // would abort the process on reaching a destructor, so the thread sleeps instead.
-      for (;;) pause();
-    }
+    if (saved_) or_sleep_at_exit([&] { PyEval_RestoreThread(saved_); });
     saved_ = nullptr;
   }
 

@@ -67,6 +67,17 @@ template <class T, u8 op, int Vectors>
   }
 }
 
+// Rounds in 16-bit lanes, so that each step serves both. A NaN here is made of bfloat16 values or
+// is quiet, so its high half shows it.
+inline Words round_pairs(Words even, Words odd) {
+  using Shorts = Vector<i16>;
+  const Shorts high = (Shorts)(even >> 16 | (odd & 0xffff0000));
+  const Shorts low = (Shorts)((even & 0xffff) | odd << 16);
+  const Shorts up = (Vector<u16>)(low | (high & 1)) > 0x8000;
+  const Shorts rounded = (Shorts)((Vector<u16>)high - (Vector<u16>)up);
+  return (Words)((high & 0x7fff) > 0x7f80 ? Shorts{} + 0x7fc0 : rounded);
+}
+
 // bfloat16 in whole vectors. The even and the odd elements are widened where they lie, which
 // needs no shuffle.
 template <u8 op>
@@ -82,9 +93,10 @@ template <u8 op>
   for (int h = 0; h < kHalves; ++h) totals[h] = load(0, h);
   for (u32 source = 1; source < source_count; ++source)
     for (int h = 0; h < kHalves; ++h) totals[h] = combine<op>(totals[h], load(source, h));
-  const auto rounded = [&](int h) { return BFloat16::round(finish<op>(totals[h], source_count)); };
-  const Words first = rounded(0) >> 16 | (rounded(1) & 0xffff0000);
-  const Words second = rounded(2) >> 16 | (rounded(3) & 0xffff0000);
+  if constexpr (op == Op::AVG)
+    for (Floats& total : totals) total /= static_cast<float>(source_count);
+  const Words first = round_pairs((Words)totals[0], (Words)totals[1]);
+  const Words second = round_pairs((Words)totals[2], (Words)totals[3]);
   for (u32 target = 0; target < target_count; ++target) {
     std::memcpy(targets[target] + offset, &first, kVectorBytes);
     std::memcpy(targets[target] + offset + kVectorBytes, &second, kVectorBytes);

@@ -23,7 +23,9 @@ class Borrowed {
  public:
   Borrowed(nb::handle owner, size_t bytes);
   Borrowed(const Borrowed&) = delete;
-  ~Borrowed() { PyBuffer_Release(&view_); }
+  ~Borrowed() {
+    or_sleep_at_exit([&] { PyBuffer_Release(&view_); });  // a mapping is closed without the GIL
+  }
   u8* data() const { return static_cast<u8*>(view_.buf); }
 
  private:
