@@ -120,6 +120,26 @@ def test_a_process_that_exits_after_its_last_call_finishes_its_queued_work(tmp_p
     assert (done.returncode, done.stdout) == (0, "right\n"), done.stderr
 
 
+def test_a_process_may_exit_the_moment_that_its_rank_has_left(tmp_path):
+    script = tmp_path / "job.py"
+    script.write_text(
+        textwrap.dedent("""
+        import time
+        import clique_client as clique
+        import gpu_tools as gpu
+        from clique_client._process import present
+
+        with clique.init() as comm:
+            comm.all_reduce(gpu.mine(comm, gpu.COUNTS[3]))
+            comm.synchronize()
+        while present:
+            time.sleep(2e-4)
+        """)
+    )
+    done = run_job(4, sys.executable, script)
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_memcheck_is_clean():
     job = Path(__file__).with_name("memcheck_job.py")
