@@ -84,7 +84,7 @@ class Placement:
     def limits(self) -> Limits:
         size = len(self.seats)
         if self.one_gpu:
-            # Where the algorithms' times cross on an H200 under MPS, in a graph.
+            # The last two were timed against other choices on an H200 under MPS, in a graph.
             push, one_shot, two_shot = 128 * KIB // size, 1 * MIB // size, 4 * MIB
         else:
             # Published crossovers for NVLink, not measured here. At 2 ranks one-shot is said to
