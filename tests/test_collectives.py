@@ -396,8 +396,10 @@ def test_results_too_large_for_the_caches_are_exact(any_ranks):
 
 
 def test_copies_are_exact_wherever_in_its_page_the_target_starts(ranks):
+    lengths = (2049, 6144, 300_001, (8 << 20) + 77)  # the last is written past the caches
+
     def member(comm):
-        for length, start in itertools.product((2049, 6144, 300_001), (0, 1, 16, 31, 32, 4095)):
+        for length, start in itertools.product(lengths, (0, 1, 16, 31, 32, 4095)):
             want = np.random.default_rng(length).integers(1, 256, length, "uint8")
             page = np.frombuffer(mmap.mmap(-1, length + 8192), "uint8")
             x = page[start : start + length]

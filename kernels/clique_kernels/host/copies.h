@@ -6,7 +6,7 @@
 #include "layout.h"
 
 #if defined(__x86_64__)
-#include <emmintrin.h>
+#include <immintrin.h>
 #endif
 
 namespace clique {
@@ -37,11 +37,12 @@ inline void copy(u8* to, const u8* from, size_t bytes) {
   std::memcpy(to, from, bytes);
 }
 
-// Writes past the caches, so the target is not read first. A core has more misses in flight with
-// four runs at once than with one. They start in different quarters of a page: on Zen 3, a load
-// that looks like the last run's store to the low 12 bits makes the copy ten times slower.
-inline void stream(u8* to, const u8* from, size_t bytes) {
 #if defined(__x86_64__)
+// Writes past the caches, so the target is not read first. A core has more misses in flight with
+// four runs at once than with one, and with AVX's stores than with twice as many of SSE's. The runs
+// start in different quarters of a page: on Zen 3, a load that looks like the last run's store to
+// the low 12 bits makes the copy ten times slower.
+[[gnu::target("avx")]] inline void stream(u8* to, const u8* from, size_t bytes) {
   constexpr size_t kLine = 64, kRuns = 4, kQuarter = 1024;
   if (to == from || bytes < 2 * kRuns * kQuarter) return copy(to, from, bytes);
   const size_t head = -reinterpret_cast<size_t>(to) % kLine;
@@ -50,21 +51,24 @@ inline void stream(u8* to, const u8* from, size_t bytes) {
   copy(to, from, head);
   for (size_t first = head; first < head + run; first += kLine) {
     for (size_t at = first; at < end; at += run) {
-      __m128i parts[kLine / sizeof(__m128i)];
-      std::memcpy(parts, from + at, kLine);
-      __m128i* line = reinterpret_cast<__m128i*>(to + at);
-      for (const __m128i part : parts) _mm_stream_si128(line++, part);
+      const auto* const halves = reinterpret_cast<const __m256i_u*>(from + at);
+      const __m256i low = _mm256_loadu_si256(halves), high = _mm256_loadu_si256(halves + 1);
+      __m256i* const line = reinterpret_cast<__m256i*>(to + at);
+      _mm256_stream_si256(line, low), _mm256_stream_si256(line + 1, high);
     }
   }
   _mm_sfence();
   copy(to + end, from + end, bytes - end);
-#else
-  copy(to, from, bytes);
-#endif
 }
+#endif
 
-// For results of which all ranks together write `total` bytes. Past this many, they would be out
-// of the caches by the end of the call in any case.
-inline Copy copy_for(size_t total) { return total >= (16 << 20) ? stream : copy; }
+// For results of which all ranks together write `total` bytes. From 16 MiB, they would be out of
+// the caches by the end of the call in any case.
+inline Copy copy_for([[maybe_unused]] size_t total) {
+#if defined(__x86_64__)
+  if (total >= (16 << 20) && __builtin_cpu_supports("avx")) return stream;
+#endif
+  return copy;
+}
 
 }  // namespace clique
