@@ -237,7 +237,7 @@ void check_streaming() {
     std::vector<u8> want(from.size() + 100);
     to = want;
     std::copy_n(&from[3], length, &want[offset]);
-    stream(&to[offset], &from[3], length);
+    copy_for(SIZE_MAX)(&to[offset], &from[3], length);
     require(to == want, "a streaming copy");
   }
 }
