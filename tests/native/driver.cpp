@@ -230,10 +230,10 @@ void check_halves() {
 }
 
 void check_streaming() {
-  std::vector<u8> from(3000), to;
+  std::vector<u8> from(30000), to;
   for (size_t i = 0; i < from.size(); ++i) from[i] = i % 251 + 1;
   for (size_t offset = 0; offset < 70; ++offset) {
-    const size_t length = 1000 + 23 * offset;
+    const size_t length = 7000 + 311 * offset;  // a copy under 8 KiB does not stream
     std::vector<u8> want(from.size() + 100);
     to = want;
     std::copy_n(&from[3], length, &want[offset]);
