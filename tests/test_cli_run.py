@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import tomllib
 from pathlib import Path
 
 import psutil
@@ -315,3 +316,20 @@ def test_mps_serves_the_ranks_and_is_gone_afterwards(run):
     directory, server = first
     assert not Path(directory).parent.exists()
     assert eventually(lambda: not alive(server))
+
+
+def test_python_file_runs_with_this_interpreter(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a job.py").write_text(PRELUDE + "report([sys.executable, *sys.argv[1:]])")
+    done = run("-n", "2", "a job.py", "-n", "5")
+    assert [json.loads(line) for line in done.stdout.splitlines()] == [
+        [sys.executable, "-n", "5"]
+    ] * 2
+    missing = run("-n", "2", "absent.py")
+    assert missing.returncode == 127 and "'absent.py': not found" in missing.stderr
+
+
+def test_version(capsys):
+    assert command("--version") == 0
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    assert capsys.readouterr().out == f"clique {project['version']}\n"

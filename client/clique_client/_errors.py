@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 
-class CliqueError(Exception):
+class CliqueError(RuntimeError):
     """The base of every error of Clique's own."""
 
 

@@ -1,6 +1,8 @@
 """The table of commands, and how their errors reach the user."""
 
+import importlib.metadata
 import sys
+from typing import Annotated
 
 import typer
 
@@ -22,6 +24,22 @@ _app = typer.Typer(
 _app.command(context_settings={"allow_interspersed_args": False})(run)
 for _command in (bench, status, events, health, doctor):
     _app.command()(_command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"clique {importlib.metadata.version('clique-daemon')}")
+        raise typer.Exit
+
+
+@_app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """What comes before the command."""
 
 
 def run_app() -> None:

@@ -1,5 +1,8 @@
 """`clique run`: the command line of the launcher."""
 
+import os
+import shutil
+import sys
 from typing import Annotated
 
 import typer
@@ -7,12 +10,14 @@ import typer
 from clique_client._cli.launcher import DEFAULT_GRACE, launch
 from clique_client._cli.messages import USAGE_STATUS, CommandError
 from clique_client._cli.options import Mps, Ranks
+from clique_client._cli.sessions import NOT_FOUND
 
 
 def run(
     ranks: Ranks,
     command: Annotated[
-        list[str] | None, typer.Argument(metavar="-- CMD", help="What every rank runs.")
+        list[str] | None,
+        typer.Argument(metavar="CMD", help="What every rank runs: a Python file, or any command."),
     ] = None,
     mps: Mps = False,
     grace: Annotated[
@@ -28,9 +33,18 @@ def run(
     """Start N ranks of a command, with torchrun's variables."""
     if not command:
         raise CommandError(
-            "no command to run; put one last, as in: clique run -n 2 -- python train.py",
+            "no command to run; put one last, as in: clique run -n 2 train.py",
             USAGE_STATUS,
         )
     if not grace >= 0:  # Also refuses NaN.
         raise CommandError(f"--grace must be 0 or more seconds, or inf, not {grace}", USAGE_STATUS)
+    if command[0].endswith(".py") and not _runs_by_itself(command[0]):
+        if not os.path.isfile(command[0]):
+            raise CommandError(f"cannot run {command[0]!r}: not found", NOT_FOUND)
+        command = [sys.executable, "-u", "--", *command]  # unbuffered, as under torchrun
     raise typer.Exit(launch(command, ranks, mps=mps, grace=grace))
+
+
+def _runs_by_itself(script: str) -> bool:
+    """Whether it is a command on PATH, and no file here."""
+    return not os.path.exists(script) and shutil.which(script) is not None

@@ -17,7 +17,7 @@ from clique_client._cli.messages import CommandError
 
 # What a shell exits with.
 _CANNOT_EXECUTE = 126
-_NOT_FOUND = 127
+NOT_FOUND = 127
 
 
 class Sessions:
@@ -47,7 +47,7 @@ class Sessions:
                 command, env=environment, start_new_session=True, preexec_fn=self._enrol
             )
         except FileNotFoundError:
-            raise CommandError(f"cannot run {command[0]!r}: not found", _NOT_FOUND) from None
+            raise CommandError(f"cannot run {command[0]!r}: not found", NOT_FOUND) from None
         except OSError as error:
             message = f"cannot run {command[0]!r}: {error.strerror}"
             raise CommandError(message, _CANNOT_EXECUTE) from None

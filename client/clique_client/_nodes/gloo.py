@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from clique_client._calls import digest
-from clique_client._errors import UnsupportedError
+from clique_client._errors import CliqueError, UnsupportedError
 from clique_client._nodes.patience import absent, tries
 from clique_client._nodes.transfers import BrokenLinkError, Transfer, Waiters
 
@@ -130,6 +130,8 @@ def connect(
         before, store = _network_sockets(), _Addresses(board, name, timeout, check)
         try:
             group = gloo(store, rank, size, options)
+        except CliqueError:  # from the store
+            raise
         except RuntimeError as error:
             check()
             raise UnsupportedError(f"Gloo cannot connect the nodes: {error}") from None
