@@ -60,16 +60,12 @@ class Service(clique_pb2_grpc.CliqueServicer):
         return reply
 
     async def Join(self, request: JoinRequest, context: _Context) -> JoinReply:
-        ask = functools.partial(self._registry.join, request)
-        return await self._wait(ask, request.timeout_seconds, context)
+        return await self._wait(functools.partial(self._registry.join, request), context)
 
     async def Shrink(self, request: ShrinkRequest, context: _Context) -> JoinReply:
-        ask = functools.partial(self._registry.shrink, request)
-        return await self._wait(ask, request.timeout_seconds, context)
+        return await self._wait(functools.partial(self._registry.shrink, request), context)
 
-    async def _wait(
-        self, ask: Callable[[Answer], Lease], seconds: float, context: _Context
-    ) -> JoinReply:
+    async def _wait(self, ask: Callable[[Answer], Lease], context: _Context) -> JoinReply:
         loop = asyncio.get_running_loop()
         reply: asyncio.Future[JoinReply] = loop.create_future()
         try:
@@ -78,14 +74,12 @@ class Service(clique_pb2_grpc.CliqueServicer):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(error))
         except RefusedError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        timer = loop.call_later(seconds, self._registry.time_out, lease)
         try:
             while not reply.done():
                 await asyncio.wait([reply], timeout=_REVIEW_SECONDS if lease.regrouping else None)
                 self._registry.review(lease)
             return reply.result()
         finally:
-            timer.cancel()
             if not reply.done():
                 self._registry.give_up(lease)
 

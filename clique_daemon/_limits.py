@@ -7,7 +7,10 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Limits:
     cliques: int = 2048  # those still forming included
-    connections: int = 8192  # to each socket
+    connections: int = 8192  # to each socket; and leases, however many share a connection
+
+    def too_many_leases(self) -> str:
+        return f"a user may have at most {self.connections} leases (cliqued --max-connections)"
 
 
 class Quota:

@@ -42,6 +42,8 @@ class Registry:
 
     def open_lease(self, uid: int, pidfd: int | None, pid: int = 0) -> Lease:
         """The caller keeps the pidfd open until `end_lease`."""
+        if uid in self.users and self.users[uid].leases >= self.limits.connections:
+            raise RefusedError(self.limits.too_many_leases())
         if uid not in self.users:
             self.users[uid] = User(uid, self.limits.cliques, self.listeners)
         lease = Lease(self.users[uid], pidfd, pid)
@@ -98,7 +100,6 @@ class Registry:
         """Calls `answer` once, unless the caller gives up. Poll `review` until then."""
         lease, old = self.lease(request.token), self.lease(request.old_token)
         _check_free(lease)
-        _check_timeout(request.timeout_seconds)
         if old.clique is None or old.user is not lease.user:
             raise RefusedError("the old lease is in no clique of this user's")
         if old.clique.control.verdict() is None:

@@ -45,7 +45,7 @@ def finish_leaving():
 
     for resident in list(_process.present):
         if type(resident).__name__ == "Span":
-            resident.close()
+            resident.close_at_exit()
             resident.finish_at_exit()
 
 

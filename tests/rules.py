@@ -38,7 +38,7 @@ class Node:
         return leases
 
     def shrink(self, old, uid=1):
-        request = ShrinkRequest(token=self.lease(uid).token, old_token=old.token, timeout_seconds=5)
+        request = ShrinkRequest(token=self.lease(uid).token, old_token=old.token)
         return self.registry.shrink(request, self.answers.append)
 
     def resume(self, lease, rank, size, fd):

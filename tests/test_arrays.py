@@ -2,6 +2,7 @@
 
 import array
 import ctypes
+import importlib.util
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +15,7 @@ import clique_client as clique
 from clique_client import _arrays
 from clique_client._arrays import View
 from harness import run
-from reference import REDUCTIONS, assert_same_bits, data, expected
+from reference import BFLOAT16, REDUCTIONS, assert_same_bits, data, expected
 
 
 class OnlyDLPack:
@@ -164,3 +165,109 @@ def test_view_of_any_slice_has_its_elements(order, slices):
         view = _arrays.view(given_as)
         assert_same_bits(view.numpy(), x)
         assert (view.strides is None) == x.flags.c_contiguous
+
+
+class WithUnits(np.ndarray):
+    def __array_ufunc__(self, *arguments, **options):
+        return NotImplemented
+
+
+class IgnoresTheVersion(OnlyDLPack):
+    """As JAX does."""
+
+    def __dlpack__(self, **options):
+        return self.inner.__dlpack__()
+
+
+class FrozenForNumpy(OldDLPack):
+    def __array__(self, *arguments, **options):
+        return np.broadcast_to(self.inner, self.inner.shape)
+
+
+def test_array_that_means_more_than_its_bytes_is_refused():
+    with clique.init(rank=0, size=1) as comm:
+        for x in (np.ma.masked_equal([1.0, -9.0], -9), np.ma.masked, np.ones(2).view(WithUnits)):
+            for call in (comm.all_reduce, comm.all_gather, lambda x: comm.send(x, 0)):
+                with pytest.raises(TypeError, match="means more than its elements"):
+                    call(x)
+        with pytest.raises(TypeError, match="means more"):
+            comm.all_reduce(np.ones(2), out=np.ma.zeros(2))
+
+
+@pytest.mark.parametrize("kind", ["jax", IgnoresTheVersion, FrozenForNumpy])
+def test_immutable_array_is_read_and_never_written(kind):
+    def member(comm):
+        values = data(comm.rank, 6, BFLOAT16 if kind == "jax" else "float32")
+        x = importlib.import_module("jax.numpy").array(values) if kind == "jax" else kind(values)
+        with pytest.raises(TypeError, match="immutable"):
+            comm.all_reduce(x)
+        assert_same_bits(comm.all_reduce(x, out=values.copy()), expected(2, 6, values.dtype))
+
+    if kind == "jax" and not importlib.util.find_spec("jax"):
+        pytest.skip("needs JAX")
+    run(2, member, env={"JAX_PLATFORMS": "cpu"})
+
+
+def test_tensor_that_has_no_memory_of_its_own_is_refused():
+    torch = pytest.importorskip("torch")
+
+    class Wrapper(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, *arguments, **options):
+            raise NotImplementedError
+
+    with torch._subclasses.FakeTensorMode():
+        fake = torch.ones(9)[4:]
+    freed = torch.ones(3, 1 << 18)
+    views = [freed, freed[1], freed.T]
+    freed.untyped_storage().resize_(0)
+    wrapper = torch.Tensor._make_wrapper_subclass(Wrapper, (5,), strides=(1,), storage_offset=4)
+    with clique.init(rank=0, size=1) as comm:
+        for tensor in [fake, wrapper, torch._efficientzerotensor(9)[4:], *views] * 2:
+            with pytest.raises(TypeError, match="memory"):
+                comm.all_reduce(tensor)
+        for transform in (torch.vmap, torch.func.functionalize):
+            with pytest.raises(TypeError, match="memory"):
+                transform(comm.all_reduce)(torch.ones(2, 3))
+
+
+def test_scalar_keeps_its_type():
+    def member(comm):
+        for scalar in (np.datetime64(comm.rank, "D"), np.timedelta64(comm.rank, "s")):
+            want = np.arange(2).astype(scalar.dtype)
+            assert_same_bits(comm.all_gather(scalar), want)
+        assert comm.all_gather(np.str_("ab"[comm.rank])).tolist() == ["a", "b"]
+        return comm.all_gather(BFLOAT16.type(comm.rank)).dtype
+
+    assert run(2, member) == [BFLOAT16] * 2
+
+
+@pytest.mark.parametrize("align", [False, True])
+def test_some_fields_of_a_record_leave_the_others_alone(align):
+    record = np.dtype("i1,i1,i2,f8", align=align)
+
+    def records(rank):
+        return np.array([(rank, 10 + rank, 20 + rank + row, 30 + rank) for row in range(4)], record)
+
+    def member(comm):
+        me = comm.rank
+        calls = [
+            lambda x, some: comm.broadcast(x),
+            lambda x, some: comm.broadcast(memoryview(x)),
+            lambda x, some: comm.broadcast(x[::-1], async_op=True).wait(),
+            lambda x, some: comm.recv(x, 0) if me else comm.send(x, 1),
+            lambda x, some: comm.all_gather(records(0)[some][2 * me :][:2], out=x),
+        ]
+        for some in (["f0", "f2"], ["f1"], ["f2", "f3"]):
+            for index, call in enumerate(calls):
+                got, want = records(me), records(me)
+                for field in some:
+                    want[field] = records(0)[field]
+                try:
+                    call(got[some], some)
+                except TypeError:  # NumPy cannot read every such buffer
+                    assert index == 1
+                else:
+                    assert got.tolist() == want.tolist(), (some, index)
+
+    run(2, member)

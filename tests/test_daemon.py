@@ -16,6 +16,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import clique_client as clique
 import harness
+from clique_client._setup.connection import Descriptor
 from clique_daemon._handles import CAPACITY
 from clique_proto import lease as wire
 from clique_proto.v1.clique_pb2 import JoinRequest
@@ -80,14 +81,12 @@ def test_handle_cache_is_bounded_and_emptied_with_its_lease(shared_daemon):
         return sum("memfd:handle" in name for name in holdings(shared_daemon.pid))
 
     with ExitStack() as stack:
-        fd = os.memfd_create("handle")
-        stack.callback(os.close, fd)
+        memory = Descriptor(os.memfd_create("handle"))
         peer, owner = lease(stack), lease(stack)
-        handles = [owner.offer(fd) for _ in range(CAPACITY + 100)]
+        handles = [owner.offer(memory) for _ in range(CAPACITY + 100)]
         assert held() == CAPACITY
         fetched = peer.fetch(handles[-1], 1, lambda: None)
-        stack.callback(os.close, fetched)
-        assert os.path.sameopenfile(fd, fetched)
+        assert os.path.sameopenfile(memory.fd, fetched.fd)
         owner.close()
         eventually(lambda: held() == 0)
 

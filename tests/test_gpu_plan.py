@@ -6,9 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clique_client import UnsupportedError
+from clique_client._gpu.outcome import InPlace, Outcome, Progress
 from clique_client._gpu.plan import Algorithm, Meet, Placement, Seat
 from clique_client._gpu.transfers import schedule, share
 from clique_client._runtime.base import Capability
+from clique_client._verdict import ticket
 from clique_kernels import shapes
 from clique_proto.layout import Collective
 
@@ -102,3 +104,24 @@ def test_no_collective_moves_more_than_it_must(collective, lengths, read, writte
     transfers = schedule(collective, 4, 1, lengths).transfers
     assert sum(t.nbytes * len(t.sources) for t in transfers) == read
     assert sum(t.nbytes * len(t.targets) for t in transfers) == written
+
+
+@given(st.sampled_from([0, 5, 2**31 - 3]), st.integers(0, 6))
+def test_outcome_tells_finished_torn_and_untouched_calls_apart_across_a_wrap(first, struck):
+    tickets = [ticket(first + index) for index in range(8)]
+    before, at = tickets[struck], tickets[struck + 1]
+
+    def fates(ranks, meet, stranded=False, in_rounds=False):
+        outcome = Outcome.read([Progress(*each) for each in ranks], 1, meet, stranded)
+        torn = [t for t in tickets if outcome.tore(InPlace(t, None, in_rounds))]
+        return [t for t in tickets if outcome.failed(t)], torn
+
+    failed = tickets[struck + 1 :]
+    assert fates([(at, 0, 0), (at, 0, 0)], Meet.SPIN) == ([], [])
+    assert fates([(before, at, 0), (before, at, 0)], Meet.SPIN) == (failed, [])
+    assert fates([(at, 0, 0), (before, at, 0)], Meet.SPIN) == (failed, [at])
+    assert fates([(before, at, 0), (before, at, 0)], Meet.SPIN, in_rounds=True) == (failed, failed)
+    assert fates([(at, 0, at), (0, 0, 0)], Meet.GATES) == ([], [])
+    assert fates([(at, 0, before), (0, 0, 0)], Meet.GATES, True) == (failed, [at])
+    assert fates([(before, 0, before), (0, 0, 0)], Meet.GATES, True) == (failed, [])
+    assert fates([(before, at, 0), (0, 0, 0)], Meet.EVENTS) == (failed, [])

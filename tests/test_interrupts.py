@@ -1,15 +1,21 @@
-"""Ctrl-C ends every wait, and a process exits whatever its calls are doing."""
+"""Ctrl-C ends every wait, and wherever it lands the rank can shrink and go on."""
 
+import contextlib
+import gc
+import itertools
 import os
 import signal
 import threading
 import time
 
+import numpy as np
+import psutil
 import pytest
 
 import clique_client as clique
-import harness
+from clique_client import _process
 from harness import Ranks, caught, eventually, run
+from interrupting import interrupting_at
 from reference import assert_same_bits, data, expected
 
 
@@ -82,29 +88,90 @@ def test_ctrl_c_ends_a_join_and_frees_the_name():
     assert size == 1
 
 
-def test_interrupt_at_any_moment_never_strands_later_calls():
+def ring(comm):
+    works = [comm.send(data(comm.rank, 5), 1 - comm.rank, async_op=True)]
+    works.append(comm.recv(np.empty(10, "float32")[::2], 1 - comm.rank, async_op=True))
+    assert_same_bits([work.wait() for work in works][1], data(1 - comm.rank, 5))
+
+
+def queued(comm):
+    works = [comm.all_reduce(data(comm.rank, 5), async_op=True) for _ in range(2)]
+    assert_same_bits(works[0].wait(), expected(2, 5))
+    comm.synchronize()
+
+
+def symmetric(comm):
+    comm.free(comm.empty(5, "int8"))
+
+
+def refused(comm):
+    with contextlib.suppress(TypeError):
+        comm.all_reduce(None)
+    with contextlib.suppress(TypeError):
+        (comm.recv if comm.rank else comm.send)(None, 1 - comm.rank)
+
+
+def strided(comm):
+    x = np.repeat(data(comm.rank, 5), 2)[::2]
+    assert_same_bits(comm.all_reduce(x), expected(2, 5))
+
+
+CALLS = {
+    "strided": strided,
+    "queued": queued,
+    "messages": ring,
+    "refused": refused,
+    "symmetric": symmetric,
+    "split": lambda comm: comm.split(0).close(),
+    "shrink": lambda comm: comm.shrink(),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_interrupt_at_every_point_of_a_call_and_then_shrink(call):
+    def member(comm):
+        comm = comm.shrink()
+        process = psutil.Process()
+        before = process.num_fds()
+        for point in itertools.count():
+            landed = []
+            with contextlib.suppress(clique.AbortedError, KeyboardInterrupt):
+                if comm.rank:
+                    CALLS[call](comm)
+                else:
+                    with interrupting_at(point) as landed:
+                        CALLS[call](comm)
+            comm = comm.shrink()
+            if not comm.all_reduce(np.array([len(landed)]), async_op=True).wait():
+                break
+        comm.close()
+        gc.collect()
+        eventually(lambda: not _process.present)
+        return point, process.num_fds() - before
+
+    for points, leaked in run(2, member, timeout=20):
+        # A descriptor is lost if the interrupt lands between its making and its owner's.
+        assert points > 10 and leaked < (25 if call == "symmetric" else 5)
+
+
+def test_interrupt_at_every_point_of_init_and_close_leaves_no_rank_behind():
     def member(_):
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        outcomes = set()
-
-        def call_until_interrupted(comm, seconds):
-            signal.setitimer(signal.ITIMER_REAL, seconds, 1)  # a finalizer may swallow one
-            while True:
-                comm.barrier(device="cpu")  # this way is through Python, where signals arrive
-
-        for round in range(60):
-            with clique.init(clique.unique_id(), rank=0, size=1) as comm:
-                caught(call_until_interrupted, comm, 1e-3 + round * 1e-6)
-                signal.setitimer(signal.ITIMER_REAL, 0)
-                try:
-                    outcomes.add(comm.barrier())
-                except clique.AbortedError:
-                    outcomes.add("aborted")
-        return outcomes
+        gc.freeze()  # which makes the collections quick
+        for point in itertools.count():
+            comm = None
+            with contextlib.suppress(KeyboardInterrupt), interrupting_at(point) as landed:
+                comm = clique.init(rank=0, size=1)
+                comm.all_reduce(data(0, 5), async_op=True)
+                comm.close()
+            if comm:
+                comm.close()
+            eventually(lambda: not _process.present or gc.collect() < 0)
+            if not landed:
+                return point
 
     with Ranks(1) as ranks:
         ranks.start_raw(member)
-        assert "aborted" in ranks.results(seconds=30)[0]
+        assert ranks.results()[0] > 50
 
 
 def test_call_from_a_signal_handler_is_refused_in_the_middle_of_another():
@@ -116,76 +183,3 @@ def test_call_from_a_signal_handler_is_refused_in_the_middle_of_another():
         return caught(comm.barrier)
 
     assert all("signal handler" in str(error) for error in run(2, member))
-
-
-EXITS = {
-    "ctrl-c with queued work": (
-        "comm.all_reduce(numpy.ones(3), async_op=True); raise KeyboardInterrupt",
-        -signal.SIGINT,
-        clique.AbortedError,
-    ),
-    "daemon threads in calls": (
-        "[threading.Thread(target=quietly, daemon=True).start() for _ in range(4)];"
-        "time.sleep(0.2); sys.setswitchinterval(1)",
-        0,
-        clique.PeerLostError,
-    ),
-    "without closing": ("pass", 0, clique.PeerLostError),
-}
-
-
-@pytest.mark.parametrize("case", EXITS)
-def test_exit_does_not_wait_for_a_peer_or_crash(case):
-    ending, status, kind = EXITS[case]
-    name = clique.unique_id()
-    source = f"""
-        import contextlib, sys, threading, time, numpy, clique_client as clique
-        comm = clique.init(sys.argv[1], rank=0, size=2)
-        def quietly():
-            with contextlib.suppress(clique.CliqueError):
-                comm.all_reduce(numpy.ones(3))
-        {ending}
-    """
-    finished = []
-    process = threading.Thread(target=lambda: finished.append(harness.script(source, name)))
-    process.start()
-    with clique.init(name, rank=1, size=2, timeout=60) as comm:
-        process.join()
-        assert finished[0].returncode == status, finished[0].stderr
-        assert type(caught(lambda: [comm.all_reduce(data(1, 3, "f8")) for _ in range(2)])) is kind
-
-
-def test_exit_finishes_queued_work_that_a_peer_needs():
-    name = clique.unique_id()
-    source = """
-        import sys, clique_client as clique, reference
-        comm = clique.init(sys.argv[1], rank=0, size=2)
-        comm.all_reduce(reference.data(0, 300_000), async_op=True)
-    """
-    process = threading.Thread(target=harness.script, args=(source, name))
-    process.start()
-    with clique.init(name, rank=1, size=2, timeout=60) as comm:
-        time.sleep(0.3)
-        assert_same_bits(comm.all_reduce(data(1, 300_000)), expected(2, 300_000))
-    process.join()
-
-
-def test_exit_does_not_crash_while_a_daemon_thread_unmaps_a_clique():
-    done = harness.script("""
-        import mmap, sys, threading, time
-        from clique_kernels._host import Member
-
-        class Slow(mmap.mmap):
-            def __del__(self, sleep=time.sleep):
-                while True:
-                    sleep(0.001)
-
-        class Late:
-            def __del__(self, sleep=time.sleep):
-                sleep(0.05)
-
-        threading.Thread(target=lambda: Member(Slow(-1, 1 << 20), 0, 1, 0), daemon=True).start()
-        time.sleep(0.05)
-        sys.late = Late()
-    """)
-    assert done.returncode == 0, done.stderr

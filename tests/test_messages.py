@@ -283,7 +283,7 @@ def test_timeout_runs_only_while_somebody_waits(pair):
     pair.run(member)
 
 
-def test_bad_arguments_say_what_is_wrong_and_take_no_number(pair, way):
+def test_bad_arguments_say_what_is_wrong_and_leave_collectives_alone(pair, way):
     def member(comm):
         for kind, words, *call in [
             (ValueError, "peer must be a rank", comm.send, blank(), 2),

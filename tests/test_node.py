@@ -54,7 +54,7 @@ def test_close_returns_descriptors_mappings_and_threads():
             with clique.init(name, rank=rank, size=2, timeout=30) as comm:
                 checked(comm)
                 comm.all_reduce(data(rank, 5), async_op=True).wait()
-                assert len(job_holdings("self")) >= 5
+                assert len(job_holdings("self")) >= 4
                 if ending == "mismatch":
                     assert type(caught(checked, comm, rank)) is clique.MismatchError
             return comm

@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, contextmanager
 
 import grpc
@@ -117,6 +118,13 @@ def test_events_command_reports_a_mismatch_and_a_lost_rank(daemon):
     assert re.search(r"rank_lost .*'doomed': rank 1 \(pid \d+\) died", text)
 
 
+def time_out(stub, lease, name):
+    join = stub.Join.future(node.join_request(lease, name, 2))
+    while not join.done():
+        lease.expire()
+        time.sleep(2e-4)
+
+
 def test_slow_subscriber_slows_nobody_and_learns_what_it_missed(daemon):
     count = 1400  # of 5 kB: more than the daemon and the kernel keep for one subscriber
     with ExitStack() as stack:
@@ -127,14 +135,14 @@ def test_slow_subscriber_slows_nobody_and_learns_what_it_missed(daemon):
         stub = CliqueStub(stack.enter_context(node.new_channel()))
         numbers = []
         for _ in range(count):
-            stub.Join(node.join_request(lease, b"\1" * wire.MAX_NAME, 2, 1e-9), timeout=30)
+            time_out(stub, lease, b"\1" * wire.MAX_NAME)
             numbers.append(next(feed)["sequence"])
         assert numbers == list(range(numbers[0], numbers[0] + count))
 
         slow.send_signal(signal.SIGCONT)
         while (event := json.loads(slow.stdout.readline()))["name"] != "last":
             if event["sequence"] > numbers[0] + 900:  # there is room again, or soon will be
-                stub.Join(node.join_request(lease, b"last", 2, 1e-9), timeout=30)
+                time_out(stub, lease, b"last")
         assert re.search(r"missed \d+ events", slow.stderr.readline())
 
 

@@ -146,8 +146,8 @@ def test_regrouping_outlasts_the_daemon(tmp_path, monkeypatch):
             first.kill()
         with harness.daemon(tmp_path):
             new = [regroup(old[0], 60), early.result()]
-            assert [rank for _, rank in new] == [0, 1]
-            assert len({kept(stack, membership).clique for membership, _ in new}) == 1
+            assert [membership.place.rank for membership in new] == [0, 1]
+            assert len({kept(stack, membership).clique for membership in new}) == 1
 
 
 def test_interrupted_rank_is_left_out_and_told_so():
@@ -157,7 +157,7 @@ def test_interrupted_rank_is_left_out_and_told_so():
         with pytest.raises(KeyboardInterrupt):
             threading.Timer(0.1, signal.pthread_kill, [main, signal.SIGINT]).start()
             regroup(old[1], 60)
-        assert len(kept(stack, regroup(old[0], 0.3)[0]).processes) == 1
+        assert len(kept(stack, regroup(old[0], 0.3)).processes) == 1
         with pytest.raises(clique.CollectiveTimeoutError, match="rank 2 came too late") as raised:
             regroup(old[1], 60)
         assert raised.value.ranks == [2]

@@ -90,3 +90,43 @@ def test_known_forms_that_differ_are_a_mismatch(ranks):
             comm.all_reduce(tensors[comm.rank])
 
     ranks.run(rank)
+
+
+def test_every_argument_counts_at_every_call_whatever_its_type(ranks):
+    def rank(comm):
+        import torch
+
+        me, kinds = comm.rank, (torch.tensor, np.array, lambda value: value)
+        for given in kinds * 2:
+            for root in (0, 1):
+                x = torch.full((2,), float(me + 1))
+                assert comm.broadcast(x.clone(), given(root)).tolist() == [root + 1] * 2
+                assert comm.scatter(x, given(root)).tolist() == [root + 1]
+                assert (comm.gather(x, given(root)) is None) == (me != root)
+                assert comm.reduce(y := x.clone(), root=given(root)) is (y if me == root else None)
+            for table in ([[2, 2], [2, 2]], [[1, 3], [3, 1]], [[3, 1], [1, 3]]):
+                inputs = [np.arange(4.0) + 10 * peer for peer in range(2)]
+                x, row = torch.from_numpy(inputs[me]), given(table[me])
+                parts = [np.split(inputs[p], table[p][:1])[me] for p in range(2)]
+                got = comm.all_to_all(x, send_counts=row, recv_counts=given(table[me]))
+                assert got.tolist() == np.concatenate(parts).tolist()
+                got = comm.reduce_scatter(x, counts=given(table[0]))
+                assert got.tolist() == np.split(sum(inputs), table[0][:1])[me].tolist()
+            for op, want in [("sum", 3), ("max", 2), ("min", 1)]:
+                assert comm.all_reduce(torch.tensor([me + 1]), op).item() == want
+
+    ranks.run(rank)
+
+
+def test_tensor_of_a_known_form_whose_storage_has_shrunk_is_refused(ranks):
+    def rank(comm):
+        import torch
+
+        for nbytes in (0, 64):
+            view = torch.ones(1 << 20)[4:]
+            comm.all_reduce(view), comm.all_reduce(view)
+            view.untyped_storage().resize_(nbytes)
+            with pytest.raises(TypeError, match="freed or shrunk"):
+                comm.all_reduce(view)
+
+    ranks.run(rank)

@@ -59,9 +59,9 @@ def test_daemon_dies_between_forming_a_clique_and_the_last_attach(tmp_path, dies
     def member(rank):
         attach = Lease.attach
 
-        def attach_late(lease):
+        def attach_late(lease, check):
             eventually((tmp_path / "killed").exists, 60)
-            return die() if dies else attach(lease)
+            return die() if dies else attach(lease, check)
 
         if rank == 1:
             Lease.attach = attach_late

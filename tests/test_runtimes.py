@@ -17,8 +17,7 @@ import pytest
 from clique_client import UnsupportedError
 from clique_client._runtime import cuda_driver
 from clique_client._runtime.base import Capability, DeviceError, Runtime
-from clique_client._runtime.host import HostDriver
-from clique_client._session import address_of
+from clique_client._runtime.host import HostDriver, address_of
 from clique_proto.layout import DType, Op
 from harness import Ranks, caught, eventually
 from reference import assert_same_bits, data

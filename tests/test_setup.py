@@ -120,13 +120,13 @@ def test_death_while_joining_is_named(pair):
     assert_name_is_free(pair, name)
 
 
-@pytest.mark.parametrize("stage", ["Session", "Communicator"])
+@pytest.mark.parametrize("stage", ["Session", "Dispatcher"])
 def test_death_between_joining_and_the_first_step_is_named(stage):
     name = clique.unique_id()
 
     def member(rank):
         if rank == 0:
-            setattr(clique._communicator, stage, lambda *_: die())
+            setattr(clique._forming, stage, lambda *_: die())
         return caught(clique.init, name, rank=rank, size=2, timeout=30)
 
     with Ranks(2) as ranks:

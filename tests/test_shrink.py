@@ -11,7 +11,7 @@ import pytest
 import calls
 import clique_client as clique
 from calls import blamed, check_all, members
-from clique_client import _communicator, _process
+from clique_client import _forming, _process
 from clique_client._dispatcher import Dispatcher
 from harness import Ranks, caught, die, eventually, holdings, run
 from reference import assert_same_bits, data, expected
@@ -137,7 +137,7 @@ def test_another_rank_dies_meanwhile(when):
         if comm.rank == 3:
             die()
         if comm.rank == 0:
-            calls.before_next(_communicator if when == "regroup" else Dispatcher, when, die)
+            calls.before_next(_forming if when == "regroup" else Dispatcher, when, die)
         caught(comm.barrier)
         return survivors(comm)
 

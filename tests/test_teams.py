@@ -1,6 +1,7 @@
 """split and split_strided."""
 
 import os
+import signal
 import threading
 import time
 
@@ -13,8 +14,9 @@ import calls
 import clique_client as clique
 import harness
 from calls import blamed, check_all, members
-from clique_client import _teams
+from clique_client import _forming, _teams
 from clique_client._dispatcher import Dispatcher
+from clique_client._setup import join
 from harness import Ranks, caught, die, eventually, holdings, run
 
 SIZE = 4
@@ -212,7 +214,7 @@ def test_forked_child_can_use_no_team_message_or_memory_and_harms_none(ranks):
     assert ranks.run(member) == [1, 0, 3, 2]
 
 
-POINTS = {"join": _teams, "start": Dispatcher}  # in the forming of a team
+POINTS = {"join": _forming, "start": Dispatcher}  # in the forming of a team
 
 
 @pytest.mark.parametrize("where", POINTS)
@@ -241,3 +243,47 @@ def test_rank_that_stalls_while_teams_form_is_named_by_its_number_in_the_parent(
         return error
 
     assert blamed(ranks.run(member)) == (clique.CollectiveTimeoutError, 3)
+
+
+def test_split_waits_for_a_daemon_that_is_restarting(tmp_path):
+    def member(comm):
+        comm.barrier()
+        (tmp_path / f"joined{comm.rank}").touch()
+        eventually((tmp_path / "stopped").exists)
+        with comm.split(0) as team:
+            return members(team, comm.rank)
+
+    with Ranks(2, env={"CLIQUE_DIR": str(tmp_path)}) as ranks:
+        with harness.daemon(tmp_path):
+            ranks.start(member)
+            eventually(lambda: len(list(tmp_path.glob("joined*"))) == 2)
+        (tmp_path / "stopped").touch()
+        time.sleep(2.2)  # longer than a rank waits for a daemon that it has never met
+        with harness.daemon(tmp_path):
+            assert ranks.results() == [[0, 1]] * 2
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("where", ["join", "_attach", "_seat", "start"])
+@pytest.mark.parametrize("fate", ["dies", "is interrupted"])
+def test_second_fault_while_teams_form_is_told_at_once_without_the_daemon(
+    tmp_path, how, where, fate
+):
+    owner = {"_attach": join, "start": Dispatcher}.get(where, _forming)
+
+    def member(comm):
+        def strike():
+            time.sleep(0.05)
+            os.kill(daemon_pid, how)
+            os.kill(os.getpid(), signal.SIGKILL if fate == "dies" else signal.SIGINT)
+            time.sleep(0.2)
+
+        if comm.rank == 2:
+            calls.before_next(owner, where, strike)
+        return caught(comm.split_strided, 1, 1, 2)
+
+    with harness.daemon(tmp_path) as daemon:
+        daemon_pid, deaths = daemon.pid, [2] * (fate == "dies")
+        options = {"env": {"CLIQUE_DIR": str(tmp_path)}, "timeout": 600, "seconds": 15}
+        errors = run(3, member, deaths=deaths, **options)[:2]
+    assert blamed(errors) == ((clique.PeerLostError, 2) if deaths else (clique.AbortedError,))

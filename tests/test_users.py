@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import clique_client as clique
 import node_tools as node
+from clique_client._setup.connection import Descriptor
 from clique_proto import layout
 from clique_proto import lease as wire
 from clique_proto.v1 import lease_pb2 as messages
@@ -81,7 +82,7 @@ def test_another_user_cannot_map_or_fail_a_clique(daemon, users):
 
     def form(stack):
         node.comm = stack.enter_context(clique.init("mine", rank=0, size=1))
-        return stack.enter_context(node.new_lease()).offer(os.memfd_create("owned"))
+        return stack.enter_context(node.new_lease()).offer(Descriptor(os.memfd_create("owned")))
 
     handle = owner(form)
     clique_id = int(node.cliques()["mine"]["id"], 16)
@@ -96,8 +97,9 @@ def test_another_user_cannot_map_or_fail_a_clique(daemon, users):
         with node.connect(directory()) as sock:
             resume = messages.Resume(clique=clique_id, name=b"mine", processes=[1])
             os.ftruncate(block := os.memfd_create("own"), layout.block_bytes(1))
-            ask(sock, HELLO), ask(sock, LeaseRequest(resume=resume), [block])
-            wire.send(sock, ATTACH.SerializeToString())
+            token = ask(sock, HELLO).token
+            ask(sock, LeaseRequest(token=token, resume=resume), [block])
+            wire.send(sock, LeaseRequest(token=token, attach=messages.Attach()).SerializeToString())
             return os.path.sameopenfile(wire.receive(sock)[1][0], block)
 
     assert other(try_the_same_numbers)
@@ -149,6 +151,8 @@ def test_user_at_the_limits_is_refused_at_once_and_others_are_served(users):
                 last = stack.enter_context(node.connect(directory(), name))
             while last.recv(1000):
                 pass
+        for _ in range(CONNECTIONS - 3):
+            stack.enter_context(node.new_lease())
         return [*errors, caught(clique.init, rank=0, size=1)]
 
     def served(_):
@@ -211,6 +215,8 @@ well_formed = st.one_of(
     st.builds(LeaseRequest, resume=resumes),
     st.just(RESUME),
     st.just(ATTACH),
+    st.just(LeaseRequest(expire=messages.Expire())),
+    st.just(LeaseRequest(goodbye=messages.Goodbye())),
     st.builds(LeaseRequest, put_handle=st.builds(messages.PutHandle, handle=few)),
     st.builds(LeaseRequest, get_handle=st.builds(messages.GetHandle, handle=few)),
     st.builds(LeaseRequest, drop_handle=st.builds(messages.DropHandle, handle=few)),
@@ -245,12 +251,17 @@ def test_fuzzed_lease_requests_harm_nobody_and_leak_nothing():
         @given(st.integers(0, 2), st.lists(st.tuples(packets(), fds), min_size=1, max_size=6))
         def fuzz(stage, requests):
             with node.connect(daemon.directory) as sock, suppress(ConnectionError):
+                prefix = b""  # fields add up, so this gives a packet the last lease's token
                 for packet, attached in [(HELLO, []), (RESUME, [block])][:stage] + requests:
-                    if not ask(sock, packet, attached).error and isinstance(packet, bytes):
+                    fuzzed = isinstance(packet, bytes)
+                    packet = prefix + (packet if fuzzed else packet.SerializeToString())
+                    if (reply := ask(sock, packet, attached)).token:
+                        prefix = LeaseRequest(token=reply.token).SerializeToString()
+                    if fuzzed and not reply.error:
                         accepted.add(LeaseRequest.FromString(packet).WhichOneof("request"))
 
         fuzz()
-        assert accepted >= {"hello", "attach", "put_handle", "get_handle", "drop_handle"}
+        assert accepted >= {"hello", "attach", "put_handle", "get_handle", "drop_handle", "goodbye"}
         eventually(lambda: list(node.cliques()) == ["bystander"])
         eventually(lambda: len(holdings(daemon.pid)) <= len(before))
         assert bystander.all_reduce(bytearray(b"yes")) == b"yes" and node.serves()

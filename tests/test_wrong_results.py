@@ -10,10 +10,15 @@ import time
 import numpy as np
 import psutil
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from numpy.lib.stride_tricks import as_strided
 
+import calls
 import clique_client as clique
 import reference
+from clique_client import _verdict
+from clique_kernels._host import row_code
 from harness import Ranks, caught, run
 from reference import BFLOAT16, FLOATS, REDUCTIONS, assert_same_bits, data, expected
 
@@ -305,3 +310,29 @@ def test_special_values_match_numpy_even_if_a_rank_flushes_subnormals(ranks, flu
         for got, (dtype, op, n) in zip(results, cases, strict=True):
             inputs = [reference.special(rank, ranks.size, dtype) for rank in range(ranks.size)]
             assert_same_bits(got, np.tile(reference.reduce(inputs, op), n), f"{dtype} {op}")
+
+
+@pytest.mark.parametrize(
+    "kind", ["all_gather", "gather", "reduce_scatter", "scatter", "all_to_all"]
+)
+@pytest.mark.parametrize("shapes", [((2, 3), (3, 2)), ((6,), (6, 1)), ((200, 3), (600,))], ids=str)
+def test_rows_of_different_shapes_are_a_mismatch(ranks, kind, shapes):
+    def member(comm):
+        def rows(shape, step=1):
+            return np.zeros((comm.size * step, *shape), "int8")[::step]
+
+        calls.make(comm, kind, rows(shapes[0], 1 + comm.rank % 2))  # by different paths
+        comm.all_reduce(rows(shapes[comm.rank == 1]))
+        comm.broadcast(rows(shapes[comm.rank == 1]))
+        return caught(calls.make, comm, kind, rows(shapes[comm.rank == 1]))
+
+    for error in ranks.run(member):
+        assert type(error) is clique.MismatchError
+        assert all(f"rows of shape {shape}" in str(error) for shape in shapes)
+
+
+@given(st.lists(st.lists(st.integers(0, 2**40), max_size=9), min_size=2, max_size=2))
+def test_shapes_of_rows_have_codes_of_their_own(shapes):
+    first, second = map(row_code, shapes)
+    assert (first == second) == (shapes[0] == shapes[1])
+    assert first >> 63 or _verdict._row_shape(first) == f"shape {tuple(shapes[0])}"

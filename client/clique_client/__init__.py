@@ -17,6 +17,7 @@ from clique_client._errors import (
     DaemonError,
     MismatchError,
     PeerLostError,
+    ResourceError,
     UnsupportedError,
 )
 from clique_client._experts import Dispatched, ExpertExchange
@@ -32,6 +33,7 @@ __all__ = [
     "ExpertExchange",
     "MismatchError",
     "PeerLostError",
+    "ResourceError",
     "UnsupportedError",
     "Work",
     "init",

@@ -15,9 +15,10 @@ from clique_client import _arrays, _checks, _codec, _numbers
 from clique_client._arrays import View
 from clique_client._gpu import encoded_all_reduce
 from clique_client._gpu.stage import Procedure
+from clique_kernels._host import row_code
 from clique_proto.layout import Collective, Device, DType, Op
 
-_SIGNATURE = struct.Struct("qQQ6BH")
+_SIGNATURE = struct.Struct("qQQQ6BH")
 
 
 class Who(NamedTuple):
@@ -34,6 +35,7 @@ class Call:
     root: int = 0  # or the peer; of a dispatch, whether it is in fp8
     count: int = 0
     digest: int = 0
+    row: int = 0  # the shape of one, where the call splits or joins rows
     source: View | None = None
     target: View | None = None
     # In bytes, for each rank: how the source is cut, and how the target is joined. A call that
@@ -43,6 +45,7 @@ class Call:
     result: Any = None
     tag: int = 0
     codec: int = 0
+    is_matched: bool = False  # a GPU message to which the peer has answered
     # What to run instead of the engine's own algorithms. `on_host` is given the call's number.
     on_host: Callable[[int], None] | None = None
     on_gpu: Procedure | None = None
@@ -50,7 +53,12 @@ class Call:
     def signature(self, number: int, captured: bool = False) -> bytes:
         device = Device.CPU if self.device is None else Device.CUDA
         codes = (self.collective, device, self.dtype, self.op, self.root, captured, self.codec)
-        return _SIGNATURE.pack(number, self.count, self.digest, *codes)
+        return _SIGNATURE.pack(number, self.count, self.digest, self.row, *codes)
+
+    @property
+    def is_refused(self) -> bool:
+        """Of a send or recv."""
+        return self.dtype is DType.NONE
 
     def current_stream(self) -> int:
         assert self.device is not None
@@ -61,7 +69,7 @@ class Call:
 
 def note_signature(collective: Collective, peer: int, tag: int) -> bytes:
     """Of a message that the client sends or receives for itself."""
-    return _SIGNATURE.pack(tag, 0, 0, collective, Device.CPU, 0, 0, peer, 0, 0)
+    return _SIGNATURE.pack(tag, 0, 0, 0, collective, Device.CPU, 0, 0, peer, 0, 0)
 
 
 @functools.lru_cache(256)
@@ -134,6 +142,7 @@ def scatter(who: Who, x: object, root: object, out: object) -> Call:
         target = _checks.writable(_arrays.view(out), "out")
         call = _start(Collective.SCATTER, target)
         call.count, call.sends = target.count, (target.nbytes,) * who.size
+        call.row = row_code(target.shape[1:])
         call.target, call.result = target, out
     call.root = root
     return call
@@ -153,14 +162,13 @@ def all_to_all(who: Who, x: object, out: object, send_counts: object, recv_count
     shape = (sum(received), *source.shape[1:])
     call.target, call.result = _checks.output(out, source, shape, 0 if sent == received else None)
     call.source, call.sends, call.receives = source, _bytes(source, sent), _bytes(source, received)
+    call.row = row_code(source.shape[1:])
     return call
 
 
 def message(who: Who, collective: Collective, x: object, peer: object, tag: object) -> Call:
     call = _whole(collective, view := _arrays.view(x))
-    call.root, call.tag = _checks.rank("peer", peer, who.size), _checks.integer("tag", tag)
-    if call.tag < 0:
-        raise ValueError(f"tag must not be negative, got {call.tag}")
+    call.root, call.tag = _checks.rank("peer", peer, who.size), _checks.tag(tag)
     if collective is Collective.SEND:
         call.source = view
     else:
@@ -221,7 +229,7 @@ def _bytes(view: View, rows: tuple[int, ...]) -> tuple[int, ...]:
 
 def _sign_pieces(call: Call, view: View, rows: tuple[int, ...]) -> None:
     """The count is that of one piece; if they are uneven, that of all, with a digest of each."""
-    row = math.prod(view.shape[1:])
+    row, call.row = math.prod(view.shape[1:]), row_code(view.shape[1:])
     pieces = tuple(count * row for count in rows)
     if len(set(pieces)) == 1:
         call.count = pieces[0]

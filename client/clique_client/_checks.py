@@ -7,6 +7,7 @@ from typing import Any
 
 from clique_client import _arrays
 from clique_client._arrays import View
+from clique_client._numbers import has_gaps
 from clique_client._runtime import cuda_driver
 
 _LONGEST_TIMEOUT = 1e8  # about three years; longer ones overflow gRPC's deadlines
@@ -25,6 +26,12 @@ def rank(name: str, value: object, size: int) -> int:
     number = integer(name, value)
     if not 0 <= number < size:
         raise ValueError(f"{name} must be a rank from 0 to {size - 1}, got {number}")
+    return number
+
+
+def tag(value: object) -> int:
+    if (number := integer("tag", value)) < 0:
+        raise ValueError(f"tag must not be negative, got {number}")
     return number
 
 
@@ -87,8 +94,12 @@ def device(value: Any) -> int | None:
 
 
 def writable(view: View, name: str) -> View:
+    if view.immutable:
+        raise TypeError(f"{name} is immutable, or cannot show that it is not: give another as out")
     if not view.writable:
         raise ValueError(f"{name} is read-only, so it cannot take the result")
+    if view.device is not None and has_gaps(view.dtype):
+        raise TypeError(f"{name} has gaps between its fields, which a GPU call would overwrite")
     if view.overlaps_itself():
         raise ValueError(f"{name} overlaps itself, so it cannot take the result")
     return view

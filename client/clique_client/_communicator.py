@@ -1,26 +1,22 @@
 """The public face of a clique."""
 
 import copy
+import functools
 import os
+import threading
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import TracebackType
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Protocol, Self
 
-from clique_client import _arrays, _calls, _checks, _explain, _symmetric, _teams
+from clique_client import _arrays, _calls, _checks, _explain, _forming, _symmetric, _teams
 from clique_client._calls import Call
 from clique_client._codec import LogFMT10
-from clique_client._dispatcher import CLOSED, FORKED, Dispatcher
-from clique_client._errors import (
-    AbortedError,
-    CliqueError,
-    CollectiveTimeoutError,
-    PeerLostError,
-    UnsupportedError,
-)
-from clique_client._session import Session
-from clique_client._setup.join import join, regroup
-from clique_client._setup.launcher import Place, find_place, new_name
+from clique_client._dispatcher import Dispatcher
+from clique_client._errors import CLOSED, FORKED, CliqueError, UnsupportedError
+from clique_client._refusals import Refusing, collective, message
+from clique_client._setup.launcher import find_place, new_name
 from clique_client._shortcuts import shortcut
 from clique_kernels._host import Shortcuts
 from clique_proto.layout import Collective
@@ -46,7 +42,7 @@ def init(
     seconds = _checks.seconds(timeout)
     place = find_place(name, rank, size, os.environ)
     if place.venue is None:
-        return joined(place, seconds)
+        return _forming.join_clique(Communicator, place, seconds)
     try:
         from clique_client._nodes.meeting import meet_at
     except ImportError as error:
@@ -69,17 +65,20 @@ class Communicator:
 
     Calls pair up in the order each rank makes them. A data call returns its result, or with
     `async_op` a `Work`. On the GPU it runs on `stream`, by default the current one of the array's
-    library, and returns once it is queued.
+    library, and returns once it is queued. One that is dropped is closed.
     """
 
     _spans_nodes = False
 
-    def __init__(self, session: Session) -> None:
-        self._rank, self._size, self._timeout = session.rank, session.size, session.timeout
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._rank, self._size = dispatcher.who
+        self._timeout = dispatcher.session.timeout
         self._unusable: CliqueError = CliqueError(CLOSED)
         self._successor: Communicator | None = None
-        self._dispatcher: Dispatcher | None = Dispatcher(session, self._after_fork)
-        self._shortcuts: Shortcuts | None = self._dispatcher.shortcuts()
+        self._shrinking = threading.Lock()
+        self._dispatcher: Dispatcher | None = dispatcher
+        self._shortcuts: Shortcuts | None = dispatcher.shortcuts()
+        self._adopt(dispatcher)
 
     @property
     def rank(self) -> int:
@@ -100,6 +99,7 @@ class Communicator:
         self._set_timeout()
 
     @shortcut
+    @collective
     def all_reduce(
         self,
         x: Any,
@@ -117,6 +117,7 @@ class Communicator:
         return self._call(stream, async_op, _calls.all_reduce, x, op, out, codec)
 
     @shortcut
+    @collective
     def reduce(
         self,
         x: Any,
@@ -131,6 +132,7 @@ class Communicator:
         return self._call(stream, async_op, _calls.reduce, x, op, root, out)
 
     @shortcut
+    @collective
     def broadcast(
         self, x: Any, root: int = 0, *, stream: object = None, async_op: bool = False
     ) -> Any:
@@ -138,6 +140,7 @@ class Communicator:
         return self._call(stream, async_op, _calls.broadcast, x, root)
 
     @shortcut
+    @collective
     def all_gather(
         self,
         x: Any,
@@ -151,6 +154,7 @@ class Communicator:
         return self._call(stream, async_op, _calls.all_gather, x, out, counts)
 
     @shortcut
+    @collective
     def reduce_scatter(
         self,
         x: Any,
@@ -165,6 +169,7 @@ class Communicator:
         return self._call(stream, async_op, _calls.reduce_scatter, x, op, out, counts)
 
     @shortcut
+    @collective
     def all_to_all(
         self,
         x: Any,
@@ -179,6 +184,7 @@ class Communicator:
         return self._call(stream, async_op, _calls.all_to_all, x, out, send_counts, recv_counts)
 
     @shortcut
+    @collective
     def gather(
         self,
         x: Any,
@@ -192,6 +198,7 @@ class Communicator:
         return self._call(stream, async_op, _calls.gather, x, root, out)
 
     @shortcut
+    @collective
     def scatter(
         self,
         x: Any,
@@ -205,6 +212,7 @@ class Communicator:
         return self._call(stream, async_op, _calls.scatter, x, root, out)
 
     @shortcut
+    @message
     def send(
         self, x: Any, peer: int, tag: int = 0, *, stream: object = None, async_op: bool = False
     ) -> Any:
@@ -212,6 +220,7 @@ class Communicator:
         return self._message(Collective.SEND, x, peer, tag, stream, async_op)
 
     @shortcut
+    @message
     def recv(
         self, x: Any, peer: int, tag: int = 0, *, stream: object = None, async_op: bool = False
     ) -> Any:
@@ -219,18 +228,20 @@ class Communicator:
         return self._message(Collective.RECV, x, peer, tag, stream, async_op)
 
     @shortcut
+    @collective
     def barrier(self, *, device: object = None) -> None:
         """Wait for all ranks: on the host, or with a device, on its current stream."""
         self._call(None, False, _calls.barrier, device)
 
+    @collective
     def empty(self, shape: int | Sequence[int], dtype: object, device: object = "cpu") -> Any:
         """Allocate symmetric memory on every rank, as a NumPy or CuPy array."""
         dispatcher = self._open()
+        dispatcher.check()
         heap = dispatcher.heap
-        with dispatcher.refusing():
-            call, lengths, element = _symmetric.describe_empty(dispatcher.who, shape, dtype, device)
-            on_gpu = call.device is not None
-            allocate = dispatcher.gpu_for(call).allocate if on_gpu else heap.allocate_on_host
+        call, lengths, element = _symmetric.describe_empty(dispatcher.who, shape, dtype, device)
+        on_gpu = call.device is not None
+        allocate = dispatcher.gpu_for(call).allocate if on_gpu else heap.allocate_on_host
         region = dispatcher.control(call, lambda number: heap.add(allocate(number, call.sends[0])))
         if isinstance(region, CliqueError):
             raise region
@@ -240,45 +251,34 @@ class Communicator:
         """Another rank's copy of a symmetric array, or of a view of one. `barrier` orders it."""
         return self._open().heap.peer(x, rank)
 
+    @collective
     def free(self, x: Any) -> None:
         """Give up symmetric memory on every rank. It is unmapped when its last view goes."""
         dispatcher = self._open()
-        with dispatcher.refusing():
-            region = dispatcher.heap.region_of(_arrays.view(x))
+        dispatcher.check()
+        region = dispatcher.heap.region_of(_arrays.view(x))
         call = Call(Collective.FREE, region.device, digest=region.id)
         dispatcher.control(call, lambda _: dispatcher.heap.drop(region))
 
+    @collective
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
         """The team of ranks with this color, ordered by key and then by rank.
 
         All ranks call it. One whose color is None or negative joins no team.
         """
-        return _teams.split(self._open(), color, key, _started)
+        return _teams.split(self._open(), color, key, Communicator)
 
+    @collective
     def split_strided(self, start: int, stride: int, size: int) -> "Communicator | None":
         """The team of `size` ranks `start`, `start + stride`, ..., or None for one outside it."""
-        return _teams.split_strided(self._open(), start, stride, size, _started)
+        return _teams.split_strided(self._open(), start, stride, size, Communicator)
 
     def shrink(self) -> "Communicator":
         """After a failure, the survivors' new communicator, in their old order.
 
         Ranks that have died or closed, or that a timeout has named, are left out.
         """
-        if self._successor is None:
-            dispatcher = self._dispatcher
-            if dispatcher is None:
-                raise CliqueError(*self._unusable.args)
-            dispatcher.session.member.abort("it called shrink")
-            membership, rank = regroup(dispatcher.session.membership, self._timeout)
-            successor = Communicator(Session(membership, rank, self._timeout))
-            self._unusable = dispatcher.failure()
-            self.close()
-            try:
-                self._successor = successor._start_or_shrink()
-            except BaseException:
-                successor.close()
-                raise
-        return self._successor
+        return self._successor or _forming.sheltered(self._shrink)
 
     def synchronize(self) -> None:
         """Wait for this rank's queued calls, and raise what has failed."""
@@ -286,12 +286,13 @@ class Communicator:
 
     def abort(self, reason: str = "no reason given") -> None:
         """Fail the clique: every rank raises `AbortedError` with this reason."""
-        self._open().session.member.abort(str(reason).encode(errors="replace").decode())
+        self._open().abort(str(reason).encode(errors="replace").decode())
 
     def close(self) -> None:
         """Leave the clique. Never waits for a peer, and may be repeated."""
-        if dispatcher := self._let_go():
+        if dispatcher := self._dispatcher:
             dispatcher.close()
+            self._let_go()
 
     def explain(self, x: object, collective: str = "all_reduce") -> str:
         """The path that a call on `x` takes, and why. Involves no other rank."""
@@ -310,7 +311,11 @@ class Communicator:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self.close()
+        try:
+            if error is None:
+                self._raise_what_has_failed()
+        finally:
+            self.close()
 
     def __repr__(self) -> str:
         state = "" if self._is_open() else ", closed"
@@ -326,12 +331,27 @@ class Communicator:
     def _is_open(self) -> bool:
         return self._dispatcher is not None
 
-    def _start_or_shrink(self) -> "Communicator":
-        try:
-            self._open().start()
-        except (PeerLostError, CollectiveTimeoutError, AbortedError):  # another rank, meanwhile
-            return self.shrink()
-        return self
+    def _adopt(self, rank: "_Rank") -> None:
+        """It must not keep this object alive, which closes it when the program drops it."""
+        self._on_drop = weakref.finalize(self, rank.close)
+        self._on_drop.atexit = False
+        rank.on_fork = functools.partial(_after_fork, weakref.ref(self))
+
+    def _shrink(self) -> "Communicator":
+        """It goes on if its caller is interrupted, and the next caller gets its result."""
+        with self._shrinking:
+            if self._successor is None:
+                if not (dispatcher := self._dispatcher):
+                    raise CliqueError(*self._unusable.args)
+                dispatcher.abort("it called shrink")
+                failure = dispatcher.failure()
+
+                def leave() -> None:
+                    self._unusable = failure
+                    self.close()
+
+                self._successor = Communicator(_forming.shrink(dispatcher, leave))
+            return self._successor
 
     def _call(
         self, stream: object, async_op: bool, describe: Callable[..., Call], *arguments: Any
@@ -344,11 +364,25 @@ class Communicator:
         dispatcher = self._open()
         dispatcher.check()
         call = _calls.message(dispatcher.who, collective, x, peer, tag)
-        return dispatcher.transfer(call, stream, async_op)
+        return dispatcher.transfer(call, stream, bool(async_op))
 
     def _refusing(self) -> AbstractContextManager[None]:
         """For a layer above: an exception in the block refuses the next collective."""
-        return self._open().refusing()
+        return Refusing(self._refuse)
+
+    def _refuse(self, error: BaseException) -> None:
+        if dispatcher := self._dispatcher:
+            dispatcher.refuse(error)
+
+    def _refuse_message(
+        self, error: BaseException, kind: Collective, address: tuple[int, int] | None
+    ) -> None:
+        if dispatcher := self._dispatcher:
+            dispatcher.refuse_message(error, kind, address)
+
+    def _raise_what_has_failed(self) -> None:
+        if dispatcher := self._dispatcher:
+            dispatcher.raise_what_has_failed()
 
     def _raise_if_failed(self) -> None:
         """Unlike `synchronize`, it waits for nothing, and a closed communicator passes."""
@@ -366,29 +400,19 @@ class Communicator:
             raise dispatcher.failure()
         return dispatcher
 
-    def _let_go(self) -> Dispatcher | None:
+    def _let_go(self) -> None:
         """The shared memory is unmapped when the last call in progress lets go of it too."""
-        dispatcher, self._dispatcher = self._dispatcher, None
-        self._shortcuts = None
-        return dispatcher
-
-    def _after_fork(self) -> None:
-        self._unusable = CliqueError(FORKED)
-        self._let_go()
+        self._on_drop.detach()
+        self._shortcuts = self._dispatcher = None
 
 
-def joined(
-    place: Place, timeout: float, check: Callable[[], None] = lambda: None, busy_threads: int = 1
-) -> Communicator:
-    """Of ranks that have one daemon."""
-    return _started(Session(join(place, timeout, check), place.rank, timeout, busy_threads))
+class _Rank(Protocol):
+    on_fork: Callable[[], object]
+
+    def close(self) -> None: ...
 
 
-def _started(session: Session) -> Communicator:
-    comm = Communicator(session)
-    try:
-        comm._open().start()
-    except BaseException:
-        comm.close()
-        raise
-    return comm
+def _after_fork(reference: "weakref.ref[Communicator]") -> None:
+    if comm := reference():
+        comm._unusable = CliqueError(FORKED)
+        comm._let_go()

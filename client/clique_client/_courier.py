@@ -1,38 +1,25 @@
 """Keeps sends and receives going while their rank does something else."""
 
 import threading
-import time
 from collections.abc import Callable, Generator
 from typing import Any
 
 from clique_client._calls import Call
 from clique_client._session import Session
-from clique_kernels._host import Halted
+from clique_client._threads import Task, start_thread
+from clique_kernels._host import Halted, awake_seconds
+from clique_proto.layout import Collective
 
 # It yields what `Member.post` returns, and is resumed when that transfer has finished.
 Errand = Generator[int, None, Any]
 
-_PATIENT_NS = 50_000_000  # between looks at the timeout
+_PATIENT_SECONDS = 0.04  # between looks at the timeout
 
 
-class Delivery:
-    """Like a future, which would take a tenth of a small transfer's time."""
-
+class Delivery(Task[Any]):
     def __init__(self, call: Call, errand: Errand) -> None:
+        super().__init__()
         self.call, self.errand = call, errand
-        self.over = False
-        self.result: Any = Halted  # unless the errand returns
-        self._latch = threading.Lock()
-        self._latch.acquire()
-
-    def end(self) -> None:
-        if not self.over:
-            self.over = True
-            self._latch.release()
-
-    def wait(self, seconds: float) -> None:
-        if self._latch.acquire(timeout=seconds):
-            self._latch.release()
 
 
 class Courier:
@@ -41,14 +28,20 @@ class Courier:
     it has had nothing to do for a twentieth of a second."""
 
     def __init__(self, session: Session, on_error: Callable[[BaseException], None]) -> None:
+        self.lost_a_send = False
         self._member = session.member
         self._on_error = on_error
         self._lock = threading.RLock()
         self._waiting: dict[int, Delivery] = {}
         self._runner: object = None
+        self._last_progress = 0.0
 
     def idle(self) -> bool:
-        return not self._waiting
+        return not self.pending()
+
+    def pending(self) -> list[Delivery]:
+        """Nobody waits for a refused call, which only keeps its place."""
+        return [each for each in self._waiting.copy().values() if not each.call.is_refused]
 
     def start(self, call: Call, errand: Errand) -> Delivery:
         """The errand runs up to its first yield here, so transfers are posted in call order."""
@@ -60,7 +53,7 @@ class Courier:
 
     def deliver(self, call: Call, errand: Errand) -> Any:
         """`start`, and then `wait`."""
-        delivery, start = Delivery(call, errand), time.monotonic_ns()
+        delivery, start = Delivery(call, errand), awake_seconds()
         try:
             with self._lock:
                 self._runner = self._runner or delivery
@@ -69,7 +62,7 @@ class Courier:
                 finished = self._member.collect()
                 with self._lock:
                     self._resume(finished)
-                    if delivery.over:
+                    if delivery.done:
                         self._runner = None
                         self._find_a_runner()
                     else:
@@ -82,33 +75,42 @@ class Courier:
 
     def wait(self, delivery: Delivery) -> Any:
         """What the errand returned. The timeout runs only while somebody waits."""
-        start = time.monotonic_ns()
-        while not delivery.over:
-            self._check(delivery.call, start)
-            delivery.wait(_PATIENT_NS / 1e9)
-        if delivery.result is Halted:
+        if not delivery.done:
+            start = awake_seconds()
+            while not delivery.wait(_PATIENT_SECONDS):
+                self._check(delivery.call, start)
+                with self._lock:
+                    self._find_a_runner()  # an interrupt may have kept one from starting
+        if (result := delivery.result()) is Halted:
             raise Halted
-        return delivery.result
+        return result
 
     def drain(self) -> None:
-        while True:
-            with self._lock:
-                delivery = next(iter(self._waiting.values()), None)
-            if delivery is None:
-                return
-            self.wait(delivery)
+        """When the process is exiting, it raises `Halted` if no peer matches what is left."""
+        while pending := self.pending():
+            for delivery in pending:
+                self.wait(delivery)
 
-    def _check(self, call: Call, since_ns: int) -> None:
-        if (waited := time.monotonic_ns() - since_ns) >= _PATIENT_NS:
-            self._member.check_wait(call.signature(call.tag), waited)
+    def _check(self, call: Call, since: float) -> None:
+        now = awake_seconds()
+        if now - since < _PATIENT_SECONDS:
+            return
+        self._member.check_wait(call.signature(call.tag), round((now - since) * 1e9))
+        if self._member.exit_grace_is_over(round((now - self._last_progress) * 1e9)) and not any(
+            each.call.is_matched or self._member.matched(each.call.root) for each in self.pending()
+        ):
+            raise Halted
 
     def _find_a_runner(self) -> None:
         if self._waiting and not self._runner:
-            thread = threading.Thread(target=self._run, name="clique-courier", daemon=True)
-            thread.start()
-            self._runner = thread
+            runner = object()
+            start_thread(lambda: self._run(runner), "clique-courier")
+            self._runner = runner
 
-    def _run(self) -> None:
+    def _run(self, runner: object) -> None:
+        with self._lock:
+            if self._runner is not runner:  # its start was interrupted
+                return
         try:
             while True:
                 finished = self._member.collect()
@@ -126,16 +128,17 @@ class Courier:
             try:
                 self._waiting[next(delivery.errand)] = delivery
             except StopIteration as end:
-                delivery.result = end.value
-                delivery.end()
+                delivery.finish(end.value)
             del self._waiting[number]
+            self._last_progress = awake_seconds()
 
     def _give_up(self, error: BaseException) -> None:
         if not isinstance(error, Halted):
             self._on_error(error)
         with self._lock:
+            self.lost_a_send |= any(d.call.collective is Collective.SEND for d in self.pending())
             for delivery in self._waiting.values():
                 delivery.errand.close()
-                delivery.end()
+                delivery.finish(Halted)
             self._waiting.clear()
             self._runner = None

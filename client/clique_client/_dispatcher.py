@@ -1,27 +1,27 @@
 """Takes a rank's calls to the right engine, in order, and turns failures into exceptions."""
 
-import contextlib
 import copy
 import dataclasses
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from clique_client import _arrays, _codec, _process, _repeats, _verdict
+from clique_client import _arrays, _codec, _process, _repeats, _torn, _verdict
 from clique_client._calls import Call, Who
 from clique_client._courier import Courier
-from clique_client._errors import CliqueError
+from clique_client._errors import CLOSED, FORKED, CliqueError
 from clique_client._gpu.counters import GpuCounters
 from clique_client._host_engine import HostEngine
+from clique_client._limits import explained
 from clique_client._repeats import Arguments, Describe
 from clique_client._runtime import cuda_driver
-from clique_client._runtime.host import HOST
 from clique_client._session import Session
 from clique_client._symmetric import SymmetricHeap
+from clique_client._threads import Task, Worker
 from clique_client._work import Work
+from clique_kernels import _host
 from clique_kernels._host import Form, GpuRecipe, Halted, HostRecipe, Marker, Member, Shortcuts
 from clique_proto.layout import Collective, Report, State
 
@@ -29,28 +29,29 @@ if TYPE_CHECKING:
     from clique_client._gpu.engine import GpuEngine
 
 T = TypeVar("T")
-CLOSED = "the communicator is closed"
-FORKED = "the communicator belongs to the process that this one was forked from"
 
 # A forked child must not free its parent's CUDA objects, so it keeps them.
 _inherited: list[object] = []
 
 
 class Dispatcher:
-    def __init__(self, session: Session, on_fork: Callable[[], None]) -> None:
+    def __init__(self, session: Session) -> None:
         self.session = session
         self.who = Who(session.rank, session.size)
         self.gpu: GpuEngine | None = None
         self.heap = SymmetricHeap(session)
         self.raised: CliqueError | None = None
+        self.on_fork: Callable[[], object] = lambda: None
+        self.drops_unmatched_calls_at_exit = True
         self._member = session.member
-        self._on_fork = on_fork
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._courier = Courier(session, functools.partial(_abort, self._member))
-        self._stream: int | None = None  # on the host, for calls with async_op
-        self._last_queued: Future[None] | None = None
-        self._closing = False
+        self._worker = Worker()  # for collectives on the host with async_op
+        self._lost_a_call = False  # one of those did not finish
+        self._told = False  # the program knows that the clique has failed
+        self._key = object()  # in `_process.unreported`
+        self._closing = self._closed = False
         self._repeats = _repeats.Repeats()
         _process.present.add(self)
 
@@ -75,30 +76,26 @@ class Dispatcher:
                     return result
                 handle = current_stream() if stream is None else _arrays.stream_handle(stream)
                 return self._work_until(self.gpu.mark(handle), current_stream, result)
-        with self.refusing():
-            call = describe(self.who, *arguments)
-        result = self.submit(call, stream, async_op)
+        self.check()
+        call = describe(self.who, *arguments)
+        result = self.submit(call, stream, bool(async_op))
         self._repeats.learn(describe, arguments, call, self._write_recipe)
         return result
 
     def submit(self, call: Call, stream: object, async_op: bool) -> Any:
-        """Run a collective that has passed its checks."""
+        """Run a collective that has been described."""
+        handle = self._admit(call, stream)
         if call.device is not None:
-            with self.refusing():
-                gpu, handle = self.gpu_for(call), _stream_for(call, stream)
-            end = self._perform_next(gpu.run, call, handle, async_op)
+            end = self._perform_next(self.gpu_for(call).run, call, handle, async_op)
             return self._work_until(end, call.current_stream, call.result) if end else call.result
-        if stream is not None:
-            with self.refusing():
-                _stream_for(call, stream)
         if async_op:
-            return Work(functools.partial(self._await, self._queue(call).result), call.result)
+            return Work(functools.partial(self._await, _finished, self._queue(call)), call.result)
         self._perform_next(self.host.run, call)
         return call.result
 
     def transfer(self, call: Call, stream: object, async_op: bool) -> Any:
-        """Run a send or recv that has passed its checks. These take no number and no turn."""
-        handle = _stream_for(call, stream)
+        """Run a send or recv that has been described. These take no number and no turn."""
+        handle = self._admit(call, stream)
         if call.device is None and not async_op:
             self._guard(self.host.transfer, call)
             return call.result
@@ -130,15 +127,26 @@ class Dispatcher:
 
         return self._perform_next(begin_and_run)
 
-    @contextlib.contextmanager
-    def refusing(self) -> Iterator[None]:
-        """A refused call takes its number, so a peer that made it is not paired with the next."""
-        self.check()
-        try:
-            yield
-        except Exception:
+    def refuse(self, error: BaseException) -> None:
+        """In the place of a collective that raised before it had a number."""
+        if self._goes_on_after(error):
             self._member.skip(self._member.take())
-            raise
+
+    def refuse_message(
+        self, error: BaseException, kind: Collective, address: tuple[int, int] | None
+    ) -> None:
+        """Likewise for a send or recv, given its peer and tag if they are known."""
+        if not self._goes_on_after(error):
+            return
+        if address is None:
+            self._member.refuse_unaddressed()
+            return
+        call = Call(kind, root=address[0], tag=address[1])
+        self._guard(self._courier.start, call, self.host.refusal(call))
+
+    def abort(self, reason: str) -> None:
+        self._told = True
+        self._member.abort(reason)
 
     def gpu_for(self, call: Call) -> "GpuEngine":
         assert call.device is not None
@@ -158,21 +166,37 @@ class Dispatcher:
             raise self.failure()
 
     def failure(self) -> CliqueError:
+        """For the program, which may then use its arrays again."""
         if not self.raised:
-            report = self._member.verdict()
-            if report is None:
+            if not (error := self._verdict()):
                 return CliqueError(CLOSED)
-            by_ticket = self.gpu.signature_of if self.gpu else lambda _: None
-            self.raised = _verdict.to_error(Report.from_buffer_copy(report), by_ticket)
-        return copy.copy(self.raised)  # the original would collect tracebacks, and their arrays
+            self._worker.drain()
+            if self.gpu:
+                self.gpu.aftermath.mark_torn_inputs(self._describe_again)
+            self.raised, self._told = error, True
+            _process.unreported.pop(self._key, None)
+        error = copy.copy(self.raised)  # the original would collect tracebacks, and their arrays
+        if self._member.tore or (self.gpu and self.gpu.aftermath.tore):
+            error.args = (f"{error}{_torn.NOTE}",)
+        return error
 
     def synchronize(self) -> None:
-        if self._last_queued:
-            wait([self._last_queued])
+        """A failure that comes after the last queued call has finished is the next call's. Raised
+        here, it would invite the program to make that one again, on its own result."""
+        was_sound = not self._member.halted()
+        self._worker.drain()
         self._guard(self._courier.drain)
         if self.gpu:
             self.gpu.synchronize()
-        self.check()
+        if not was_sound or self._has_failed_calls():
+            self.check()
+
+    def raise_what_has_failed(self) -> None:
+        """Waits for the GPU, whose queued calls every peer has made, and for nothing else."""
+        if self.gpu and not self._told:
+            self.gpu.synchronize()
+        if not self._told and self._has_failed_calls():
+            raise self.failure()
 
     def stats(self) -> dict[str, Any]:
         member = self._member
@@ -186,37 +210,86 @@ class Dispatcher:
         return counters | _codec.stats(member.tally, self.gpu.encoded() if self.gpu else None)
 
     def close(self) -> None:
-        """Never waits: what is still queued runs on, and the rank leaves after it."""
+        """Never waits: what is still queued runs on, and the rank leaves after it.
+
+        Each step may be taken twice, so that it can be called again after an interrupt.
+        """
         with self._lock:
-            if self._closing:
+            if self._closed:
                 return
             self._closing = True
-            if not self._courier.idle() or (self._last_queued and not self._last_queued.done()):
-                self._enqueue(self._drain_and_stop)
-            else:
+            if self._courier.idle() and self._worker.idle():
                 self._stop_calling()
-            if self._stream is not None:
-                HOST.destroy_stream(self._stream)
+            else:
+                self._worker.submit(self._drain_and_stop)
+            self._closed = True
 
-    def close_at_exit(self, uncaught: BaseException | None) -> None:
+    def start_exit(self, uncaught: BaseException | None) -> None:
         # A process that is ending on Ctrl-C or an error must not wait for a peer first.
         interrupted = isinstance(uncaught, KeyboardInterrupt) and self.gpu and self.gpu.busy()
         if uncaught is not None and (interrupted or not self._idle()):
+            self._told = True
             _abort(self._member, uncaught)
-        self.close()
+        if self.drops_unmatched_calls_at_exit:
+            self._member.start_exit()
+
+    def close_at_exit(self) -> None:
+        self._closing = True
+        self._worker.drain()
+        if self._member.state(self.who.rank) == State.ACTIVE:
+            self._drain_and_stop()
+        self._closed = True
 
     def finish_at_exit(self) -> None:
-        if self._last_queued:
-            wait([self._last_queued])
         if self.gpu:
             self.gpu.drain_at_exit()
-        self._member.set_state(State.LEFT)
+        self._note_unreported()
+        self._member.advance_state(State.LEFT)
 
     def disown(self) -> None:
-        self.session.disown()
-        self._on_fork()
+        self._member.disown()
+        self.on_fork()
         if self.gpu:
             _inherited.append(self.gpu)
+
+    def _admit(self, call: Call, stream: object) -> int:
+        """The last checks. Returns the call's stream."""
+        handle = stream_for(call, stream)
+        if _host.any_torn():
+            if call.device is None:
+                _torn.check(call)
+            else:
+                self.gpu_for(call).check_torn(call, handle)
+        return handle
+
+    def _goes_on_after(self, error: BaseException) -> bool:
+        if not isinstance(error, Exception):  # the program cannot know whether the call was made
+            self._told = True
+            _abort(self._member, error)
+        return not (self._closing or self._member.halted())
+
+    def _verdict(self) -> CliqueError | None:
+        if (report := self._member.verdict()) is None:
+            return None
+        by_ticket = self.gpu.signature_of if self.gpu else lambda _: None
+        return _verdict.to_error(Report.from_buffer_copy(report), by_ticket)
+
+    def _has_failed_calls(self) -> bool:
+        """Among those that were queued. A recv does not count: it may have been posted in case."""
+        lost = self._lost_a_call or self._courier.lost_a_send
+        return self._member.halted() and (
+            lost or bool(self.gpu and self.gpu.aftermath.has_failed_calls())
+        )
+
+    def _note_unreported(self) -> None:
+        if not self._told and self._has_failed_calls() and (error := self._verdict()):
+            _process.unreported[self._key] = error
+        if self._told:  # by now
+            _process.unreported.pop(self._key, None)
+
+    def _describe_again(self, request: tuple[Describe, Arguments, int]) -> Call:
+        describe, arguments, _ = request
+        return describe(self.who, *arguments)
 
     def _resume(
         self,
@@ -226,10 +299,9 @@ class Dispatcher:
         declarations: bytes | None,
     ) -> None:
         """Finish a call that a recipe has begun."""
-        describe, arguments, stream = request
         assert self.gpu
-        call = describe(self.who, *arguments)
-        self._guard(self.gpu.run, number, call, stream, False, (lengths, declarations))
+        call, stream = self._describe_again(request), request[-1]
+        self._attempt(self.gpu.run, number, call, stream, False, (lengths, declarations))
 
     def _write_recipe(self, call: Call, form: Form) -> HostRecipe | GpuRecipe | None:
         if call.device is None:
@@ -237,8 +309,11 @@ class Dispatcher:
         return self.gpu.write_recipe(call, form) if self.gpu else None
 
     def _work_until(self, end: Marker, current_stream: Callable[[], int], result: T) -> Work[T]:
+        number = _host.last_number()
+
         def follow() -> None:
-            self.check()
+            if self._member.halted() and self.gpu and self.gpu.aftermath.has_failed(number):
+                raise Halted
             end.hold(current_stream())
 
         return Work(functools.partial(self._await, follow), result)
@@ -247,64 +322,90 @@ class Dispatcher:
         return self._member.idle() and self._courier.idle()
 
     def _drain_and_stop(self) -> None:
-        with contextlib.suppress(Halted):
+        try:
             self._courier.drain()
+        except Halted:
+            sends = (each.call.collective is Collective.SEND for each in self._courier.pending())
+            self._courier.lost_a_send |= any(sends)
+        if (self._lost_a_call or self._courier.lost_a_send) and not self._member.halted():
+            _process.warn(f"rank {self.who.rank} has dropped a queued call that no peer had made")
         self._stop_calling()
 
     def _stop_calling(self) -> None:
-        self._member.set_state(State.CLOSING)
+        self._worker.stop()
+        self._member.advance_state(State.CLOSING)
         if self.gpu:
             self.gpu.close(self._leave)
         else:
             self._leave()
 
     def _leave(self) -> None:
+        self._note_unreported()
         self.session.leave()
         _process.present.discard(self)
 
-    def _enqueue(self, function: Callable[[], object]) -> Future[None]:
-        if self._stream is None:
-            self._stream = HOST.create_stream()
-        self._last_queued = HOST.launch(function, self._stream)
-        return self._last_queued
+    def _queue(self, call: Call) -> Task[bool]:
+        def perform(number: int) -> bool:
+            try:
+                self._perform(number, self.host.run, call)
+            except BaseException:  # the clique has failed, and its report has the cause
+                self._lost_a_call = True
+                return False
+            return True
 
-    def _queue(self, call: Call) -> Future[None]:
-        def number_and_enqueue() -> Future[None]:
-            number = self._member.take()
-            return self._enqueue(lambda: self._perform(number, self.host.run, call))
+        def number_and_enqueue() -> Task[bool]:
+            return self._worker.submit(functools.partial(perform, self._member.take()))
 
         with self._lock:
             if self._closing:
                 raise CliqueError(CLOSED)
             return self._guard(number_and_enqueue)
 
-    def _await(self, finish: Callable[[], object]) -> None:
+    def _await(self, finish: Callable[..., object], *arguments: object) -> None:
         if os.getpid() != self._pid:
             raise CliqueError(FORKED)
         try:
-            finish()
+            finish(*arguments)
         except Halted:
             raise self.failure() from None
 
     def _perform_next(self, run: Callable[..., T], *arguments: object) -> T:
-        # Guarded twice: a signal's handler may raise just after `take`.
+        # Attempted twice over: a signal's handler may raise just after `take`.
         return self._guard(lambda: self._perform(self._member.take(), run, *arguments))
 
     def _perform(self, number: int, run: Callable[..., T], *arguments: object) -> T:
         try:
-            return self._guard(run, number, *arguments)
+            return self._attempt(run, number, *arguments)
         finally:
             self._member.finish(number)
 
     def _guard(self, run: Callable[..., T], *arguments: object) -> T:
+        """`_attempt`, on a thread of the program's."""
+        try:
+            return self._attempt(run, *arguments)
+        except Halted:
+            raise self.failure() from None
+        except BaseException:
+            self._told |= self._member.halted()
+            raise
+
+    def _attempt(self, run: Callable[..., T], *arguments: object) -> T:
         try:
             return run(*arguments)
         except Halted:
-            raise self.failure() from None
-        except BaseException as error:
-            if not (self._closing and isinstance(error, CliqueError)):
-                _abort(self._member, error)
             raise
+        except BaseException as error:
+            named = explained(error)
+            if not (self._closing and isinstance(error, CliqueError)):
+                _abort(self._member, named)
+            if named is error:
+                raise
+            raise named from error
+
+
+def _finished(queued: Task[bool]) -> None:
+    if not queued.result():
+        raise Halted
 
 
 def _abort(member: Member, error: BaseException) -> None:
@@ -313,7 +414,7 @@ def _abort(member: Member, error: BaseException) -> None:
     member.abort(reason.encode(errors="replace").decode().removesuffix(": "))
 
 
-def _stream_for(call: Call, stream: object) -> int:
+def stream_for(call: Call, stream: object) -> int:
     if call.device is not None:
         return call.current_stream() if stream is None else _arrays.stream_handle(stream)
     if stream is not None:

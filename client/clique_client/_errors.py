@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable
 
+CLOSED = "the communicator is closed"
+FORKED = "the communicator belongs to the process that this one was forked from"
+
 
 class CliqueError(RuntimeError):
     """The base of every error of Clique's own."""
@@ -35,3 +38,8 @@ class UnsupportedError(CliqueError):
 
 class DaemonError(CliqueError):
     """The daemon cannot be reached, or refused."""
+
+
+class ResourceError(CliqueError, OSError):
+    """The process has run out of descriptors, threads or address space. The message names the
+    limit."""

@@ -9,7 +9,9 @@ import numpy as np
 from clique_client._calls import Call
 from clique_client._courier import Errand
 from clique_client._host_plan import plan_host
-from clique_client._session import Session, address_of
+from clique_client._numbers import has_gaps
+from clique_client._runtime.host import address_of
+from clique_client._session import Session
 
 _CORE_MASK_BYTES = 256
 
@@ -33,13 +35,17 @@ class HostEngine:
         if call.on_host:
             return call.on_host(number)
         arrays = _Contiguous(call)
-        self._member.run(arrays.source, arrays.target, call.sends, call.receives)
+        self._member.run(arrays.source, arrays.target, call.sends, call.receives, arrays.scratch)
         arrays.unpack()
 
     def transfer(self, call: Call) -> None:
         arrays = _Contiguous(call)
         self._member.transfer(call.signature(call.tag), arrays.source or arrays.target, *call.sends)
         arrays.unpack()
+
+    def refusal(self, call: Call) -> Errand:
+        """Takes the place of a send or recv."""
+        yield self._member.post(call.signature(call.tag), 0, 0)
 
     def errand(self, call: Call) -> Errand:
         arrays = _Contiguous(call)
@@ -49,7 +55,8 @@ class HostEngine:
 
 
 class _Contiguous:
-    """The addresses of a call's arrays, or of private copies of those that have strides."""
+    """The addresses of a call's arrays, or of private copies of those that have strides. A
+    target with gaps between its fields has one too."""
 
     __slots__ = ("_call", "_packed", "_result", "source", "target")
 
@@ -62,14 +69,18 @@ class _Contiguous:
         if source and source.strides is not None:
             self._packed = np.array(source.numpy(), order="C")
             self.source = self._packed.ctypes.data
-        if target and target.strides is not None:
-            same = target is source
+        if target and (target.strides is not None or has_gaps(target.dtype)):
+            same = target is source and source.strides is not None
             self._result = self._packed if same else np.empty_like(target.numpy(), order="C")
             self.target = self._result.ctypes.data
 
+    @property
+    def scratch(self) -> bool:
+        return self._result is not None
+
     def unpack(self) -> None:
         if self._result is not None and self._call.target:
-            self._call.target.numpy()[...] = self._result
+            self._call.target.unpack(self._result)
 
 
 def _count_cores(session: Session) -> int:

@@ -36,6 +36,19 @@ def name_of(dtype: NumpyType) -> str:
     return dtype.name
 
 
+def has_gaps(dtype: NumpyType) -> bool:
+    """Whether a record has bytes that are in no field. In a view of some fields, they hold the
+    others."""
+    if not (fields := dtype.base.fields):
+        return False
+    end = 0
+    for field, offset, *_ in sorted(fields.values(), key=lambda entry: entry[1]):
+        if offset > end or has_gaps(field):
+            return True
+        end = max(end, offset + field.itemsize)
+    return end < dtype.base.itemsize
+
+
 def to_dtype(description: Any) -> NumpyType:
     """The NumPy type for whatever NumPy takes, for a type of torch's, or for "bfloat16"."""
     if type(description).__module__ == "torch":

@@ -1,40 +1,99 @@
 """What happens to a process's ranks when it exits or forks."""
 
 import atexit
+import contextlib
+import multiprocessing.util
 import os
 import sys
 import threading
 import weakref
 from typing import Protocol
 
+from clique_kernels import _host
+
+_LAST_THREAD_SECONDS = 5
+
 
 class Resident(Protocol):
-    def close_at_exit(self, uncaught: BaseException | None) -> None: ...
+    """At exit, all take each of the first three steps before any takes the next."""
+
+    def start_exit(self, uncaught: BaseException | None) -> None:
+        """Must not wait."""
+
+    def close_at_exit(self) -> None: ...
     def finish_at_exit(self) -> None: ...
     def disown(self) -> None: ...
 
 
 # Every rank of this process that has not finished leaving its clique.
 present: set[Resident] = set()
+# Queues of calls that those ranks have yet to be given.
+queues: set[Resident] = set()
 # Threads that end when their rank has left, and on the way out free what it held. The process
 # would abort if the interpreter ended one in a destructor of the extension's.
 ending = weakref.WeakSet[threading.Thread]()
+# For each rank that has left: the failure of its queued calls, until the program has been told.
+unreported: dict[object, Exception] = {}
+
+
+def warn(text: str) -> None:
+    with contextlib.suppress(OSError, ValueError):  # it has been closed
+        print(f"clique: {text}", file=sys.stderr, flush=True)
+
+
+def _leave_all(uncaught: BaseException | None) -> bool:
+    """Peers may need this process's queued work, so it lives until that is done or has failed.
+
+    Returns whether a failure has come to light that the program never saw.
+    """
+    for resident in (*queues, *present):
+        resident.start_exit(uncaught)
+    for residents in (queues, present):
+        leaving = list(residents)
+        for resident in leaving:
+            resident.close_at_exit()
+        for resident in leaving:
+            resident.finish_at_exit()
+    for thread in list(ending):
+        thread.join(_LAST_THREAD_SECONDS)
+    failures = list(unreported.values())
+    unreported.clear()
+    for failure in failures:
+        warn(f"a queued call failed, and nothing raised it: {type(failure).__name__}: {failure}")
+    return bool(failures)
 
 
 @atexit.register
-def _leave_all() -> None:
-    """Peers may need this process's queued work, so it lives until that is done or has failed."""
-    for resident in list(present):
-        resident.close_at_exit(getattr(sys, "last_value", None))
-    for resident in list(present):
-        resident.finish_at_exit()
-    for thread in list(ending):
-        thread.join()
+def _leave() -> None:
+    if _leave_all(getattr(sys, "last_value", None)):
+        _host.fail_at_exit()
+
+
+def _leave_child() -> None:
+    """A forked child of multiprocessing's ends with `os._exit`, which runs no other hook."""
+    error = sys.exception()
+    threading._shutdown()  # type: ignore[attr-defined]  # its next step: they may be ranks too
+    uncaught, status = (None, error.code) if isinstance(error, SystemExit) else (error, error)
+    if _leave_all(uncaught) and not status:
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+        os._exit(1)
+
+
+def _hook_into_child(_: object = None) -> None:
+    if multiprocessing.get_start_method(allow_none=True) != "spawn":  # which exits as usual
+        multiprocessing.util.Finalize(None, _leave_child, exitpriority=-sys.maxsize)
 
 
 def _disown_all() -> None:
-    while present:
-        present.pop().disown()
+    for residents in (queues, present):
+        while residents:
+            residents.pop().disown()
+    unreported.clear()
+    _host.forget_watchdog()
 
 
 os.register_at_fork(after_in_child=_disown_all)
+multiprocessing.util.register_after_fork(_hook_into_child, _hook_into_child)
+if multiprocessing.parent_process():
+    _hook_into_child()

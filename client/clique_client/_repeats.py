@@ -17,6 +17,7 @@ Describe = Callable[..., Call]
 Arguments = tuple[Any, ...]
 
 _MOST_FORMS = 1024
+_DATA = ("x", "out")
 
 
 class _Known(NamedTuple):
@@ -51,6 +52,12 @@ class Repeats:
         view = source or target
         if view is None or call.digest or not (form := self._form(describe, arguments)):
             return
+        # Positions go by name: one array may be given twice this time, and not the next.
+        names = describe.__code__.co_varnames[1 : describe.__code__.co_argcount]
+        # A form has an array's shape and not its values, which count if it is a root or counts.
+        others = (each for name, each in zip(names, arguments, strict=False) if name not in _DATA)
+        if any(type(each) in _arrays.GLANCES for each in others):
+            return
         overlap = None
         if source and target and source.overlaps(target):
             overlap = target.address - source.address
@@ -61,8 +68,6 @@ class Repeats:
         if not recipe:
             return
 
-        # Positions go by name: one array may be given twice this time, and not the next.
-        names = describe.__code__.co_varnames[1 : describe.__code__.co_argcount]
         out = names.index("out") if "out" in names else -1
         made = target is not None and not any(call.result is given for given in arguments)
         written = out if made or (out >= 0 and arguments[out] is not None) else 0

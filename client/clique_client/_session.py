@@ -1,17 +1,16 @@
 """A rank's membership of one clique: what both engines build on."""
 
 import contextlib
-import ctypes
 import mmap
-import os
 import struct
 from collections.abc import Callable, Iterator
 
-from clique_client._runtime.host import sealed_memfd
+from clique_client._limits import explained
+from clique_client._runtime.host import map_shared, sealed_memfd
+from clique_client._setup.connection import Descriptor
 from clique_client._setup.join import Membership
 from clique_kernels import _host
 from clique_proto.layout import RankBlock, State, rank_offset
-from clique_proto.lease import close_all
 
 # Where call numbers, steps and epochs start. Nothing depends on it: tests start near a wrap.
 FIRST_COUNT = 0
@@ -35,14 +34,15 @@ class Session:
         self.posted = 0  # sends and receives that the extension does not count
         self.membership = membership
         self._lease = membership.lease
-        self._pidfds = membership.pidfds
         self.set_timeout(timeout)
         try:
-            self.member.watch(list(self._pidfds.items()))
+            self.member.watch(self.processes, {r: each.fd for r, each in membership.pidfds.items()})
         except BaseException as error:
-            self.member.abort(f"cannot start its watchdog: {error!r}")
+            self.member.abort(f"it cannot start its watchdog: {explained(error)}")
             self.leave()
             raise
+        finally:
+            membership.pidfds.clear()
 
     def set_timeout(self, seconds: float) -> None:
         self.timeout = seconds
@@ -68,10 +68,9 @@ class Session:
         with a step, so that no descriptor is withdrawn before all ranks have it.
         """
         with contextlib.ExitStack() as stack:
-            handle = 0
-            if fd is not None:
-                stack.callback(os.close, fd)
-                handle = self._lease.offer(fd)
+            handle, own = 0, None if fd is None else Descriptor(fd)
+            if own:
+                handle = self._lease.offer(own, self.check)
                 stack.callback(self._lease.withdraw, handle)
             handles = [_NUMBER.unpack(raw)[0] for raw in self.exchange(_NUMBER.pack(handle))]
 
@@ -79,8 +78,8 @@ class Session:
                 if rank == self.rank or not handles[rank]:
                     return fd if rank == self.rank else None
                 fetched = self._lease.fetch(handles[rank], self.timeout, self.check)
-                stack.callback(os.close, fetched)
-                return fetched
+                stack.callback(lambda: fetched.close())
+                return fetched.fd
 
             yield fetch
 
@@ -89,26 +88,15 @@ class Session:
         with self.trade(sealed_memfd(nbytes) if self.rank == 0 else None) as fetch:
             fd = fetch(0)
             assert fd is not None
-            memory = mmap.mmap(fd, nbytes)
+            memory = map_shared(fd, nbytes)
             self.exchange(b"")
         return memory
 
     def check(self) -> None:
-        if self.member.halted():
+        if self.member.halted() or self.member.state(self.rank) != State.ACTIVE:
             raise _host.Halted
 
     def leave(self) -> None:
-        self.member.set_state(State.LEFT)
+        self.member.advance_state(State.LEFT)
         self.member.stop_watching()
         self._lease.close()
-        close_all(self._pidfds.values())
-
-    def disown(self) -> None:
-        """In a forked child: let go of the parent's place without touching it."""
-        self.member.disown()
-        self._lease.disown()
-        close_all(self._pidfds.values())
-
-
-def address_of(memory: mmap.mmap) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(memory))

@@ -1,16 +1,14 @@
 """Forms a clique from some of another's ranks."""
 
-import contextlib
 import struct
-from collections.abc import Callable
 from typing import Protocol, TypeVar
 
-from clique_client import _checks
+from clique_client import _checks, _forming
 from clique_client._calls import Call
 from clique_client._dispatcher import Dispatcher
 from clique_client._errors import AbortedError, CollectiveTimeoutError, PeerLostError
+from clique_client._forming import Own
 from clique_client._session import Session
-from clique_client._setup.join import join
 from clique_client._setup.launcher import Place
 from clique_kernels._host import Halted
 from clique_proto.layout import Collective, Failure
@@ -24,32 +22,30 @@ class _Team(Protocol):
 
 
 T = TypeVar("T", bound=_Team)
-Start = Callable[[Session], T]  # makes a team's first call
 
 
-def split(parent: Dispatcher, color: object, key: object, start_team: Start[T]) -> T | None:
+def split(parent: Dispatcher, color: object, key: object, own: Own[T]) -> T | None:
+    parent.check()
     call = Call(Collective.SPLIT)
-    with parent.refusing():
-        own = -1 if color is None else _checks.integer("color", color)
-        message = _COLOR_AND_KEY.pack(own, _checks.integer("key", key))
+    mine = -1 if color is None else _checks.integer("color", color)
+    message = _COLOR_AND_KEY.pack(mine, _checks.integer("key", key))
 
     def run(number: int) -> T | None:
         choices = [_COLOR_AND_KEY.unpack(raw) for raw in parent.session.exchange(message)]
-        members = [rank for rank, (theirs, _) in enumerate(choices) if theirs == own >= 0]
+        members = [rank for rank, (theirs, _) in enumerate(choices) if theirs == mine >= 0]
         members.sort(key=lambda rank: choices[rank][1])
-        return _form(parent.session, call, number, members, start_team)
+        return _form(parent.session, call, number, members, own)
 
     return parent.control(call, run)
 
 
 def split_strided(
-    parent: Dispatcher, start: object, stride: object, size: object, start_team: Start[T]
+    parent: Dispatcher, start: object, stride: object, size: object, own: Own[T]
 ) -> T | None:
+    parent.check()
     session, call = parent.session, Call(Collective.SPLIT_STRIDED)
-    with parent.refusing():
-        names = ("start", "stride", "size")
-        triplet = tuple(map(_checks.integer, names, (start, stride, size)))
-        members = strided_ranks(triplet[0], triplet[1], triplet[2], session.size)
+    triplet = tuple(map(_checks.integer, ("start", "stride", "size"), (start, stride, size)))
+    members = strided_ranks(triplet[0], triplet[1], triplet[2], session.size)
 
     def run(number: int) -> T | None:
         triplets = [_TRIPLET.unpack(raw) for raw in session.exchange(_TRIPLET.pack(*triplet))]
@@ -58,7 +54,7 @@ def split_strided(
                 text = f"rank 0 gave {triplets[0]}, but rank {rank} gave {theirs}"
                 session.member.fail(Failure.MISMATCH, 1 << rank, call.signature(number), text)
                 raise Halted
-        return _form(session, call, number, members, start_team)
+        return _form(session, call, number, members, own)
 
     return parent.control(call, run)
 
@@ -77,27 +73,31 @@ def strided_ranks(start: int, stride: int, size: int, parent_size: int) -> list[
     return [start + stride * index for index in range(size)]
 
 
-def _form(
-    parent: Session, call: Call, number: int, members: list[int], start: Start[T]
-) -> T | None:
+def _form(parent: Session, call: Call, number: int, members: list[int], own: Own[T]) -> T | None:
     """Ends with a step of the parent's. So what goes wrong while teams form fails the parent, on
     every rank, and names ranks by their numbers there."""
-    with contextlib.ExitStack() as on_failure:
-        team = None
+    team = None
+    try:
         if parent.rank in members:
-            name = f"team {members[0]} of call {number} of {parent.clique:016x}".encode()
-            place = Place(name, members.index(parent.rank), len(members))
-            try:
-                membership = join(place, parent.timeout, parent.check)
-                team = start(Session(membership, place.rank, parent.timeout))
-            except CollectiveTimeoutError as error:
-                culprits = sum(1 << members[rank] for rank in error.ranks)
-                parent.member.fail(Failure.TIMEOUT, culprits, call.signature(number), "")
-                raise Halted from None
-            except (PeerLostError, AbortedError):
-                parent.exchange(b"")  # the culprit will not come
-                raise
-            on_failure.callback(team.close)
+            team = _join(parent, call, number, members, own)
         parent.exchange(b"")
-        on_failure.pop_all()
-        return team
+    except BaseException:
+        if team:
+            team.close()
+        raise
+    return team
+
+
+def _join(parent: Session, call: Call, number: int, members: list[int], own: Own[T]) -> T:
+    name = f"team {members[0]} of call {number} of {parent.clique:016x}".encode()
+    place = Place(name, members.index(parent.rank), len(members))
+    daemon = parent.membership.lease.daemon
+    try:
+        return _forming.join_clique(own, place, parent.timeout, parent.check, daemon)
+    except CollectiveTimeoutError as error:
+        culprits = sum(1 << members[rank] for rank in error.ranks)
+        parent.member.fail(Failure.TIMEOUT, culprits, call.signature(number), "")
+        raise Halted from None
+    except (PeerLostError, AbortedError):
+        parent.exchange(b"")  # the culprit will not come
+        raise

@@ -28,9 +28,13 @@ def describe(call: Signature) -> str:
     if call.collective == Collective.REFUSED:
         return f"call {call.call}, which it refused for its arguments"
     name, details = Collective(call.collective).name.lower(), []
+    if name in ("send", "recv") and not call.dtype and call.call < 2**63:
+        return f"{name}(peer {call.root}, tag {call.call}), which it refused for its arguments"
     if call.dtype:
         kind = "another type" if call.dtype == DType.OTHER else DType(call.dtype).name.lower()
         details.append(kind if name == "all_to_all" else f"{call.count} x {kind}")
+    if call.row and name not in ("send", "recv"):
+        details.append(f"rows of {_row_shape(call.row)}")
     if call.op:
         details.append(Op(call.op).name.lower())
     if name in ("reduce", "broadcast", "gather", "scatter"):
@@ -52,7 +56,22 @@ def describe(call: Signature) -> str:
     if call.captured:
         details.append("in a graph")
     text = f"{name}({', '.join(details)})"
-    return text if name in ("send", "recv") else f"call {call.call}, {text}"
+    if name not in ("send", "recv"):
+        return f"call {call.call}, {text}"
+    return text + f" after {call.row} that it refused for a peer or tag" * bool(call.row)
+
+
+def _row_shape(code: int) -> str:
+    """The reverse of `row_code` in rows.h."""
+    if code >> 63:
+        return f"a shape with digest {code:016x}"
+    lengths, length, shift = [], 0, 0
+    for byte in code.to_bytes(8, "little").rstrip(b"\0"):
+        length, shift = length | byte % 128 << shift, shift + 7
+        if byte < 128:
+            lengths.append(length - 1)
+            length = shift = 0
+    return f"shape {tuple(lengths)}"
 
 
 def to_error(report: Report, by_ticket: Callable[[int], Signature | None]) -> CliqueError:

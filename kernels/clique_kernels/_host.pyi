@@ -14,6 +14,39 @@ RING_HEADER_BYTES: int
 def register_name(dtype_or_op: object, code: int, /) -> None:
     """Have quick calls recognise a NumPy type, by identity, or an op's name."""
 
+def row_code(lengths: Sequence[int], /) -> int:
+    """The shape of a row, as a signature has it."""
+
+def awake_seconds() -> float:
+    """The clock of timeouts, which leaves out the time that the process was suspended. Unless the
+    process has a rank, whoever waits must read it every 50 ms."""
+
+def submissions() -> int:
+    """A count that grows whenever this thread takes a call's number or starts a message."""
+
+def count_submission() -> None:
+    """For a call that is numbered elsewhere."""
+
+def last_number() -> int:
+    """The number that this thread took last."""
+
+def fail_at_exit() -> None:
+    """Turn an exit status of 0 into 1."""
+
+def try_threads(count: int, /) -> None:
+    """Raises OSError unless the process can have this many more at once."""
+
+def forget_watchdog() -> None:
+    """In a forked child, once every `Member` has been disowned."""
+
+def any_torn() -> bool: ...
+def add_torn(start: int, end: int, /) -> bytes:
+    """Note a range of addresses that a failed call has torn. Returns the mark to fill it with."""
+
+def find_torn(start: int, end: int, /) -> tuple[int, int, bytes] | None:
+    """The start, end and mark of a torn range that overlaps this one."""
+
+def forget_torn(start: int, end: int, /) -> None: ...
 def instruction_sets() -> list[str]:
     """The sets of vector loops that this CPU runs. Calls use the first."""
 
@@ -72,6 +105,9 @@ class Member:
     def messages(self) -> int: ...
     @property
     def symmetric_calls(self) -> int: ...
+    @property
+    def tore(self) -> bool:
+        """Whether a call on the host failed after it had begun to overwrite its input."""
     def __init__(self, control: mmap, rank: int, size: int, first_count: int, /) -> None: ...
     def configure(
         self, arena: mmap, one_shot_bytes: int, slice_bytes: int, ring_bytes: int, spins: int, /
@@ -89,9 +125,16 @@ class Member:
     def exchange(self, message: bytes, /) -> bytes:
         """One step: all ranks' messages, which must be of one length, joined in rank order."""
     def run(
-        self, source: int, target: int, sends: Sequence[int], receives: Sequence[int], /
+        self,
+        source: int,
+        target: int,
+        sends: Sequence[int],
+        receives: Sequence[int],
+        scratch: bool,
+        /,
     ) -> None:
-        """The current call on contiguous host memory. The lengths are those of a `Call`."""
+        """The current call on contiguous host memory. The lengths are those of a `Call`. If it
+        fails half-way it marks an input that it has torn, unless the target is `scratch`."""
     def agree(self, sends: Sequence[int], receives: Sequence[int], /) -> list[int]:
         """One step that checks an all_to_all. Returns all ranks' `sends`, one after another."""
     def transfer(self, signature: bytes, address: int, nbytes: int, /) -> None:
@@ -102,6 +145,13 @@ class Member:
         """Move data for a moment, and return the posted transfers that have finished."""
     def check_wait(self, call: bytes, waited_ns: int, /) -> None:
         """Call often while waiting for a posted transfer. Past the timeout it fails the clique."""
+    def matched(self, peer: int, /) -> bool:
+        """Whether the peer has matched any of the posted transfers with it."""
+    def refuse_unaddressed(self) -> None:
+        """Count a refused send or recv whose peer or tag is not known."""
+    def start_exit(self) -> None:
+        """From now on, a call that no peer matches soon raises `Halted`."""
+    def exit_grace_is_over(self, waited_ns: int, /) -> bool: ...
     def add_region(self, region: int, base: int, stride: int, /) -> None:
         """Let reductions work in place on symmetric memory. Part of a call, as is dropping it."""
     def drop_region(self, region: int, /) -> None: ...
@@ -111,18 +161,18 @@ class Member:
         """In a forked child: forget the parent's watchdog, and make no quick call."""
     def halted(self) -> bool: ...
     def idle(self) -> bool:
-        """Whether every call that has a number has finished."""
+        """Whether every call that has a number has finished, or after a failure, none runs."""
     def next_call(self) -> int: ...
     def verdict(self) -> bytes | None:
         """The `Report` of the clique's failure, the same on every rank."""
     def state(self, rank: int, /) -> int: ...
-    def set_state(self, state: int, /) -> None: ...
+    def advance_state(self, state: int, /) -> None: ...
     def set_timeout(self, nanoseconds: int, /) -> None: ...
     def acknowledge(self) -> None: ...
     def all_acknowledged(self) -> bool:
         """Whether every rank has acknowledged the failure, left or died."""
-    def watch(self, pidfds: Sequence[tuple[int, int]], /) -> None:
-        """Start the watchdog on (rank, pidfd) pairs, which must stay open until it stops."""
+    def watch(self, processes: Sequence[int], pidfds: dict[int, int], /) -> None:
+        """Give the rank to the process's watchdog. The pidfds, by rank, are borrowed."""
     def watch_device(self) -> None: ...
     def stop_watching(self) -> None: ...
 
@@ -205,7 +255,7 @@ class GpuRecipe:
         self,
         book: RecipeBook,
         form: Form,
-        actions: Sequence[tuple[int, int, int, int, bytes]],
+        actions: Sequence[tuple[int, int, int, int, bytes, Sequence[int]]],
         arrays: Sequence[int],
         lengths: Sequence[int],
         signals: bool,

@@ -149,6 +149,14 @@ class Diverted(Kernels):
         self._take(self.functions[name], blocks, threads, argument, stream)
 
 
+def array_words(name: str) -> range:
+    """Which 64-bit words of a kernel's argument hold an address in some rank's array, or 0."""
+    if name in ("push", "one_shot"):
+        return range(_MEETING.size // 8, _MEETING.size // 8 + 2)
+    first = (_MEETING.size + _MOVES.size + shapes.MAX_MOVES * _MOVE.size) // 8
+    return range(first, first + shapes.MAX_POINTERS * (name in ("two_shot", "move")))
+
+
 def batches(moves: Sequence[Move]) -> list[list[Move]]:
     """The moves in groups that each fit one launch."""
     groups: list[list[Move]] = []

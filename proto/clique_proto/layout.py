@@ -12,7 +12,7 @@ from ctypes import c_char, c_uint8, c_uint16, c_uint32, c_uint64
 from pathlib import Path
 from typing import Any
 
-VERSION = 3
+VERSION = 4
 MAX_RANKS = 64
 INLINE_BYTES = 2000
 EXPORT_ROWS = 256
@@ -121,9 +121,12 @@ class Signature(ctypes.Structure):
         ("call", c_uint64),  # the call's number; for send and recv, the tag
         ("count", c_uint64),
         ("digest", c_uint64),  # of whatever else must agree
+        # The shape of a row, where a call splits or joins them. For send and recv, how many of them
+        # the rank has refused without knowing their peer or tag.
+        ("row", c_uint64),
         ("collective", c_uint8),
         ("device", c_uint8),
-        ("dtype", c_uint8),
+        ("dtype", c_uint8),  # NONE in a send or recv that was refused
         ("op", c_uint8),
         ("root", c_uint8),  # for send and recv, the peer
         ("captured", c_uint8),
@@ -138,7 +141,6 @@ class Slot(ctypes.Structure):
         [
             ("step", c_uint64),  # released after everything else is written
             ("signature", Signature),
-            ("unused", c_uint64),
             ("data", c_uint8 * INLINE_BYTES),
         ]
     )
@@ -221,7 +223,8 @@ class RankBlock(ctypes.Structure):
             ("refused", c_uint64),  # 1 + the last call that raised for its arguments
             ("timeout_ns", c_uint64),
             ("life", c_uint32),  # a robust futex: the kernel marks it when the rank dies
-            ("unused", c_uint32),
+            ("awake_ms", c_uint32),  # for kernels: a clock that stops while the rank is suspended
+            ("life_link", c_uint64),  # the next entry in the process's list of robust futexes
         ],
         [
             ("arrive", Gate),  # `passed` is the ticket of the call that the stream waits in
@@ -229,7 +232,9 @@ class RankBlock(ctypes.Structure):
             ("stuck", c_uint64),  # round and ticket of a kernel that has spun for long
             ("lane_wait", c_uint32),  # the lane ticket of the gate that this rank waits at
             ("spun_ms", c_uint32),  # how long that kernel has spun, for `clique status` alone
-            ("landed", c_uint64),  # the serial number of the last kernel to say that it is done
+            # For collectives and for messages: the serial number of the last kernel to say that it
+            # is done.
+            ("landed", c_uint64 * 2),
         ],
         [("lanes", Lane * MAX_RANKS)],
         [("host_report", Report), ("device_report", Report)],

@@ -1,6 +1,7 @@
 """The daemon's sockets, and how packets and descriptors travel on the lease."""
 
 import array
+import errno
 import os
 import re
 import socket
@@ -9,7 +10,7 @@ from contextlib import contextmanager
 
 from clique_proto.layout import MAX_RANKS
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 SYSTEM_DIR = "/run/clique"
 SERVICE = "clique.v1.Clique"
 EVENTS_SOCKET = "events.sock"
@@ -62,7 +63,8 @@ def receive(sock: socket.socket) -> tuple[bytes, list[int]]:
     close_all(fds)
     if not packet:
         raise ConnectionResetError("the other side closed the lease")
-    raise OSError("a lease packet was cut short: it is too long, or too many files are open")
+    code = errno.EMSGSIZE if flags & socket.MSG_TRUNC else errno.EMFILE
+    raise OSError(code, os.strerror(code))
 
 
 def close_all(fds: Iterable[int]) -> None:

@@ -55,6 +55,12 @@ def architecture():
     return 10 * major.value + minor.value
 
 
+def total_bytes():
+    total = ctypes.c_size_t()
+    ctypes.CDLL("libcuda.so.1").cuDeviceTotalMem_v2(ctypes.byref(total), 0)
+    return total.value
+
+
 def cupy():
     import cupy
 

@@ -140,6 +140,45 @@ def test_a_process_may_exit_the_moment_that_its_rank_has_left(tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+LAST_CALL = """
+import clique_client as clique
+import gpu_tools as gpu
+
+comm = clique.init()
+gpu.keep_busy(0)
+x = comm.all_reduce(gpu.mine(comm, 250))
+comm.synchronize()
+"""
+
+
+@pytest.mark.parametrize("ending", ["", "comm.close()"])
+def test_failure_of_the_last_call_sets_the_exit_status(ending):
+    late = "comm.timeout = 0.1; gpu.keep_busy(0.5 * comm.rank); comm.all_reduce(x)"
+    done = run_job(2, sys.executable, "-c", f"{LAST_CALL}{late}; {ending}")
+    assert done.returncode == 1, done.stderr
+    assert done.stderr.count("nothing raised it: CollectiveTimeoutError: rank 1") == 2, done.stderr
+
+
+def test_exit_drops_a_gpu_recv_that_no_peer_matches():
+    recv = "comm.recv(x, 1 - comm.rank, async_op=True); comm.barrier()"
+    done = run_job(2, sys.executable, "-c", LAST_CALL + recv)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_repeated_calls_of_58_ranks_at_gates():
+    """From 57, the mask of the ranks at the gates has bits in its top byte."""
+
+    def rank(comm):
+        for round in range(4):
+            gpu.check(comm, comm.all_reduce(gpu.mine(comm, 1000, round=round)), round)
+        return comm.stats()["repeated_calls"]
+
+    if (free := gpu.total_bytes()) < 58 << 30:
+        pytest.skip(f"58 CUDA contexts may not fit in {free >> 30} GiB")
+    with gpu.placed("processes", 58) as start:
+        assert min(start().run(rank, timeout=120, seconds=150)) > 0
+
+
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_memcheck_is_clean():
     job = Path(__file__).with_name("memcheck_job.py")

@@ -23,17 +23,20 @@ def view(array: object) -> View:
     if adapter := _adapters.get(type(array)):
         return adapter(array)
     if isinstance(array, np.ndarray):
-        return protocols.from_numpy(array)
+        return protocols.from_subclass(array)
+    if isinstance(array, np.generic):
+        return protocols.from_scalar(array)
     # Whoever holds such an array has imported its library, so this need not.
     for library, name, glue in (("torch", "Tensor", torch), ("cupy", "ndarray", cupy)):
         if isinstance(array, getattr(sys.modules.get(library), name, ())):
+            made: View = glue.view(array)
             _adapters[type(array)], GLANCES[type(array)] = glue.view, glue.glance
-            return _adapters[type(array)](array)
+            return made
     if hasattr(array, "__cuda_array_interface__"):
         return protocols.from_cuda_interface(array)
     try:
         return protocols.from_buffer(array)
-    except (TypeError, ValueError, BufferError):
+    except (TypeError, ValueError, BufferError, RuntimeError):
         if hasattr(array, "__dlpack__"):
             return dlpack.view(array)
     raise TypeError(

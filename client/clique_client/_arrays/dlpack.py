@@ -4,6 +4,8 @@ import ctypes
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 from typing import Any
 
+import numpy as np
+
 from clique_client._arrays.view import View
 from clique_client._numbers import to_dtype
 
@@ -37,11 +39,21 @@ class _Versioned(ctypes.Structure):
     _fields_ = (("version_and_owner", c_uint64 * 3), ("flags", c_uint64), ("tensor", _Tensor))
 
 
-def _export(array: Any, options: dict[str, int]) -> Any:
+def _export(array: Any, options: dict[str, int]) -> tuple[Any, bool]:
+    """The capsule, and whether the exporter knows DLPack 1.0."""
     try:
-        return array.__dlpack__(max_version=(1, 0), **options)
+        return array.__dlpack__(max_version=(1, 0), **options), True
     except TypeError:
-        return array.__dlpack__(**options)
+        return array.__dlpack__(**options), False
+
+
+def _may_be_written(array: Any, knows_flags: bool) -> bool:
+    """Of a capsule from before DLPack 1.0, which has no flag for that. JAX, whose arrays are
+    immutable, gives these though it knows of the flag, and tells NumPy that they are read-only."""
+    if knows_flags:
+        return False
+    to_numpy = array.__dlpack_device__()[0] == _CPU and hasattr(array, "__array__")
+    return not to_numpy or bool(np.asarray(array).flags.writeable)
 
 
 def view(array: Any) -> View:
@@ -51,16 +63,18 @@ def view(array: Any) -> View:
     on_gpu = kind in (_CUDA, _MANAGED)
     options = {"stream": _LEGACY_STREAM} if on_gpu else {}
     try:
-        capsule = _export(array, options)
+        capsule, knows_flags = _export(array, options)
     except BufferError as error:
         raise TypeError(f"this {type(array).__name__} cannot be shared: {error}") from error
     # The capsule is never marked as used, so it owns the tensor for as long as the view holds it.
-    name = _name(capsule)
+    name, immutable = _name(capsule), False
     if name == b"dltensor_versioned":
         managed = _Versioned.from_address(_pointer(capsule, name))
         tensor, writable = managed.tensor, not managed.flags & (_READ_ONLY | _COPIED)
     else:
-        tensor, writable = _Tensor.from_address(_pointer(capsule, b"dltensor")), True
+        tensor = _Tensor.from_address(_pointer(capsule, b"dltensor"))
+        writable = _may_be_written(array, knows_flags)
+        immutable = not writable
     if tensor.code not in _KINDS or tensor.lanes != 1:
         raise TypeError(f"DLPack type {tensor.code} with {tensor.lanes} lanes is not supported")
     dtype = to_dtype(f"{_KINDS[tensor.code]}{tensor.bits}".replace("bool8", "bool"))
@@ -76,4 +90,5 @@ def view(array: Any) -> View:
         writable,
         device if on_gpu else None,
         producer=_LEGACY_STREAM if on_gpu else None,
+        immutable=immutable,
     )

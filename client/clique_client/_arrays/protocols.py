@@ -15,6 +15,25 @@ def from_numpy(array: NDArray[Any]) -> View:
     return View(array, array.ctypes.data, array.shape, strides, array.dtype, flags.writeable)
 
 
+def from_subclass(array: NDArray[Any]) -> View:
+    kind = type(array)
+    own_arithmetic = (
+        kind.__array_ufunc__ is not np.ndarray.__array_ufunc__
+        or kind.__array_function__ is not np.ndarray.__array_function__
+    )
+    if own_arithmetic or isinstance(array, np.ma.MaskedArray):
+        raise TypeError(
+            f"a {kind.__name__} means more than its elements, such as a mask or a unit, which "
+            "would not reach the peers: pass a plain array, such as numpy.asarray(x)"
+        )
+    return from_numpy(array)
+
+
+def from_scalar(scalar: np.generic) -> View:
+    """As a buffer, a datetime64 would be 8 separate bytes."""
+    return dataclasses.replace(from_numpy(np.array(scalar)), writable=False)
+
+
 def from_buffer(buffer: Any) -> View:
     return from_numpy(np.asarray(memoryview(buffer)))
 

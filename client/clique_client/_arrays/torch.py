@@ -12,29 +12,47 @@ from clique_client._numbers import to_dtype
 
 
 def view(tensor: Any) -> View:
-    if tensor.layout is not sys.modules["torch"].strided or tensor.is_nested:
+    torch = sys.modules["torch"]
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(
+            f"a {type(tensor).__name__} means more than its memory, if it has any: "
+            "pass a plain tensor"
+        )
+    if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError("sparse and nested tensors are not supported: pass a dense one")
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError("the tensor is a lazy conjugate or negation: resolve it first")
     if not (tensor.is_cuda or tensor.is_cpu):
         raise TypeError(f"tensors on {tensor.device} are not supported")
     dtype = _dtype(tensor.dtype)
-    address = tensor.data_ptr()
-    if not address and tensor.numel():
-        raise TypeError(f"this {type(tensor).__name__} has no memory of its own")
+    try:
+        address, storage = tensor.data_ptr(), tensor.untyped_storage()
+        start, nbytes = storage.data_ptr(), storage.nbytes()
+    except RuntimeError as error:  # as inside vmap
+        raise TypeError(f"this {type(tensor).__name__} has no memory of its own: {error}") from None
     strides = None
     if not tensor.is_contiguous():
         strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
     device = tensor.get_device() if tensor.is_cuda else None
     shape = tuple(tensor.shape)
-    return View(tensor, address, shape, strides, dtype, True, device, current_stream, None, _empty)
+    made = View(tensor, address, shape, strides, dtype, True, device, current_stream, None, _empty)
+    if made.nbytes and not (start and made.extent()[1] <= start + nbytes):
+        raise TypeError(
+            f"this {type(tensor).__name__} has no memory for its elements: "
+            "its storage has been freed or shrunk, or it never had any"
+        )
+    return made
 
 
 def glance(tensor: Any) -> tuple[int, object]:
     try:
         if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
-            return tensor.data_ptr(), (tensor.dtype, tensor.shape, tensor.device)
-    except RuntimeError:  # `view` will say what is wrong with it
+            address, storage = tensor.data_ptr(), tensor.untyped_storage()
+            if (
+                start := storage.data_ptr()
+            ) and address + tensor.nbytes <= start + storage.nbytes():
+                return address, (tensor.dtype, tensor.shape, tensor.device)
+    except Exception:  # `view` will say what is wrong with it
         pass
     return 0, None
 

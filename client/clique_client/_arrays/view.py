@@ -22,6 +22,7 @@ class View:
     current_stream: Callable[[int], int] = lambda device: 0  # of the array's own library
     producer: int | None = None  # a stream that may still be writing the array
     maker: Callable[[Any, tuple[int, ...]], Any] | None = None  # makes an array like `owner`
+    immutable: bool = False  # by its type, where `writable` is by its flags
     count: int = field(init=False)
     nbytes: int = field(init=False)
 
@@ -98,6 +99,11 @@ class View:
         for length, stride in zip(self.shape, self.strides, strict=True):
             offsets = np.add.outer(offsets, np.arange(length) * stride).ravel()
         return bool((np.diff(np.sort(offsets)) < self.dtype.itemsize).any())
+
+    def unpack(self, packed: NDArray[Any]) -> None:
+        """On the host: overwrite the elements, field by field, with an array like `numpy()`."""
+        kind = self.dtype if self.dtype.names else packed.dtype
+        self.numpy().view(kind)[...] = packed.view(kind)
 
     def numpy(self) -> NDArray[Any]:
         """The elements as opaque bytes. Of a GPU array, only the layout may be used."""

@@ -11,7 +11,7 @@ from clique_client._cli.doctor.command import doctor
 from clique_client._cli.messages import CommandError, say
 from clique_client._cli.node import events, health, status
 from clique_client._cli.run import run
-from clique_client._errors import DaemonError
+from clique_client._errors import DaemonError, ResourceError
 
 _app = typer.Typer(
     help="Collectives for the processes of one machine, on the GPU or the host.",
@@ -49,6 +49,6 @@ def run_app() -> None:
     except CommandError as error:
         say(str(error))
         sys.exit(error.status)
-    except DaemonError as error:
+    except (DaemonError, ResourceError) as error:
         say(str(error))
         sys.exit(1)

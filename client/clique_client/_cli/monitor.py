@@ -11,14 +11,13 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from clique_client._errors import DaemonError
 from clique_client._setup.channel import open_channel
 from clique_client._setup.daemon import Daemon
-from clique_client._setup.lease import Lease
+from clique_client._setup.lease import RESTART_SECONDS, Lease
 from clique_proto.lease import EVENTS_SOCKET, SERVICE, socket_path
 from clique_proto.v1.clique_pb2_grpc import CliqueStub
 from clique_proto.v1.status_pb2 import StatusReply, StatusRequest
 
 _ANSWER_SECONDS = 30
-_RESTART_SECONDS = 30
-_SUBSCRIBE_AGAIN_MS = 500
+_POLL_MS = 200
 
 
 def is_serving(daemon: Daemon, seconds: float) -> bool:
@@ -50,7 +49,7 @@ def follow_events(daemon: Daemon) -> Generator[dict[str, Any], None, None]:
     while True:
         with closing(lease):
             yield from _events_of(lease)
-        lease = Lease(daemon, _RESTART_SECONDS, _ANSWER_SECONDS)
+        lease = Lease(daemon, RESTART_SECONDS, _ANSWER_SECONDS)
 
 
 def _lease(daemon: Daemon) -> Lease:
@@ -70,17 +69,13 @@ def _events_of(lease: Lease) -> Iterator[dict[str, Any]]:
         feed.subscribe(b"")  # opens this side's filter; the daemon goes by the token alone
         feed.subscribe(lease.token.hex())
         feed.connect(f"ipc://{path}")
-        poller = zmq.Poller()
-        poller.register(feed, zmq.POLLIN)
-        poller.register(lease.fileno(), zmq.POLLIN)
         granted = False
         while True:
-            ready = dict(poller.poll(None if granted else _SUBSCRIBE_AGAIN_MS))
-            if feed in ready:
+            if feed.poll(_POLL_MS):
                 granted = True
                 yield json.loads(feed.recv_multipart()[1])
-            elif ready:
+            elif not lease.is_current:
                 return
-            else:
+            elif not granted:
                 feed.unsubscribe(lease.token.hex())
                 feed.subscribe(lease.token.hex())

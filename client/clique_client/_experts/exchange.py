@@ -15,6 +15,7 @@ from clique_client._experts.on_gpu import OnGpu
 from clique_client._experts.on_host import OnHost
 from clique_client._experts.parts import Outputs, Routing
 from clique_client._gpu.stage import Procedure
+from clique_client._refusals import collective
 from clique_kernels import compiler
 from clique_kernels.exchange import Layout
 from clique_kernels.shapes import GROUP
@@ -80,6 +81,7 @@ class ExpertExchange:
         """The size of this rank's exchange buffer."""
         return self._layout.nbytes
 
+    @collective
     def dispatch(
         self,
         x: Any,
@@ -95,6 +97,7 @@ class ExpertExchange:
         """
         return self._comm._call(stream, async_op, self._describe_dispatch, x, topk_idx, bool(fp8))
 
+    @collective
     def combine(
         self,
         y: Any,
@@ -112,6 +115,9 @@ class ExpertExchange:
         """
         arguments = (y, topk_weights, dispatched, codec)
         return self._comm._call(stream, async_op, self._describe_combine, *arguments)
+
+    def _refuse(self, error: BaseException) -> None:
+        self._comm._refuse(error)
 
     def _describe_dispatch(self, who: Who, x: object, topk_idx: object, fp8: bool) -> Call:
         layout, source, ids = self._layout, _arrays.view(x), _arrays.view(topk_idx)
@@ -169,9 +175,9 @@ class ExpertExchange:
             call.on_gpu = Procedure(compiler.EXPERTS, partial(self._on_gpu.combine, *arguments))
         return call
 
-    def _start(self, collective: Collective, view: View, tokens: int, result: object) -> Call:
+    def _start(self, kind: Collective, view: View, tokens: int, result: object) -> Call:
         hidden = self._layout.hidden
-        call = Call(collective, view.device, DType.BFLOAT16, count=hidden, digest=self._digest)
+        call = Call(kind, view.device, DType.BFLOAT16, count=hidden, digest=self._digest)
         call.sends, call.result = (2 * tokens * hidden,), result
         return call
 

@@ -6,7 +6,7 @@ from clique_client._arrays import View
 from clique_client._experts.parts import Buffers, Outputs, Routing, agree, pack_matrix
 from clique_client._gpu import frees
 from clique_client._gpu.stage import Stage
-from clique_client._session import address_of
+from clique_client._runtime.host import address_of
 from clique_client._side_by_side import map_side_by_side
 from clique_client._symmetric import out_of_memory
 from clique_kernels import exchange, shapes

@@ -12,7 +12,8 @@ from clique_client._arrays import View
 from clique_client._arrays.blank import blank, packed
 from clique_client._experts.parts import Buffers, Outputs, Routing, agree, pack_matrix
 from clique_client._numbers import NumpyType
-from clique_client._session import Session, address_of
+from clique_client._runtime.host import address_of
+from clique_client._session import Session
 from clique_client._symmetric import SymmetricHeap
 from clique_kernels import _host, exchange
 from clique_kernels.exchange import Layout

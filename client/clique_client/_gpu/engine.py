@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import queue
 import threading
 from collections.abc import Callable, Sequence
 
@@ -12,6 +13,7 @@ from clique_client._codec import Counts
 from clique_client._courier import Errand
 from clique_client._errors import CliqueError, UnsupportedError
 from clique_client._gpu import frees
+from clique_client._gpu.aftermath import Aftermath, check_torn
 from clique_client._gpu.counters import GpuCounters
 from clique_client._gpu.executor import Executor, Heard
 from clique_client._gpu.handles import Handles
@@ -19,10 +21,11 @@ from clique_client._gpu.ledger import Ledger
 from clique_client._gpu.markers import follow_producer
 from clique_client._gpu.messages import Messages
 from clique_client._runtime.base import Capture, Runtime
-from clique_client._runtime.worker import Worker
-from clique_client._session import Session, address_of
+from clique_client._runtime.host import address_of
+from clique_client._session import Session
 from clique_client._side_by_side import map_side_by_side
 from clique_client._symmetric import Region, SymmetricHeap, out_of_memory
+from clique_client._threads import in_a_thread, start_thread
 from clique_kernels import shapes
 from clique_kernels._host import Form, GpuRecipe, Halted, Marker, RecipeBook
 from clique_proto.layout import Collective, Signature
@@ -56,7 +59,7 @@ class GpuEngine:
         self._handles = Handles(session, runtime, heap, self._counters)
         self._cleanup.callback(self._handles.close)
         # Sends and receives are in no order with collectives, so they have a ledger of their own.
-        self._ledgers = [Ledger(runtime, session, self._control) for _ in range(2)]
+        self._ledgers = [Ledger(runtime, session, self._control, index) for index in range(2)]
         self._book = RecipeBook(session.member, self._ledgers[0].queued, self._handles.directory)
         self._among_threads = session.processes.count(session.processes[session.rank]) > 1
         for ledger in self._ledgers:
@@ -66,9 +69,11 @@ class GpuEngine:
                 self._cleanup.callback(frees.graphs_among_threads.pop, ledger)
         self._on_closed: Callable[[], None] | None = None
         self._exiting = False
-        self._wake = threading.Event()
-        self._janitor = threading.Thread(target=self._tend, name="clique-janitor", daemon=True)
-        self._janitor.start()
+        self.aftermath = Aftermath(
+            session, runtime, self._ledgers, lambda: self._executor, self._acknowledge
+        )
+        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._janitor = start_thread(self._tend, "clique-janitor")
         session.member.watch_device()
         session.usage.gpu[:] = runtime.uuid
 
@@ -151,10 +156,7 @@ class GpuEngine:
         # Replays are on streams that only the caller knows. With other ranks in this context, a
         # wait for all of it could include their next replay, which waits for this rank's.
         if any(ledger.graphs for ledger in self._ledgers) and not self._among_threads:
-            worker = Worker()  # so that Ctrl-C can end the wait
-            waiting = worker.submit(self._synchronize_device)
-            worker.stop()
-            waiting.result()
+            in_a_thread(self._synchronize_device, "clique-wait").result()  # Ctrl-C can end this
 
     def explain(self, collective: Collective, view: View) -> str | None:
         with self._runtime.selected():
@@ -181,6 +183,9 @@ class GpuEngine:
     def encoded(self) -> Counts | None:
         return self._executor.encoded() if self._executor else None
 
+    def check_torn(self, call: Call, stream: int) -> None:
+        check_torn(self._runtime, call, stream)
+
     def signature_of(self, ticket: int) -> Signature | None:
         found = self._ledgers[0].signature_of(ticket) or self._ledgers[1].signature_of(ticket)
         return Signature.from_buffer_copy(found) if found else None
@@ -188,12 +193,12 @@ class GpuEngine:
     def close(self, on_closed: Callable[[], None]) -> None:
         """Returns at once. Everything is freed when no call, graph or peer uses it any more."""
         self._on_closed = on_closed
-        self._wake.set()
+        self._wake.put(None)
 
     def drain_at_exit(self) -> None:
         """The process's end would take queued work with it. Every wait in that work is bounded."""
         self._exiting = True
-        self._wake.set()
+        self._wake.put(None)
         self._janitor.join()
         if self.busy():
             with contextlib.suppress(CliqueError):
@@ -248,15 +253,20 @@ class GpuEngine:
         """The janitor: it does what may wait for the GPU, and what is due when no call is made."""
         with self._runtime.selected():
             while not self._exiting:
-                self._wake.wait(_CLOSING_TICK_SECONDS if self._on_closed else _TICK_SECONDS)
-                self._wake.clear()
-                on_closed, halted = self._on_closed, self._member.halted()
-                idle = self._member.idle() and self._no_errands()
-                self._sweep_ledgers(halted and idle)
+                with contextlib.suppress(queue.Empty):
+                    self._wake.get(
+                        timeout=_CLOSING_TICK_SECONDS if self._on_closed else _TICK_SECONDS
+                    )
+                on_closed, idle = self._on_closed, self._idle()
+                # The arrays are kept until the failure is raised, which may have to mark them.
+                if self._acknowledge() and (on_closed or self.aftermath.is_dealt_with):
+                    for ledger in self._ledgers:
+                        ledger.lift_quarantine()
                 self._publish_usage()
                 if not frees.allowed():
                     continue
                 if on_closed and idle and all(ledger.settled() for ledger in self._ledgers):
+                    self.aftermath.conclude()
                     self._cleanup.close()
                     self._executor = self._messages = self._on_closed = None
                     _process.ending.add(threading.current_thread())
@@ -264,14 +274,18 @@ class GpuEngine:
                     return
                 self._handles.sweep()
 
-    def _sweep_ledgers(self, will_queue_no_more: bool) -> None:
+    def _idle(self) -> bool:
+        return self._member.idle() and self._no_errands()
+
+    def _acknowledge(self) -> bool:
+        """Sweeps. Returns whether the clique has failed, and no rank's GPU work is left."""
+        will_queue_no_more = self._member.halted() and self._idle()
         for ledger in self._ledgers:
             ledger.sweep()
-        if will_queue_no_more and not any(ledger.queued for ledger in self._ledgers):
-            self._member.acknowledge()
-            if self._member.all_acknowledged():
-                for ledger in self._ledgers:
-                    ledger.lift_quarantine()
+        if not will_queue_no_more or any(ledger.queued for ledger in self._ledgers):
+            return False
+        self._member.acknowledge()
+        return self._member.all_acknowledged()
 
     def _publish_usage(self) -> None:
         counters = self.counters()

@@ -1,6 +1,7 @@
 """Queues a collective's kernels, on a clique whose ranks have found each other's GPUs."""
 
 import contextlib
+import ctypes
 import functools
 import struct
 from collections.abc import Callable
@@ -12,15 +13,17 @@ from clique_client._gpu import meetings, recipes
 from clique_client._gpu.counters import GpuCounters
 from clique_client._gpu.exposure import Exposure
 from clique_client._gpu.handles import Handles
+from clique_client._gpu.outcome import InPlace, Outcome, Progress
 from clique_client._gpu.plan import Algorithm, Meet, Placement, Route, Seat
 from clique_client._gpu.stage import Stage, read_tally
 from clique_client._gpu.transfers import End, Schedule, schedule
 from clique_client._gpu.workspace import Workspaces
 from clique_client._runtime.base import Capability, Runtime
 from clique_client._session import Session
+from clique_kernels import shapes
 from clique_kernels._host import Form, GpuRecipe, RecipeBook
 from clique_kernels.launch import Kernels, Meeting, Move, batches
-from clique_proto.layout import Collective
+from clique_proto.layout import Collective, RankBlock, rank_offset
 
 _SEAT = struct.Struct("16sIIQ")
 
@@ -92,6 +95,7 @@ class Executor:
             self._has_encoded |= bool(call.codec)
             spins = self._placement.meet(captured)[0] is Meet.SPIN
             place = (session, self._runtime, self._spaces, self._rendezvous[captured], spins)
+            held += InPlace.of(call, ticket, True)
             return call.on_gpu.run(Stage(*place, kernels, meeting, stream, captured, held))
         lengths = call.receives or call.sends
         if call.collective is Collective.ALL_TO_ALL:
@@ -105,10 +109,12 @@ class Executor:
             if route.meet is not Meet.SPIN:
                 rendezvous.leave(meeting, stream)
         elif route.algorithm in (Algorithm.PUSH, Algorithm.ONE_SHOT):
+            held += InPlace.of(call, ticket, False)
             self._run_local(route.algorithm, call, kernels, meeting, stream)
         else:
             works = session.rank < self._workers(route)
             arrays = self._exposure.trade(*self._exposed(call), works, held, declarations)
+            held += InPlace.of(call, ticket, not all(arrays[index] for index in plan.arrays))
             self._run_direct(route, rendezvous, plan, call, arrays, kernels, meeting, stream)
 
     def write_recipe(
@@ -142,6 +148,28 @@ class Executor:
         rendezvous = meetings.on_the_device(script, placement, rank, False)
         self._launch_moves(route, rendezvous, plan, moves, kernels, meeting, 0)
         return GpuRecipe(book, form, script.actions, sorted(plan.arrays), agreed, signals)
+
+    def outcome(self, stream: int) -> Outcome:
+        """After a failure, when this rank's streams have run what they were given."""
+        session, spaces, placement = self._session, self._spaces, self._placement
+        # First: rank 0 shuts this gate only after it has noted the call as begun.
+        own = RankBlock.from_buffer(session.control, rank_offset(session.rank))
+        stranded = bool(own.arrive.passed)
+        ranks = [Progress() for _ in range(session.size)]
+        for rank, progress in enumerate(ranks):
+            words = spaces.base + rank * spaces.stride + shapes.OUTCOME_OFFSET
+            self._runtime.copy(ctypes.addressof(progress), words, ctypes.sizeof(progress), stream)
+        return Outcome.read(ranks, session.rank, placement.meet(False)[0], stranded)
+
+    def fill(self, view: View, pattern: bytes, stream: int) -> None:
+        """Repeat the pattern over the array's elements, and wait."""
+        width = min(view.nbytes, self._spaces.staging_bytes)
+        staging = self._spaces.staging(self._session.rank)
+        repeated = ctypes.create_string_buffer(pattern * -(-width // len(pattern)))
+        self._runtime.copy(staging, ctypes.addressof(repeated), width, stream)
+        for start in range(0, view.nbytes, width):
+            self._copy(view, start, min(view.nbytes - start, width), staging, True, stream)
+        self._runtime.synchronize_stream(stream)
 
     def encoded(self) -> Counts | None:
         own = self._spaces.base + self._session.rank * self._spaces.stride

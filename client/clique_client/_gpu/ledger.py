@@ -6,7 +6,8 @@ import time
 from dataclasses import dataclass, field
 
 from clique_client._runtime.base import Capture, Runtime
-from clique_client._session import Session, address_of
+from clique_client._runtime.host import address_of
+from clique_client._session import Session
 from clique_kernels._host import Flights
 from clique_proto.layout import RankBlock, rank_offset
 
@@ -17,7 +18,7 @@ class Entry:
 
     held: list[object] = field(default_factory=list)
     calls: dict[int, bytes] = field(default_factory=dict)  # signatures, by ticket
-    event: int = 0  # of a graph: recorded after its last call
+    event: int = 0  # of a graph, and of nothing else: recorded after its last call
 
 
 # The driver sets these words when graphs are destroyed, which may be after everything else is.
@@ -28,12 +29,13 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(_flags))
 class Ledger:
     """Of one sequence of calls, each of which runs after the one before."""
 
-    def __init__(self, runtime: Runtime, session: Session, control: int) -> None:
-        """`control` is the device's address for the control block."""
+    def __init__(self, runtime: Runtime, session: Session, control: int, index: int) -> None:
+        """`control` is the device's address for the control block, and `index` picks the word of
+        it in which this sequence's kernels announce their end."""
         self._runtime = runtime
         self._member = session.member
         self._lock = threading.RLock()
-        word = rank_offset(session.rank) + RankBlock.landed.offset
+        word = rank_offset(session.rank) + RankBlock.landed.offset + 8 * index
         on_host = address_of(session.control) + word
         with runtime.selected():
             self.queued = Flights(runtime.native(), on_host, control + word)
@@ -85,6 +87,11 @@ class Ledger:
                     self._runtime.destroy_event(entry.event)
                     if self._member.halted():
                         self._quarantined.append(entry)
+
+    def in_doubt(self) -> list[Entry]:
+        """After a failure: the calls that had not been seen to finish, and the graphs."""
+        with self._lock:
+            return [*self._quarantined, *(entry for entry, _ in self.graphs.values())]
 
     def lift_quarantine(self) -> None:
         with self._lock:

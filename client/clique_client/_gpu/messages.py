@@ -125,7 +125,7 @@ class Messages:
         _OFFER.pack_into(offer := _Offer(), 0, serial, runtime.uuid, DECLARATION.pack(*declared))
         yield self._post(transfer.signature, offer)
         yield self._hear(peer, _reply_tag(serial), transfer)
-        (direct,) = transfer.heard.raw
+        (direct,), transfer.call.is_matched = transfer.heard.raw, True
 
         self._senders.append(serial)
         if len(self._senders) > 1:
@@ -157,6 +157,7 @@ class Messages:
         )
         peer = transfer.call.root
         yield self._post(transfer.signature, offer := _Offer())
+        transfer.call.is_matched = True
         serial, gpu, declared = _OFFER.unpack(offer)
         source = self._reach(peer, gpu, Declaration(*DECLARATION.unpack(declared)), transfer.held)
         yield self._tell(peer, _reply_tag(serial), bool(source))

@@ -6,7 +6,8 @@ import functools
 
 from clique_client._gpu.plan import MIB, Placement
 from clique_client._runtime.base import Runtime
-from clique_client._session import Session, address_of
+from clique_client._runtime.host import address_of
+from clique_client._session import Session
 from clique_client._side_by_side import map_side_by_side
 from clique_kernels import shapes
 from clique_proto.layout import MAX_RANKS

@@ -6,16 +6,16 @@ import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from clique_client import _arrays, _calls, _checks, _explain, _symmetric, _teams
+from clique_client import _arrays, _calls, _checks, _explain, _forming, _symmetric, _teams
 from clique_client._calls import Call, digest
-from clique_client._communicator import Communicator, joined
-from clique_client._dispatcher import CLOSED, FORKED
-from clique_client._errors import CliqueError, UnsupportedError
+from clique_client._communicator import Communicator
+from clique_client._errors import CLOSED, CliqueError, UnsupportedError
 from clique_client._nodes import gloo, survivors
 from clique_client._nodes.layout import Layout
 from clique_client._nodes.notices import Notices, Progress, TeamBoard
 from clique_client._nodes.span import Span
 from clique_client._nodes.watch import FAILURES, Watch, renumber
+from clique_client._refusals import collective
 from clique_client._setup.launcher import Place
 from clique_proto.layout import MAX_RANKS, Collective
 
@@ -40,7 +40,7 @@ def form(
     neighbours = layout.nodes[node]
     place = Place(f"{name}/node {node}".encode(), layout.seat_of[rank], len(neighbours))
     if len(layout.nodes) == 1:
-        return joined(place, timeout, check)
+        return _forming.join_clique(Communicator, place, timeout, check)
 
     control, link = gloo.connect(board, rank, layout.size, address, timeout, check)
     watch = Watch(Notices(control), neighbours, timeout)
@@ -56,7 +56,9 @@ def form(
         on_failure.callback(watch.close)
         with watch.waiting(lambda: "init", number=0):
             try:
-                local = joined(place, timeout + _TEAM_MARGIN, check_both, _BUSY_THREADS)
+                local = _forming.join_clique(
+                    Communicator, place, timeout + _TEAM_MARGIN, check_both, None, _BUSY_THREADS
+                )
             except CliqueError as error:
                 if not isinstance(error, FAILURES):
                     watch.fail(type(error)(f"on the node of rank {rank}: {error}"))
@@ -76,16 +78,16 @@ class SpanningCommunicator(Communicator):
         self._rank, self._size = span.who
         self._unusable = CliqueError(CLOSED)
         self._successor = None
-        self._shortcuts = None
+        self._shortcuts = self._dispatcher = None
         self._span: Span | None = span
         self._timeout = span.watch.timeout
         self._allocations: dict[int, int] = {}  # the number of the call, by the node's region
-        span.on_fork = self._after_fork
+        self._adopt(span)
 
+    @collective
     def empty(self, shape: int | Sequence[int], dtype: object, device: object = "cpu") -> Any:
         span = self._running()
-        with span.refusing():
-            call, lengths, element = _symmetric.describe_empty(span.who, shape, dtype, device)
+        call, lengths, element = _symmetric.describe_empty(span.who, shape, dtype, device)
 
         def allocate(number: int) -> Any:
             array, complaint = None, ""
@@ -115,19 +117,19 @@ class SpanningCommunicator(Communicator):
             raise UnsupportedError(f"rank {rank} is on another node: this one has ranks {near}")
         return span.dispatcher.heap.peer(x, layout.seat_of[rank])
 
+    @collective
     def free(self, x: Any) -> None:
         span = self._running()
-        with span.refusing():
-            region = self._region(span, x)
+        region = self._region(span, x)
         call = Call(Collective.FREE, _arrays.view(x).device, digest=self._allocations[region])
         span.control(call, lambda _: span.local.free(x))
         del self._allocations[region]
 
+    @collective
     def split(self, color: int | None, key: int = 0) -> Communicator | None:
         span = self._running()
-        with span.refusing():
-            own = -1 if color is None else _checks.integer("color", color)
-            choice = (own, _checks.integer("key", key))
+        own = -1 if color is None else _checks.integer("color", color)
+        choice = (own, _checks.integer("key", key))
 
         def run(number: int) -> Communicator | None:
             choices = span.agreement.share_numbers(choice)
@@ -136,11 +138,11 @@ class SpanningCommunicator(Communicator):
 
         return span.control(Call(Collective.SPLIT), run)
 
+    @collective
     def split_strided(self, start: int, stride: int, size: int) -> Communicator | None:
         span = self._running()
-        with span.refusing():
-            triplet = list(map(_checks.integer, ("start", "stride", "size"), (start, stride, size)))
-            members = _teams.strided_ranks(triplet[0], triplet[1], triplet[2], self._size)
+        triplet = list(map(_checks.integer, ("start", "stride", "size"), (start, stride, size)))
+        members = _teams.strided_ranks(triplet[0], triplet[1], triplet[2], self._size)
 
         def run(number: int) -> Communicator | None:
             first, *_ = triplets = list(map(tuple, span.agreement.share_numbers(triplet)))
@@ -165,7 +167,8 @@ class SpanningCommunicator(Communicator):
             span.watch.abort("it called shrink")
             span.settle()
             self._successor = survivors.gather(span.watch, regroup)
-            self._unusable, self._span = span.watch.error or self._unusable, None
+            self._unusable = span.watch.error or self._unusable
+            self._let_go()
             span.close(shrunk=True)
         return self._successor
 
@@ -176,9 +179,9 @@ class SpanningCommunicator(Communicator):
         self._running().watch.abort(str(reason))
 
     def close(self) -> None:
-        span, self._span = self._span, None
-        if span:
+        if span := self._span:
             span.close()
+            self._let_go()
 
     def explain(self, x: object, collective: str = "all_reduce") -> str:
         span = self._running()
@@ -214,8 +217,7 @@ class SpanningCommunicator(Communicator):
         self, stream: object, async_op: bool, describe: Callable[..., Call], *arguments: Any
     ) -> Any:
         span = self._running()
-        with span.refusing():
-            call = describe(span.who, *arguments)
+        call = describe(span.who, *arguments)
         return span.submit(call, stream, async_op)
 
     def _message(
@@ -225,8 +227,15 @@ class SpanningCommunicator(Communicator):
         call = _calls.message(span.who, collective, x, peer, tag)
         return span.transfer(call, x, stream, async_op)
 
-    def _refusing(self) -> contextlib.AbstractContextManager[None]:
-        return self._running().refusing()
+    def _refuse(self, error: BaseException) -> None:
+        if self._span:
+            self._span.refuse()
+
+    def _refuse_message(
+        self, error: BaseException, kind: Collective, address: tuple[int, int] | None
+    ) -> None:
+        if self._span:
+            self._span.refuse_message(error, kind, address)
 
     def _raise_if_failed(self) -> None:
         if self._span:
@@ -242,8 +251,9 @@ class SpanningCommunicator(Communicator):
     def _region(self, span: Span, x: object) -> int:
         return span.dispatcher.heap.region_of(_arrays.view(x)).id
 
-    def _after_fork(self) -> None:
-        self._unusable, self._span = CliqueError(FORKED), None
+    def _let_go(self) -> None:
+        self._on_drop.detach()
+        self._span = None
 
 
 def _team(span: Span, number: int, members: list[int]) -> Communicator | None:

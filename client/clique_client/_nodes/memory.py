@@ -13,6 +13,7 @@ from torch import Tensor
 from clique_client._arrays import View
 from clique_client._calls import Call
 from clique_client._nodes.gloo import Link, Parts
+from clique_client._numbers import has_gaps
 from clique_kernels import _host
 from clique_proto.layout import DType, Op
 
@@ -58,7 +59,8 @@ class HostMemory:
         return self._wrap(view) if self.is_plain(view) else None
 
     def is_plain(self, view: View) -> bool:
-        return view.strides is None and view.address % math.gcd(view.dtype.itemsize, 8) == 0
+        aligned = view.address % math.gcd(view.dtype.itemsize, 8) == 0
+        return view.strides is None and aligned and not has_gaps(view.dtype)
 
     def read(self, view: View) -> Tensor:
         """An array's bytes in order: the array itself if they lie so, or else a copy."""
@@ -92,7 +94,7 @@ class HostMemory:
     def _copy(self, view: View, packed: Tensor, unpack: bool) -> None:
         array = view.numpy()
         flat = packed.numpy().view(array.dtype).reshape(array.shape)
-        np.copyto(*((array, flat) if unpack else (flat, array)))
+        view.unpack(flat) if unpack else np.copyto(flat, array)
 
 
 def as_bytes(view: View, protocol: str) -> SimpleNamespace:

@@ -3,17 +3,16 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable
-from concurrent import futures
 
 import torch
 
-from clique_client._backlog import in_a_thread
 from clique_client._calls import Call
 from clique_client._nodes.agreement import Agreement
 from clique_client._nodes.gloo import Link, Use
 from clique_client._nodes.memory import HostMemory
 from clique_client._nodes.signatures import describe, difference, sign
 from clique_client._nodes.watch import Watch
+from clique_client._threads import Task, in_a_thread
 from clique_proto.layout import Collective
 
 
@@ -26,7 +25,7 @@ class Messages:
         self._link = link
         self._agreement = agreement
         self._watch = watch
-        self._pending: dict[futures.Future[None], Call] = {}
+        self._pending: dict[Task[None], Call] = {}
 
     def start(self, call: Call, memory: HostMemory, stream: int) -> Callable[[], None]:
         """Returns the function that waits for it."""
@@ -65,7 +64,7 @@ class Messages:
 
         # In a thread also when the call blocks, so that it outlasts a Ctrl-C.
         self._pending[done := in_a_thread(finish, "clique-message")] = call
-        done.add_done_callback(self._pending.pop)
+        done.then(lambda: self._pending.pop(done))
         return lambda: self._wait(done, call)
 
     def idle(self) -> bool:
@@ -77,7 +76,7 @@ class Messages:
             with contextlib.suppress(Exception):
                 self._wait(done, call)
 
-    def _wait(self, done: futures.Future[None], call: Call) -> None:
+    def _wait(self, done: Task[None], call: Call) -> None:
         """The timeout runs only while somebody waits."""
         with self._watch.waiting(lambda: describe(sign(call, call.tag)), peer=call.root):
             done.result()

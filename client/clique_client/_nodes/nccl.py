@@ -5,18 +5,16 @@ when a peer dies.
 """
 
 import threading
-from concurrent import futures
 from typing import Any
 
 import torch
 
-from clique_client._backlog import in_a_thread
 from clique_client._nodes.agreement import Agreement
 from clique_client._nodes.gloo import Link, Parts
 from clique_client._nodes.watch import Watch
+from clique_client._threads import Task, in_a_thread
 
 _ID_BYTES = 128
-_CHECK_SECONDS = 0.05
 _ENTERED_SECONDS = 1.0  # a call that takes longer is waiting for a peer, until it is aborted
 _CLOSING_SECONDS = 5.0
 
@@ -40,7 +38,7 @@ class Nccl:
         self._link = link
         self._watch = watch
         self._lock = threading.Lock()
-        self._ended: futures.Future[None] | None = None
+        self._ended: Task[None] | None = None
         name = agreement.share(nccl.get_unique_id() if link.rank == 0 else bytes(_ID_BYTES))[0]
 
         def connect() -> None:
@@ -48,10 +46,7 @@ class Nccl:
             self._comm = nccl.NcclCommunicator(link.size, name, link.rank)
 
         # Nothing can interrupt it, and it waits for ever for a rank that has died.
-        connecting = in_a_thread(connect, "clique-nccl")
-        while futures.wait([connecting], _CHECK_SECONDS).not_done:
-            watch.check()
-        connecting.result()
+        in_a_thread(connect, "clique-nccl").result(watch.check)
         watch.on_failure.append(self._end)
 
     def exchange(self, sends: Parts, receives: Parts, stream: int) -> None:
@@ -69,9 +64,9 @@ class Nccl:
         self._link.bytes_sent += sum(part.nbytes for _, part in sends)
 
     def close(self) -> None:
-        futures.wait([self._end()], _CLOSING_SECONDS)
+        self._end().wait(_CLOSING_SECONDS)
 
-    def _end(self) -> futures.Future[None]:
+    def _end(self) -> Task[None]:
         """Aborting also ends the kernels that wait for a peer."""
 
         def end() -> None:

@@ -4,15 +4,14 @@ import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from concurrent import futures
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from clique_client import _process
 from clique_client._backlog import Backlog
 from clique_client._calls import Call, Who
 from clique_client._communicator import Communicator
-from clique_client._dispatcher import _stream_for
+from clique_client._dispatcher import stream_for
 from clique_client._errors import CliqueError
 from clique_client._nodes.agreement import Agreement
 from clique_client._nodes.algorithms import Algorithms
@@ -24,7 +23,9 @@ from clique_client._nodes.messages import Messages
 from clique_client._nodes.notices import Progress
 from clique_client._nodes.signatures import describe, sign
 from clique_client._nodes.watch import Watch
+from clique_client._threads import Task
 from clique_client._work import Work
+from clique_kernels._host import count_submission
 from clique_proto.layout import Collective
 
 if TYPE_CHECKING:
@@ -52,23 +53,24 @@ class Span:
         self.messages = Messages(link, self.agreement, watch)
         self.gpu: GpuMemory | None = None
         self.calls = 0
-        self.on_fork: Callable[[], None] = lambda: None
+        self.on_fork: Callable[[], object] = lambda: None
         self._tally = self.dispatcher.session.member.tally
         self._host = HostMemory(link)
         self._lock = threading.RLock()
         self._backlog = Backlog(watch.abort)
         self._closing = False
         local.timeout = NEVER
+        # Its peers may be busy between nodes, in a call that they have matched.
+        self.dispatcher.drops_unmatched_calls_at_exit = False
         watch.check_node = local._raise_if_failed
         watch.on_failure.append(self._abort_node)
         _process.present.add(self)
 
     def submit(self, call: Call, stream: object, async_op: bool) -> Any:
         """Run a collective that has passed its checks."""
-        with self.refusing():
-            handle = _stream_for(call, stream)
-            memory = self._memory_for(call, handle)
-            ready = memory.mark(call, handle)
+        handle = stream_for(call, stream)
+        memory = self._memory_for(call, handle)
+        ready = memory.mark(call, handle)
 
         def run(_: int) -> None:
             if call.collective is Collective.ALL_TO_ALL:
@@ -92,8 +94,9 @@ class Span:
 
     def transfer(self, call: Call, x: object, stream: object, async_op: bool) -> Any:
         """Run a send or recv that has passed its checks."""
-        layout, peer, handle = self.layout, call.root, _stream_for(call, stream)
+        layout, peer, handle = self.layout, call.root, stream_for(call, stream)
         if layout.node_of[peer] != layout.node_of[self.who.rank]:
+            count_submission()
             work = Work(self.messages.start(call, self._memory_for(call, handle), handle), x)
             return work if async_op else work.wait()
 
@@ -108,15 +111,20 @@ class Span:
         result = watched(lambda: method(x, seat, call.tag, stream=stream, async_op=async_op))
         return Work(lambda: watched(result.wait), x) if async_op else result
 
-    @contextlib.contextmanager
-    def refusing(self) -> Iterator[None]:
-        """A refused call takes its number, so a peer that made it is not paired with the next."""
-        self.watch.check()
-        try:
-            yield
-        except Exception:
+    def refuse(self) -> None:
+        """In the place of a collective that raised before it had a number."""
+        if not (self._closing or self.watch.error):
             self._queue(Call(Collective.REFUSED), lambda _: None)
-            raise
+
+    def refuse_message(
+        self, error: BaseException, kind: Collective, address: tuple[int, int] | None
+    ) -> None:
+        """Likewise for a send or recv inside the node."""
+        layout = self.layout
+        if address is None:
+            self.dispatcher.refuse_message(error, kind, None)
+        elif layout.node_of[address[0]] == layout.node_of[self.who.rank]:
+            self.dispatcher.refuse_message(error, kind, (layout.seat_of[address[0]], address[1]))
 
     def synchronize(self) -> None:
         self._backlog.drain()
@@ -136,9 +144,11 @@ class Span:
                 self._backlog.submit(functools.partial(self._leave, shrunk))
                 self._backlog.stop()
 
-    def close_at_exit(self, uncaught: BaseException | None) -> None:
+    def start_exit(self, uncaught: BaseException | None) -> None:
         if uncaught is not None and not self.messages.idle():
             self.watch.abort(f"it is exiting on {type(uncaught).__name__}")
+
+    def close_at_exit(self) -> None:
         self.close()
 
     def finish_at_exit(self) -> None:
@@ -164,7 +174,7 @@ class Span:
 
     def _queue(
         self, call: Call, run: Callable[[int], object], ready: Callable[[], None] = lambda: None
-    ) -> futures.Future[None]:
+    ) -> Task[None]:
         def perform() -> None:
             self.watch.check()
             with self.watch.guarding():
@@ -176,15 +186,16 @@ class Span:
                 run(number)
 
         with self._lock:
+            count_submission()
             number, self.calls = self.calls, self.calls + 1
             return self._backlog.submit(perform)
 
-    def _await(self, done: futures.Future[None]) -> None:
+    def _await(self, done: Task[None]) -> None:
         self._backlog.refuse_if_forked()
         try:
             done.result()
         except BaseException as error:
-            if not done.done():
+            if not done.done:
                 self.watch.abort(f"{type(error).__name__} in the middle of a call")
             raise
 

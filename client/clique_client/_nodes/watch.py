@@ -9,7 +9,6 @@ import copy
 import functools
 import re
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -26,6 +25,7 @@ from clique_client._nodes.patience import tries
 from clique_client._nodes.signatures import difference
 from clique_client._nodes.transfers import BrokenLinkError
 from clique_client._verdict import name_ranks
+from clique_kernels._host import awake_seconds
 
 FAILURES = (PeerLostError, CollectiveTimeoutError, MismatchError, AbortedError)
 
@@ -42,7 +42,7 @@ class _Wait:
     describe: Callable[[], str]
     number: int | None  # of a collective
     peer: int | None  # of a send or recv
-    since: float = field(default_factory=time.monotonic)
+    since: float = field(default_factory=awake_seconds)
     roll_call: tuple[int, float] | None = None  # a ping sent after the timeout, and when
     deserted: float | None = None  # when the peer was seen to have left
 
@@ -60,7 +60,7 @@ class Watch:
         self._lock = threading.RLock()
         self._waits: set[_Wait] = set()
         notices.is_waiting = functools.partial(bool, self._waits)
-        self._pinged = 0.0
+        self._pinged = -_PING_EVERY
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="clique-watch", daemon=True)
         self._thread.start()
@@ -122,7 +122,7 @@ class Watch:
 
     def keep_in_touch(self) -> None:
         """A death shows only when something is sent to the dead."""
-        if (now := time.monotonic()) - self._pinged >= _PING_EVERY:
+        if (now := awake_seconds()) - self._pinged >= _PING_EVERY:
             self._pinged = now
             self.notices.ping(self.notices.link.peers)
 
@@ -170,7 +170,7 @@ class Watch:
 
     def _run(self) -> None:
         while not self._stopped.wait(_TICK):
-            now, waits = time.monotonic(), self._waits.copy()
+            now, waits = awake_seconds(), self._waits.copy()
             if any(now - wait.since >= _PING_EVERY for wait in waits):
                 self.keep_in_touch()
             unreachable = self.notices.unreachable.copy()  # first: last words come before it

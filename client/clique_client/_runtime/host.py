@@ -9,11 +9,11 @@ import mmap
 import os
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 
+from clique_client._limits import explained
 from clique_client._runtime.base import Capability, Capture, DeviceError, Driver, Runtime
-from clique_client._runtime.worker import Worker
+from clique_client._threads import Task, Worker
 
 _MAP_FIXED = 0x10
 _POPULATE_WRITE = 23
@@ -28,7 +28,7 @@ _libc.madvise.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
 
 @dataclass
 class _Event:
-    reached: Future[None] | None = None
+    reached: Task[object] | None = None
     time: float = 0.0
 
 
@@ -37,7 +37,7 @@ class _Graph:
     id: int
     steps: list[Callable[[], object]] = field(default_factory=list)
     flags: list[int] = field(default_factory=list)
-    last_replay: Future[None] | None = None
+    last_replay: Task[object] | None = None
 
 
 class HostRuntime(Runtime):
@@ -58,15 +58,15 @@ class HostRuntime(Runtime):
         self._captures: dict[int, _Graph] = {}
         self._graphs: dict[int, _Graph] = {}
         self._lengths: dict[int, int] = {}
-        self._ending: set[Future[None]] = set()  # the last jobs of destroyed streams
+        self._ending: set[Task[object]] = set()  # the last jobs of destroyed streams
         for state in (self._streams, self._ending):
             os.register_at_fork(after_in_child=state.clear)  # a child has no workers
 
-    def launch(self, function: Callable[[], object], stream: int) -> Future[None]:
+    def launch(self, function: Callable[[], object], stream: int) -> Task[object]:
         """The host's kernels are functions."""
         if graph := self._captures.get(stream):
             graph.steps.append(function)
-            return Future()
+            return Task()
         if stream == 0 and 0 not in self._streams:
             self._streams[0] = Worker()
         return self._streams[stream].submit(function)
@@ -75,8 +75,10 @@ class HostRuntime(Runtime):
         return contextlib.nullcontext()
 
     def synchronize(self) -> None:
-        marks = [worker.submit(lambda: None) for worker in list(self._streams.values())]
-        wait([*marks, *self._ending])
+        for worker in list(self._streams.values()):
+            worker.drain()
+        for last in list(self._ending):
+            last.wait()
 
     def create_stream(self) -> int:
         self._streams[stream := next(self._numbers)] = Worker()
@@ -84,8 +86,9 @@ class HostRuntime(Runtime):
 
     def destroy_stream(self, stream: int) -> None:
         worker = self._streams.pop(stream)
-        self._ending.add(last := worker.submit(lambda: None))
-        last.add_done_callback(self._ending.discard)
+        last: Task[object] = worker.submit(lambda: None)
+        self._ending.add(last)
+        last.then(lambda: self._ending.discard(last))
         worker.stop()
 
     def synchronize_stream(self, stream: int) -> None:
@@ -110,7 +113,7 @@ class HostRuntime(Runtime):
 
     def done(self, event: int) -> bool:
         reached = self._events[event].reached
-        return reached is None or reached.done()
+        return reached is None or reached.done
 
     def synchronize_event(self, event: int) -> None:
         if reached := self._events[event].reached:
@@ -173,12 +176,12 @@ class HostRuntime(Runtime):
     def destroy_graph(self, graph: int) -> None:
         found = self._graphs.pop(graph)
 
-        def raise_flags(_: object = None) -> None:
+        def raise_flags() -> None:
             for address in found.flags:
                 ctypes.c_uint32.from_address(address).value = 1
 
         if found.last_replay:
-            found.last_replay.add_done_callback(raise_flags)
+            found.last_replay.then(raise_flags)
         else:
             raise_flags()
 
@@ -189,7 +192,9 @@ class HostRuntime(Runtime):
         try:
             return sealed_memfd(nbytes)
         except OSError as error:
-            raise DeviceError(f"cannot make {nbytes} B of shared memory: {error}") from error
+            raise DeviceError(
+                f"cannot make {nbytes} B of shared memory: {explained(error)}"
+            ) from error
 
     def reserve(self, nbytes: int) -> int:
         return _map(0, nbytes, 0, _PRIVATE)
@@ -238,10 +243,22 @@ def sealed_memfd(nbytes: int) -> int:
     return fd
 
 
+def map_shared(fd: int, nbytes: int) -> mmap.mmap:
+    """Borrows the descriptor. Given it directly, `mmap` would keep a copy open."""
+    memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+    HOST.map(address_of(memory), nbytes, fd)
+    return memory
+
+
+def address_of(memory: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
 def _map(address: int, nbytes: int, protection: int, flags: int, fd: int = -1) -> int:
     mapped: int = _libc.mmap(address, nbytes, protection, flags, fd, 0)
     if mapped == -1:
-        raise DeviceError(f"cannot map {nbytes} B: {os.strerror(ctypes.get_errno())}")
+        error = OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        raise DeviceError(f"cannot map {nbytes} B: {explained(error)}")
     return mapped
 
 

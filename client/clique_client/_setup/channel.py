@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import grpc
 
+from clique_client._limits import require_room_for_grpc
 from clique_client._setup.daemon import Daemon
 from clique_proto.lease import GRPC_SOCKET, socket_path
 
@@ -18,6 +19,7 @@ _OPTIONS = [
 
 @contextmanager
 def open_channel(daemon: Daemon) -> Iterator[grpc.Channel]:
+    require_room_for_grpc()
     with (
         socket_path(daemon.directory, GRPC_SOCKET) as path,
         grpc.insecure_channel(f"unix:{path}", _OPTIONS) as channel,

@@ -40,13 +40,12 @@ class Daemon:
         directory = os.path.abspath(f"{runtime}/clique-{os.geteuid()}")
         return cls(directory, True, 30, f"see {directory}/daemon.log")
 
-    def connect(self, seconds: float) -> socket.socket:
+    def connect(self) -> socket.socket:
         """One try. Raises OSError if nobody answers, after starting a private daemon."""
         if self.private:
             self._make_private_directory()
         sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
-            sock.settimeout(seconds)
             with socket_path(self.directory, LEASE_SOCKET) as path:
                 sock.connect(path)
         except OSError:

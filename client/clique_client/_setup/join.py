@@ -16,20 +16,22 @@ from clique_client._errors import (
     MismatchError,
     PeerLostError,
 )
+from clique_client._runtime.host import map_shared
 from clique_client._setup.channel import open_channel
+from clique_client._setup.connection import Descriptor
 from clique_client._setup.daemon import Daemon
 from clique_client._setup.launcher import Place
-from clique_client._setup.lease import Lease
+from clique_client._setup.lease import RESTART_SECONDS, Check, Lease, nothing
+from clique_client._threads import NAP_SECONDS
 from clique_client._verdict import name_ranks
+from clique_kernels._host import awake_seconds
 from clique_proto import layout
-from clique_proto.lease import close_all, printable
+from clique_proto.lease import printable
 from clique_proto.v1.clique_pb2 import Formed, JoinReply, JoinRequest, NotFormed, ShrinkRequest
 from clique_proto.v1.clique_pb2_grpc import CliqueStub
 from clique_proto.v1.lease_pb2 import Resume
 
-_CHECK_SECONDS = 0.01
 _ANSWER_SECONDS = 5
-_RESTART_SECONDS = 30
 # The last is what a new daemon says of its predecessor's token.
 _DAEMON_GONE = (
     grpc.StatusCode.UNAVAILABLE,
@@ -44,13 +46,16 @@ class Membership:
     clique: int
     processes: tuple[int, ...]  # equal for ranks that are threads of one process
     control: mmap.mmap
-    pidfds: dict[int, int]
+    pidfds: dict[int, Descriptor]  # until the watchdog has them
     place: Place
 
 
-def join(place: Place, timeout: float, check: Callable[[], None] = lambda: None) -> Membership:
-    """Calls `check` about every 10 ms while it waits, and gives up if that raises."""
-    daemon = Daemon.find()
+def join(
+    place: Place, timeout: float, check: Check = nothing, daemon: Daemon | None = None
+) -> Membership:
+    """`daemon` is one that this rank has met, which is given time to restart."""
+    patience = min(timeout, RESTART_SECONDS) if daemon else None
+    daemon = daemon or Daemon.find()
 
     def attempt(lease: Lease, seconds: float, again: bool) -> Membership:
         request = JoinRequest(
@@ -62,34 +67,31 @@ def join(place: Place, timeout: float, check: Callable[[], None] = lambda: None)
             process=_process,
             again=again,
         )
-        reply = _call(daemon, request, check)
+        reply = _call(lease, request, seconds, check)
         if reply.HasField("not_formed"):
             raise _to_error(reply.not_formed, f"clique '{printable(place.name)}' did not form:")
-        return _attach(lease, reply.formed, place)
+        return _attach(lease, reply.formed, place, check)
 
-    return _with_lease(daemon, daemon.patience, timeout, attempt, check)
+    return _with_lease(daemon, patience or daemon.patience, timeout, attempt, check)
 
 
-def regroup(old: Membership, timeout: float) -> tuple[Membership, int]:
-    """The new clique of a failed one's survivors, and this rank's number in it.
+def regroup(old: Membership, timeout: float, check: Check = nothing) -> Membership:
+    """The new clique of a failed one's survivors.
 
     `old` must stay open meanwhile. A rank that is left out gets `CollectiveTimeoutError`.
     """
     daemon, name = old.lease.daemon, old.place.name
 
     def attempt(lease: Lease, seconds: float, _again: bool) -> Membership:
-        request = ShrinkRequest(
-            token=lease.token, old_token=old.lease.token, timeout_seconds=seconds
-        )
-        reply = _call(daemon, request, lambda: None)
+        request = ShrinkRequest(token=lease.token, old_token=old.lease.token)
+        reply = _call(lease, request, seconds, check)
         if reply.HasField("not_formed"):
             raise _to_error(reply.not_formed, f"cannot shrink clique '{printable(name)}':")
         survivors = list(reply.formed.survivors)
         place = Place(name, survivors.index(old.place.rank), len(survivors))
-        return _attach(lease, reply.formed, place)
+        return _attach(lease, reply.formed, place, check)
 
-    new = _with_lease(daemon, min(timeout, _RESTART_SECONDS), timeout, attempt, lambda: None)
-    return new, new.place.rank
+    return _with_lease(daemon, min(timeout, RESTART_SECONDS), timeout, attempt, check)
 
 
 class _DaemonGoneError(Exception):
@@ -101,10 +103,10 @@ def _with_lease(
     patience: float,
     timeout: float,
     attempt: Callable[[Lease, float, bool], Membership],
-    check: Callable[[], None],
+    check: Check,
 ) -> Membership:
     """Makes the attempt with a new lease, and again each time that the daemon restarts."""
-    deadline = time.monotonic() + timeout
+    deadline = awake_seconds() + timeout
     seconds, again = timeout, False
     while True:
         lease = Lease(daemon, patience, max(seconds, _ANSWER_SECONDS), check)
@@ -112,46 +114,40 @@ def _with_lease(
             return attempt(lease, seconds, again)
         except BaseException as error:
             lease.close()
-            seconds = deadline - time.monotonic()
+            seconds = deadline - awake_seconds()
             if not isinstance(error, _DaemonGoneError):
                 raise
             if seconds <= 0:
                 raise daemon.unreachable(error) from None
-        patience, again = min(seconds, _RESTART_SECONDS), True
+        patience, again = min(seconds, RESTART_SECONDS), True
         check()
         time.sleep(0.02)
 
 
-def _attach(lease: Lease, formed: Formed, place: Place) -> Membership:
+def _attach(lease: Lease, formed: Formed, place: Place, check: Check) -> Membership:
     try:
-        control_fd, pidfds = lease.attach()
+        block, pidfds = lease.attach(check)
     except ConnectionError as error:
         raise _DaemonGoneError(error) from None
-    try:
-        control = mmap.mmap(control_fd, layout.block_bytes(place.size))
-        resume = Resume(
-            clique=formed.clique, name=place.name, rank=place.rank, processes=formed.processes
-        )
-        lease.keep(resume, control_fd)
-    except BaseException:
-        close_all(pidfds.values())
-        raise
-    finally:
-        os.close(control_fd)
+    control = map_shared(block.fd, layout.block_bytes(place.size))
+    resume = Resume(
+        clique=formed.clique, name=place.name, rank=place.rank, processes=formed.processes
+    )
+    lease.keep(resume, block)
     return Membership(lease, formed.clique, tuple(formed.processes), control, pidfds, place)
 
 
 def _call(
-    daemon: Daemon, request: JoinRequest | ShrinkRequest, check: Callable[[], None]
+    lease: Lease, request: JoinRequest | ShrinkRequest, seconds: float, check: Check
 ) -> JoinReply:
+    daemon, deadline = lease.daemon, awake_seconds() + seconds
     # The channel is closed at once, which cancels the call: an open one makes a later fork unsafe.
     with open_channel(daemon) as channel:
         stub = CliqueStub(channel)
-        method = stub.Join if isinstance(request, JoinRequest) else stub.Shrink
-        call = method.future(request, timeout=request.timeout_seconds + _ANSWER_SECONDS)
+        call = (stub.Join if isinstance(request, JoinRequest) else stub.Shrink).future(request)
         while True:
             try:
-                reply: JoinReply = call.result(_CHECK_SECONDS)
+                reply: JoinReply = call.result(NAP_SECONDS)
                 return reply
             except grpc.FutureTimeoutError:
                 pass
@@ -162,6 +158,10 @@ def _call(
                     f"joining through {daemon.directory} failed: {error.details()}"
                 ) from None
             check()
+            if awake_seconds() > deadline + _ANSWER_SECONDS:
+                raise DaemonError(f"the daemon in {daemon.directory} does not answer")
+            if awake_seconds() > deadline:
+                lease.expire()  # again and again, since it may overtake the call
 
 
 def _to_error(outcome: NotFormed, start: str) -> CliqueError:

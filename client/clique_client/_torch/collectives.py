@@ -1,7 +1,8 @@
 """torch.distributed's collectives as blocking calls of a Communicator, on the current stream.
 
-Checks are made inside `comm._refusing()`, so that a refused call takes its number. Copies are made
-in inference mode, which alone may write both inference tensors and leaves that require a gradient.
+Checks are made inside `comm._refusing()`, so that a refused call takes its number also after others
+of the same job. Copies are made in inference mode, which alone may write both inference tensors and
+leaves that require a gradient.
 """
 
 import contextlib

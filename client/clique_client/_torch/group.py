@@ -13,10 +13,12 @@ from clique_client import _checks
 from clique_client._communicator import Communicator
 from clique_client._errors import UnsupportedError
 from clique_client._nodes.meeting import meet
+from clique_client._refusals import Refusing, collective
 from clique_client._torch import collectives
 from clique_client._torch.collectives import Tensors
 from clique_client._torch.runner import Runner
 from clique_client._torch.work import Awaited, Finished
+from clique_proto.layout import Collective
 
 
 def create(settings: Any, options: object) -> "Group":
@@ -42,6 +44,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         self._coalesced: list[Finished] | None = None
         self._name = self._description = ""
 
+    @collective
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Finished:
         if not isinstance(opts, c10d.AllreduceOptions):  # the short form takes an op, or nothing
             op, opts = opts, c10d.AllreduceOptions()
@@ -49,30 +52,37 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         x = _only(tensors)
         return self._run(opts, [x], (), collectives.all_reduce, x, opts.reduceOp)
 
+    @collective
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Finished:
         opts, xs = opts or c10d.AllreduceCoalescedOptions(), list(tensors)
         return self._run(opts, xs, (), collectives.all_reduce_coalesced, xs, opts.reduceOp)
 
+    @collective
     def reduce(self, tensors: Tensors, opts: Any = None) -> Finished:
         opts, x = _options(opts, c10d.ReduceOptions), _only(tensors)
         return self._run(opts, [x], (), collectives.reduce, x, opts.reduceOp, opts.rootRank)
 
+    @collective
     def broadcast(self, tensors: Tensors, opts: Any = None) -> Finished:
         opts, x = _options(opts, c10d.BroadcastOptions), _only(tensors)
         return self._run(opts, [x], (), collectives.broadcast, x, opts.rootRank)
 
+    @collective
     def allgather(self, lists: Sequence[Tensors], tensors: Tensors, opts: Any = None) -> Finished:
         opts, outs, x = opts or c10d.AllgatherOptions(), list(_only(lists)), _only(tensors)
         return self._run(opts, outs, [x], collectives.all_gather, outs, x)
 
+    @collective
     def all_gather_single(self, out: Tensor, x: Tensor, opts: Any = None) -> Finished:
         opts = opts or c10d.AllgatherOptions()
         return self._run(opts, [out], [x], collectives.all_gather_single, out, x)
 
+    @collective
     def all_gather_single_coalesced(self, outs: Tensors, xs: Tensors, opts: Any = None) -> Finished:
         opts, pairs = opts or c10d.AllgatherOptions(), list(zip(outs, xs, strict=True))
         return self._run(opts, list(outs), xs, _for_each, collectives.all_gather_single, pairs)
 
+    @collective
     def allgather_coalesced(
         self, lists: Sequence[Tensors], xs: Tensors, opts: Any = None
     ) -> Finished:
@@ -80,13 +90,16 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         outs = [out for row in rows for out in row]
         return self._run(opts, outs, xs, collectives.all_gather_coalesced, rows, list(xs))
 
+    @collective
     def reduce_scatter(self, outs: Tensors, lists: Sequence[Tensors], opts: Any = None) -> Finished:
         opts, out, xs = _options(opts, c10d.ReduceScatterOptions), _only(outs), list(_only(lists))
         return self._run(opts, [out], xs, collectives.reduce_scatter, out, xs, opts.reduceOp)
 
+    @collective
     def reduce_scatter_single(self, out: Tensor, x: Tensor, opts: Any = None) -> Finished:
         return self.reduce_scatter_single_coalesced([out], [x], opts)
 
+    @collective
     def reduce_scatter_single_coalesced(
         self, outs: Tensors, xs: Tensors, opts: Any = None
     ) -> Finished:
@@ -94,35 +107,42 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         calls = [(out, x, opts.reduceOp) for out, x in zip(outs, xs, strict=True)]
         return self._run(opts, list(outs), xs, _for_each, collectives.reduce_scatter_single, calls)
 
+    @collective
     def all_to_all_single(
         self, out: Tensor, x: Tensor, out_rows: Sequence[int], rows: Sequence[int], opts: Any = None
     ) -> Finished:
         opts, splits = _options(opts, c10d.AllToAllOptions), (list(out_rows), list(rows))
         return self._run(opts, [out], [x], collectives.all_to_all_single, out, x, *splits)
 
+    @collective
     def alltoall(self, outs: Tensors, xs: Tensors, opts: Any = None) -> Finished:
         opts, outs = _options(opts, c10d.AllToAllOptions), list(outs)
         return self._run(opts, outs, xs, collectives.all_to_all, outs, list(xs))
 
+    @collective
     def gather(self, lists: Sequence[Tensors], tensors: Tensors, opts: Any = None) -> Finished:
         opts, x = _options(opts, c10d.GatherOptions), _only(tensors)
         outs = list(_only(lists)) if lists else []
         return self._run(opts, outs, [x], collectives.gather, outs, x, opts.rootRank)
 
+    @collective
     def scatter(self, outs: Tensors, lists: Sequence[Tensors], opts: Any = None) -> Finished:
         opts, out = _options(opts, c10d.ScatterOptions), _only(outs)
         xs = list(_only(lists)) if lists else []
         return self._run(opts, [out], xs, collectives.scatter, out, xs, opts.rootRank)
 
+    @collective
     def barrier(self, opts: Any = None) -> Finished:
         return self._runner.barrier(_options(opts, c10d.BarrierOptions))
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> Finished:
-        work = self._comm.send(x := _only(tensors), peer, tag, async_op=True)
+        x = self._payload(Collective.SEND, tensors, peer, tag)
+        work = self._comm.send(x, peer, tag, async_op=True)
         return self._note(Awaited([x], self._comm, [work.wait]))
 
     def recv(self, tensors: Tensors, peer: int, tag: int) -> Finished:
-        work = self._comm.recv(x := _only(tensors), peer, tag, async_op=True)
+        x = self._payload(Collective.RECV, tensors, peer, tag)
+        work = self._comm.recv(x, peer, tag, async_op=True)
         return self._note(Awaited([x], self._comm, [work.wait], peer))
 
     # Their names in torch 2.11.
@@ -140,6 +160,14 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         works, self._coalesced = self._coalesced or [], None
         outputs = [tensor for work in works for tensor in work.tensors]
         return Awaited(outputs, self._comm, [work.wait for work in works])
+
+    def _refuse(self, error: BaseException) -> None:
+        self._runner.refuse(error)
+
+    def _payload(self, kind: Collective, tensors: Tensors, peer: int, tag: int) -> Tensor:
+        address = (peer, tag) if 0 <= peer < self._comm.size and tag >= 0 else None
+        with Refusing(lambda error: self._comm._refuse_message(error, kind, address)):
+            return _only(tensors)
 
     def _run(self, *call: Any) -> Finished:
         return self._note(self._runner.run(*call))

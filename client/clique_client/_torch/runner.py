@@ -14,6 +14,7 @@ from clique_client._communicator import Communicator
 from clique_client._errors import CliqueError
 from clique_client._runtime import cuda_driver
 from clique_client._torch.work import Finished, InBackground, OnStream, timing_out_after
+from clique_kernels._host import count_submission
 
 _UNSET = datetime.timedelta(0)  # torch's own mark is -1 ms
 
@@ -34,7 +35,7 @@ class Runner:
         *arguments: object,
     ) -> Finished:
         """Make the blocking call `function(comm, *arguments)` as the options ask."""
-        job: Callable[[], None] = functools.partial(function, self._comm, *arguments)
+        job: Callable[[], None] = functools.partial(self._make, function, arguments)
         if (timeout := options.timeout) > _UNSET:
             job = functools.partial(self._within, timeout.total_seconds(), job)
         first = outputs[0] if outputs else inputs[0] if inputs else None
@@ -78,6 +79,14 @@ class Runner:
         ready = torch.cuda.current_stream(device).record_event()
         return self.run(options, (), (), _barrier, (ready, self._stream))
 
+    def refuse(self, error: BaseException) -> None:
+        """In the place of a call that raised before it reached the communicator."""
+        if self._backlog.idle() or not isinstance(error, Exception):
+            self._comm._refuse(error)
+        else:
+            count_submission()
+            self._backlog.submit(functools.partial(self._comm._refuse, error))
+
     def abort(self, reason: str) -> None:
         with contextlib.suppress(CliqueError):  # it has failed or closed already
             self._comm.abort(reason)
@@ -87,6 +96,10 @@ class Runner:
             self._backlog.drain()
         self._backlog.stop()
         self._comm.close()
+
+    def _make(self, function: Callable[..., None], arguments: Sequence[object]) -> None:
+        with self._comm._refusing():
+            function(self._comm, *arguments)
 
     def _side_stream(self) -> Any:
         if self._stream is None or self._stream.device != self.device:

@@ -1,6 +1,5 @@
 """The handles that the backend's calls return, one for each way in which a call may be running."""
 
-import concurrent.futures
 import contextlib
 import datetime
 import threading
@@ -13,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import clique_client as clique
-from clique_client._backlog import in_a_thread
+from clique_client._threads import Task, in_a_thread
 from clique_kernels._host import Marker
 
 _POLL_SECONDS = 1e-3
@@ -79,7 +78,7 @@ class Finished(dist.Work):  # type: ignore[misc]
         devices = {tensor.device for tensor in self.tensors if tensor.is_cuda}
         return torch.futures.Future(devices=list(devices))
 
-    def _future_after(self, done: concurrent.futures.Future[None]) -> Any:
+    def _future_after(self, done: Task[None]) -> Any:
         tensors, start = list(self.tensors), self._new_future()
 
         def outcome(_: object) -> list[Tensor]:
@@ -88,7 +87,7 @@ class Finished(dist.Work):  # type: ignore[misc]
 
         # Only a callback can really fail a future. To C++, as in DDP, `set_exception` sets a value.
         future = start.then(outcome)
-        done.add_done_callback(lambda _: start.set_result(tensors))
+        done.then(lambda: start.set_result(tensors))
         return future
 
 
@@ -129,14 +128,14 @@ class InBackground(Finished):
         self,
         tensors: Sequence[Tensor],
         comm: clique.Communicator,
-        done: concurrent.futures.Future[None],
+        done: Task[None],
     ) -> None:
         super().__init__(tensors)
         self._comm = comm
         self._done = done
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
-        if timeout and concurrent.futures.wait([self._done], timeout.total_seconds()).not_done:
+        if timeout and not self._done.wait(timeout.total_seconds()):
             # The clique's own timeout ends the call, so that every rank learns who was late.
             with timing_out_after(self._comm, timeout.total_seconds()):
                 self._done.result()
@@ -144,7 +143,7 @@ class InBackground(Finished):
         return True
 
     def is_completed(self) -> bool:
-        return self._done.done()
+        return self._done.done
 
     def get_future(self) -> Any:
         return self._future_after(self._done)
@@ -165,7 +164,7 @@ class Awaited(Finished):
         self._comm = comm
         self._waits = waits
         self._source = source
-        self._done: concurrent.futures.Future[None] | None = None
+        self._done: Task[None] | None = None
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         if timeout:
@@ -176,7 +175,7 @@ class Awaited(Finished):
         return True
 
     def is_completed(self) -> bool:
-        return self._watch().done()
+        return self._watch().done
 
     def get_future(self) -> Any:
         return self._future_after(self._watch())
@@ -188,7 +187,7 @@ class Awaited(Finished):
 
     _source_rank = source_rank
 
-    def _watch(self) -> concurrent.futures.Future[None]:
+    def _watch(self) -> Task[None]:
         self._done = self._done or in_a_thread(self._wait_to_the_end, "clique-wait")
         return self._done
 

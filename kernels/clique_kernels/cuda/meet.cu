@@ -11,7 +11,10 @@ struct Attendance {
 // Spins until every rank's stream has got here.
 extern "C" __global__ void meet(const __grid_constant__ Attendance call) {
   const Meeting& meeting = call.meeting;
-  barrier<Purpose::kBeforePeerWrites>(meeting, next_barrier_epoch(meeting));
+  const u32 epoch = next_barrier_epoch(meeting);
+  // A kernel before this one may have skipped its part, so peers must not be told that it is done.
+  if (__syncthreads_or(meeting.stopped())) return meeting.abandon();
+  barrier<Purpose::kBeforePeerWrites>(meeting, epoch);
 }
 
 // Runs on the rank that works for all, once the others are through their gates or events. A
@@ -23,6 +26,8 @@ extern "C" __global__ void admit(const __grid_constant__ Attendance call) {
   if (call.at_gates && rank < meeting.size) ticket = load_relaxed(&meeting.block(rank).arrive.passed);
   if (rank < meeting.size && !meeting.halted() && ticket != meeting.ticket)
     meeting.fail(Failure::MISMATCH, 1ull << rank, 0, ticket);
+  __syncthreads();
+  if (rank == 0) meeting.stopped() ? meeting.abandon() : meeting.begin();
 }
 
 // Shuts the arrival gates for the next round, and only then lets the waiting streams go.
@@ -34,6 +39,9 @@ extern "C" __global__ void dismiss(const __grid_constant__ Attendance call) {
   __syncthreads();
   if (rank < meeting.size && call.at_gates >> rank & 1)
     store_release(&meeting.block(rank).release.passed, 1);
+  // A failure forces the gates, so peers may have gone on before the work was done.
+  if (rank == blockDim.x - 1 && !meeting.halted())
+    store_relaxed(&meeting.space(meeting.rank).completed, meeting.ticket);
 }
 
 // Runs on a receiver that is through its lane's gate, and shuts the gate. In replays of different

@@ -16,6 +16,10 @@ struct Workspace {
   u32 stop;       // a kernel of some rank has seen the clique fail
   u32 reporting;
   u32 blocks_done;
+  // After a failure, these tickets tell the host what became of its calls: see `_gpu/outcome.py`.
+  u32 begun;      // the last call in which this rank's kernels may have written an array
+  u32 abandoned;  // the first that they gave up
+  u32 completed;  // the last that this rank has carried out for peers at gates
   alignas(2048) u64 tally[3];  // encoded by this rank: bytes before, groups, and groups cast
   alignas(4096) u64 flags[2][MAX_BLOCKS][kMaxRanks];
   Pack pads[2][MAX_BLOCKS][PACKS][THREADS];
@@ -38,6 +42,12 @@ struct Meeting {
   __device__ RankBlock& block(u32 of) const { return reinterpret_cast<RankBlock*>(control + 1)[of]; }
   __device__ bool stopped() const { return load_relaxed(&space(rank).stop); }
 
+  __device__ void begin() const { store_relaxed(&space(rank).begun, ticket); }
+  __device__ bool has_abandoned() const { return load_relaxed(&space(rank).abandoned); }
+  __device__ void abandon() const {
+    if (!has_abandoned()) store_relaxed(&space(rank).abandoned, ticket);
+  }
+
   // Only once the failure record has it. A rank that gives up leaves its flags behind, and this
   // keeps a late peer from taking them for an invitation to write that rank's arrays.
   __device__ void stop_all() const {
@@ -55,6 +65,7 @@ struct Meeting {
   // Fails the clique. Of the threads that try, the first writes the report.
   __device__ void fail(u32 kind, u64 culprits, u64 waited_ns = 0, u32 their_ticket = 0) const {
     store_relaxed(&space(rank).stop, 1u);
+    abandon();
     if (atomicExch(&space(rank).reporting, 1)) return;
     Report& report = block(rank).device_report;
     report.reporter = rank;

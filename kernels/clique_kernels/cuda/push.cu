@@ -84,6 +84,7 @@ push(const __grid_constant__ LocalCall call) {
     for (u32 first = 0; sound && first < meeting.size; first += kBatch)
       sound = receive(meeting, epoch, first, own, total);
     if (sound) store_partial(call.target + offset, call.bytes - offset, total.finish(meeting.size));
+    sound ? meeting.begin() : meeting.abandon();
   }
   __syncthreads();
   if (threadIdx.x == 0) epochs = epoch;

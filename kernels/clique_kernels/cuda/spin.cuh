@@ -9,13 +9,16 @@ namespace clique {
 // Seat 0 is part of every call, so the sum of its two epochs numbers the waits alike on all
 // ranks, whichever algorithms they take. Ranks stuck in one round with different tickets have
 // replayed different graphs.
+//
+// SIGSTOP does not stop a kernel, so the timeout goes by the host's clock, which it does stop. That
+// clock read `since_ms` early in the wait, or has not been read yet if this is 0.
 __device__ __noinline__ bool hopeless(const Meeting& meeting, u32 seat, u32 peer, u32 round,
-                                      u64 waited_ns, bool* seen_gone) {
+                                      u64 spun_ns, u32 since_ms, bool* seen_gone) {
   if (meeting.halted()) return true;
   const u64 mine = u64(round) << 32 | meeting.ticket;
   if (seat == 0) {
     store_relaxed(&meeting.block(meeting.rank).stuck, mine);
-    store_relaxed(&meeting.block(meeting.rank).spun_ms, u32(waited_ns / 1'000'000));
+    store_relaxed(&meeting.block(meeting.rank).spun_ms, u32(spun_ns / 1'000'000));
     const u64 theirs = load_relaxed(&meeting.block(peer).stuck);
     if (theirs && theirs >> 32 == round && theirs != mine) {
       meeting.fail(Failure::MISMATCH, 1ull << peer, 0, u32(theirs));
@@ -29,10 +32,15 @@ __device__ __noinline__ bool hopeless(const Meeting& meeting, u32 seat, u32 peer
   }
   *seen_gone = load_relaxed(&meeting.block(peer).state) >= State::LEFT;
 
+  if (!since_ms) return false;
   // Seat 0 goes first, because it can name all the absent ranks.
   const u64 head_start_ns = seat == 0 ? 0 : 50'000'000;
-  if (waited_ns < load_relaxed(&meeting.block(meeting.rank).timeout_ns) + head_start_ns)
-    return false;
+  constexpr u64 kLongestSuspensionNs = 24 * 3600 * 1'000'000'000ull;
+  const RankBlock& own = meeting.block(meeting.rank);
+  const u64 limit_ns = load_relaxed(&own.timeout_ns) + head_start_ns;
+  if (spun_ns < limit_ns) return false;
+  const u64 waited_ns = u64(load_relaxed(&own.awake_ms) - since_ms) * 1'000'000;
+  if (waited_ns < limit_ns && spun_ns < limit_ns + kLongestSuspensionNs) return false;
   u64 absent = 1ull << peer;
 #pragma unroll 1
   for (u32 rank = 0; seat == 0 && rank < meeting.size; ++rank)
@@ -55,15 +63,17 @@ class Patience {
     if (!start_ns_ || now < start_ns_) start_ns_ = looked_ns_ = now;
     if ((seat_ || threadIdx.x >= warpSize) && now - looked_ns_ < 10'000'000) return false;
     looked_ns_ = now;
+    if (!since_ms_ && now - start_ns_ > 10'000'000)
+      since_ms_ = load_relaxed(&meeting.block(meeting.rank).awake_ms);
     bool seen_gone = gone_ == peer;
     const u32 round = epoch + other_epoch;
-    const bool over = hopeless(meeting, seat_, peer, round, now - start_ns_, &seen_gone);
+    const bool over = hopeless(meeting, seat_, peer, round, now - start_ns_, since_ms_, &seen_gone);
     if (seen_gone) gone_ = peer;
     return over;
   }
 
  private:
-  u32 seat_, polls_ = 0, gone_ = kMaxRanks;
+  u32 seat_, polls_ = 0, gone_ = kMaxRanks, since_ms_ = 0;
   u64 start_ns_ = 0, looked_ns_ = 0;
 };
 
@@ -109,7 +119,10 @@ __device__ inline bool barrier(const Meeting& meeting, u32 epoch, u32 seat = blo
     sound = sound_lately(meeting);  // in another warp, so that it overlaps the wait
   }
   sound = __syncthreads_and(sound);
-  if (threadIdx.x == 0) mine.barrier_epochs[seat] = epoch;
+  if (threadIdx.x == 0) {
+    mine.barrier_epochs[seat] = epoch;
+    sound ? meeting.begin() : meeting.abandon();
+  }
   return sound;
 }
 

@@ -101,10 +101,13 @@ two_shot(const __grid_constant__ Moves call) {
 // For ranks that have met already. At most its last block spins, so it may fill the GPU.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
 move(const __grid_constant__ Moves call) {
-  if (!call.meeting.stopped()) move_all(call);
-  if (!call.then_meet || !last_block(call.meeting)) return;
-  barrier<Purpose::kAfterWrites>(call.meeting, next_barrier_epoch(call.meeting, 0), 0);
-  announce(call.meeting, call.serial);
+  const Meeting& meeting = call.meeting;
+  meeting.stopped() ? meeting.abandon() : move_all(call);
+  if (!call.then_meet || !last_block(meeting)) return;
+  // Peers would take the meeting for proof that this rank has written its part.
+  const u32 epoch = next_barrier_epoch(meeting, 0);
+  if (!meeting.has_abandoned()) barrier<Purpose::kAfterWrites>(meeting, epoch, 0);
+  announce(meeting, call.serial);
 }
 
 }  // namespace clique

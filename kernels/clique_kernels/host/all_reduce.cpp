@@ -31,6 +31,7 @@ void two_shot(const Job& job, size_t bytes) {
       copy(steps.outbox(box) + peer * slice, job.source + chunk.start(peer), chunk.bytes(peer));
     }
     job.step();
+    job.wrote = job.target;
     for (u32 turn = 1; job.target && turn < size; ++turn) {
       const u32 peer = (me + turn) % size;
       const u8* const results = pair ? steps.outbox(box) : steps.inbox(peer, box);

@@ -49,6 +49,7 @@ class Block {
   const u32 rank, size;
   const u64 peers;
   u32 spins = 0;  // how often a wait looks before it first yields
+  u64 exiting_since_ns = 0;
 
  private:
   const Report& report(u32 index) const;

@@ -26,6 +26,7 @@ struct Job {
   Loop loop;
   const u8* source;
   u8* target;
+  mutable bool wrote = false;  // peers' data into the target
 
   u32 rank() const { return steps.block.rank; }
   u32 size() const { return steps.block.size; }
@@ -87,7 +88,7 @@ struct Region {
   size_t stride;
 };
 
-// Reduces on the arrays themselves if every rank's are in regions, and says whether it did.
+// Reduces from the inputs themselves if every rank's is in a region, and says whether it did.
 bool reduce_symmetric(const Job& job, const std::vector<Region>& regions, size_t bytes);
 
 }  // namespace clique

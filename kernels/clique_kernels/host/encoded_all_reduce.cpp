@@ -22,6 +22,7 @@ void all_reduce_encoded(const Job& job, size_t count, Tally& tally) {
       tally.add(length(rank), loops.encode(job.source + 2 * start(rank), length(rank), codec, wire));
     }
     job.step();
+    job.wrote = true;
 
     Term terms[kMaxRanks];
     for (u32 rank = 0; rank < size; ++rank) terms[rank] = {steps.inbox(rank, box) + me * slice, 1};

@@ -32,12 +32,12 @@ class LazyGilRelease final : public Waiter {
     before_blocking();
   }
 
- private:
   void acquire() {
     if (saved_) or_sleep_at_exit([&] { PyEval_RestoreThread(saved_); });
     saved_ = nullptr;
   }
 
+ private:
   PyThreadState* saved_ = nullptr;
 };
 

@@ -25,13 +25,15 @@ size_t padded(size_t bytes) { return (bytes + kLine - 1) / kLine * kLine; }
 
 struct Mail::Ring {
   u64 &written, &read;
+  u64& wanted;  // the reader has a receive posted
   u8* data;
 };
 
 Mail::Ring Mail::ring(u32 writer, u32 reader) const {
   u8* const start = rings_ + (writer * block_.size + reader) * (kRingHeaderBytes + ring_bytes_);
   u64* const words = reinterpret_cast<u64*>(start);
-  return {words[0], words[kRingHeaderBytes / 16], start + kRingHeaderBytes};
+  u64* const readers = words + kRingHeaderBytes / 16;
+  return {words[0], readers[0], readers[1], start + kRingHeaderBytes};
 }
 
 void Mail::transfer(const Message& message, Waiter& waiter) {
@@ -101,12 +103,21 @@ void Mail::check_wait(const Signature& call, u64 waited_ns) {
   block_.fail(report);
 }
 
+bool Mail::matched(u32 rank) {
+  std::lock_guard held(mutex_);
+  const Peer& peer = peers_[rank];
+  return (peer.arriving && !peer.arriving->buffer) ||
+         (!peer.receives.empty() && load_acquire(ring(rank, block_.rank).written) != peer.read) ||
+         (!peer.sends.empty() && load_acquire(ring(block_.rank, rank).wanted));
+}
+
 void Mail::start(const Shared& request) {
   std::lock_guard held(mutex_);
   if (broken_ || block_.over()) throw Halted{};
-  const Signature& call = request->message.call;
+  Signature& call = request->message.call;
+  if (!request->message.is_note()) call.row = unaddressed_;
   const bool sending = call.collective == Collective::SEND;
-  if (sending && load_acquire(block_.ranks[call.root].state) != State::ACTIVE)
+  if (sending && load_acquire(block_.ranks[call.root].state) != State::ACTIVE && !request->message.refused())
     fail(blame(Failure::LOST, bit(call.root), call));
   Peer& peer = peers_[call.root];
   active_ |= bit(call.root);
@@ -114,6 +125,8 @@ void Mail::start(const Shared& request) {
 
   const auto early = std::ranges::find(peer.set_aside, call.call,
                                        [](const Shared& r) { return r->message.call.call; });
+  if (early == peer.set_aside.end() || !(*early)->finished)
+    store_release(ring(call.root, block_.rank).wanted, 1);
   if (early == peer.set_aside.end()) return peer.receives.push_back(request);
   const Shared aside = *early;
   check_match(call, aside->message.call);
@@ -194,6 +207,7 @@ bool Mail::read(u32 rank) {
   if ((request.moved += bytes) == message.bytes) {
     finish(request);
     peer.arriving.reset();
+    if (peer.receives.empty()) store_release(in.wanted, 0);
   }
   return true;
 }
@@ -237,10 +251,13 @@ void Mail::check_peers() {
     if (load_acquire(block_.ranks[rank].state) == State::ACTIVE) continue;
     while (progress()) continue;
     const Peer& peer = peers_[rank];
-    const Shared& stuck = !peer.sends.empty()      ? peer.sends.front()
-                          : !peer.receives.empty() ? peer.receives.front()
-                                                   : peer.arriving;
-    if (stuck && !stuck->buffer) fail(blame(Failure::LOST, bit(rank), stuck->message.call));
+    const auto require = [&](const Shared& stuck) {
+      if (stuck && !stuck->buffer && !stuck->message.refused())
+        fail(blame(Failure::LOST, bit(rank), stuck->message.call));
+    };
+    std::ranges::for_each(peer.sends, require);
+    std::ranges::for_each(peer.receives, require);
+    require(peer.arriving);
   }
 }
 

@@ -18,6 +18,10 @@ struct Message {
   Signature call;
   u8* data;
   size_t bytes;
+
+  // The client's own notes have negative tags, and no type either.
+  bool is_note() const { return call.call >> 63; }
+  bool refused() const { return !is_note() && call.dtype == DType::NONE; }
 };
 
 class Mail {
@@ -39,6 +43,13 @@ class Mail {
 
   // Call often while waiting for a transfer. Past the timeout it fails the clique.
   void check_wait(const Signature& call, u64 waited_ns);
+
+  // Whether the peer has matched any of the transfers with it that are under way.
+  bool matched(u32 peer);
+
+  // Nobody can tell which of its peers' transfers such a one would have met. So from now on, the
+  // rank's transfers match only those of ranks that have refused as many.
+  void refuse_unaddressed() { ++unaddressed_; }
 
  private:
   struct Request {
@@ -75,7 +86,7 @@ class Mail {
   std::mutex mutex_;
   std::vector<Peer> peers_;
   std::vector<u64> finished_;
-  std::atomic<u64> posted_ = 0;
+  std::atomic<u64> posted_ = 0, unaddressed_ = 0;
   u64 active_ = 0;       // the peers with a transfer under way
   bool broken_ = false;  // a transfer was abandoned, so its array and its ring are off limits
 };

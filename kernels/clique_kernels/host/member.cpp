@@ -1,5 +1,7 @@
 #include "member.h"
 
+#include "torn.h"
+
 namespace clique {
 
 Loop find_loop(u8 dtype, u8 op) {
@@ -50,14 +52,38 @@ nb::bytes Member::exchange(nb::bytes message) {
 }
 
 void Member::run(const Arrays& arrays) {
-  const auto& [source, target, sends, receives] = arrays;
-  const size_t whole = sends.start(block.size), most = std::max(whole, receives.start(block.size));
+  const size_t most = std::max(arrays.sends.start(block.size), arrays.receives.start(block.size));
   const Loop loop = call_.op ? find_loop(call_.dtype, call_.op) : nullptr;
   if (call_.op && !loop) throw nb::value_error("the type does not take this op");
   host_bytes += most;
   LazyGilRelease gil;
   if (most > kLongWorkBytes) gil.before_blocking();
-  const Job job{steps_, call_, gil, tuning_, loop, source, target};
+  const Job job{steps_, call_, gil, tuning_, loop, arrays.source, arrays.target};
+  try {
+    run_job(job, arrays);
+  } catch (...) {
+    gil.acquire();
+    if (job.wrote && !arrays.scratch) mark_if_torn(arrays);
+    throw;
+  }
+}
+
+// A call that joins or scatters leaves the rank's own part as it was.
+void Member::mark_if_torn(const Arrays& arrays) {
+  using namespace Collective;
+  const u8 kind = call_.collective;
+  const u64 target = reinterpret_cast<u64>(arrays.target), bytes = arrays.sends.start(block.size);
+  const u64 input = kind == BROADCAST ? target : reinterpret_cast<u64>(arrays.source);
+  if (kind == ALL_GATHER || kind == GATHER || kind == SCATTER || target - input >= bytes) return;
+  if (!block.over()) abort("interrupted in the middle of a call");  // peers may be reading it
+  tore = true;
+  const Torn torn = TornArrays::add(input, input + bytes);
+  without_gil([&] { torn.fill(); });
+}
+
+void Member::run_job(const Job& job, const Arrays& arrays) {
+  const Pieces &sends = arrays.sends, &receives = arrays.receives;
+  const size_t whole = sends.start(block.size);
   if (call_.codec) return all_reduce_encoded(job, call_.count, tally);
   switch (call_.collective) {
     case Collective::ALL_REDUCE:
@@ -86,7 +112,7 @@ std::vector<size_t> Member::agree(const Arrays& arrays) {
 }
 
 void Member::transfer(const Message& message) {
-  ++messages;
+  ++messages, ++submitted.count;
   host_bytes += message.bytes;
   try {
     LazyGilRelease gil;
@@ -107,7 +133,7 @@ void Member::fail(u32 kind, u64 culprits, const Signature& call, const std::stri
 
 void Member::disown() {
   disowned = true;
-  static_cast<void>(watchdog.release());  // its thread does not exist in this process
+  static_cast<void>(watched.release());  // the watchdog's thread does not exist in this process
 }
 
 }  // namespace clique

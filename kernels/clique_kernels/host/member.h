@@ -38,6 +38,7 @@ struct Arrays {
   const u8* source;
   u8* target;
   Pieces sends, receives;
+  bool scratch = false;  // the target is a private copy of the caller's array
 };
 
 class Member {
@@ -63,12 +64,16 @@ class Member {
   Turns turns;
   std::unique_ptr<Mail> mail;
   std::vector<Region> regions;
-  std::unique_ptr<Watchdog> watchdog;
+  std::unique_ptr<Watched> watched;
   u64 host_bytes = 0, messages = 0, symmetric_calls = 0;
   Tally tally;
   bool disowned = false;
+  bool tore = false;  // a call failed after it had begun to overwrite its input
 
  private:
+  void run_job(const Job& job, const Arrays& arrays);
+  void mark_if_torn(const Arrays& arrays);
+
   Steps steps_;
   Tuning tuning_;
   Signature call_{};
@@ -76,6 +81,7 @@ class Member {
 
 Loop find_loop(u8 dtype, u8 op);
 
+void bind_process(nb::module_& module);
 void bind_device(nb::module_& module);
 void bind_recipes(nb::module_& module);
 void bind_shortcuts(nb::module_& module);

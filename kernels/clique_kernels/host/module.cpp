@@ -1,9 +1,12 @@
 // The extension's Python interface. `_host.pyi` describes it.
-#include <nanobind/stl/pair.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <system_error>
+
 #include "member.h"
+#include "rows.h"
 
 using namespace clique;
 
@@ -44,6 +47,9 @@ void translate(const std::exception_ptr& thrown, void*) {
     std::rethrow_exception(thrown);
   } catch (const Halted&) {
     PyErr_SetNone(halted_type);
+  } catch (const std::system_error& error) {
+    errno = error.code().value();
+    PyErr_SetFromErrno(PyExc_OSError);
   }
 }
 
@@ -55,12 +61,14 @@ NB_MODULE(_host, module) {
   module.attr("Halted") = nb::handle(halted_type);
   nb::register_exception_translator(translate);
 
+  bind_process(module);
   bind_device(module);
   bind_recipes(module);
   bind_shortcuts(module);
   bind_codec(module);
   bind_experts(module);
   module.def("register_name", register_name);
+  module.def("row_code", [](Lengths lengths) { return row_code<size_t>(lengths); });
   module.def("reduce_with", reduce_with);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
@@ -83,8 +91,10 @@ NB_MODULE(_host, module) {
       .def("finish", [](Member& self, u64 call) { self.turns.finish(call); })
       .def("exchange", &Member::exchange)
       .def("run",
-           [](Member& self, uintptr_t source, uintptr_t target, Lengths sends, Lengths receives) {
-             self.run(arrays(self, source, target, sends, receives));
+           [](Member& self, uintptr_t source, uintptr_t target, Lengths sends, Lengths receives, bool scratch) {
+             Arrays given = arrays(self, source, target, sends, receives);
+             given.scratch = scratch;
+             self.run(given);
            })
       .def("agree",
            [](Member& self, Lengths sends, Lengths receives) {
@@ -97,8 +107,8 @@ NB_MODULE(_host, module) {
       .def("post",
            [](Member& self, nb::bytes call, uintptr_t address, size_t bytes) {
              const Message posted = message(call, address, bytes);
-             nb::gil_scoped_release released;
-             return self.mail->post(posted);
+             ++submitted.count;
+             return without_gil([&] { return self.mail->post(posted); });
            })
       .def("collect",
            [](Member& self) {
@@ -110,6 +120,11 @@ NB_MODULE(_host, module) {
            [](Member& self, nb::bytes call, u64 waited_ns) {
              self.mail->check_wait(signature(call), waited_ns);
            })
+      .def("matched", [](Member& self, u32 peer) { return self.mail->matched(peer); })
+      .def("refuse_unaddressed", [](Member& self) { ++submitted.count, self.mail->refuse_unaddressed(); })
+      .def("start_exit", [](Member& self) { replace(self.block.exiting_since_ns, 0, awake_ns()); })
+      .def("exit_grace_is_over",
+           [](Member& self, u64 waited_ns) { return exit_grace_is_over(self.block, waited_ns); })
       .def("add_region",
            [](Member& self, u64 id, uintptr_t base, size_t stride) {
              self.regions.push_back({id, reinterpret_cast<u8*>(base), stride});
@@ -125,7 +140,7 @@ NB_MODULE(_host, module) {
       .def("abort", &Member::abort)
       .def("disown", &Member::disown)
       .def("halted", [](Member& self) { return self.block.halted(); })
-      .def("idle", [](Member& self) { return self.turns.idle(); })
+      .def("idle", [](Member& self) { return self.turns.at_rest(); })
       .def("next_call", [](Member& self) { return self.turns.taken(); })
       .def("verdict",
            [](Member& self) -> nb::object {
@@ -137,9 +152,9 @@ NB_MODULE(_host, module) {
            [](Member& self, u32 rank) {
              return load_acquire(self.block.ranks[rank % self.block.size].state);
            })
-      .def("set_state",
+      .def("advance_state",
            [](Member& self, u32 state) {
-             store_release(self.block.me.state, state);
+             if (load_acquire(self.block.me.state) < state) store_release(self.block.me.state, state);
              self.block.wake_sleepers();
            })
       .def("set_timeout", [](Member& self, u64 ns) { store_release(self.block.me.timeout_ns, ns); })
@@ -154,14 +169,15 @@ NB_MODULE(_host, module) {
              return true;
            })
       .def("watch",
-           [](Member& self, Watchdog::Pidfds pidfds) {
-             self.watchdog = std::make_unique<Watchdog>(self.block, std::move(pidfds));
+           [](Member& self, std::vector<u64> processes, const std::map<u32, int>& pidfds) {
+             self.watched = std::make_unique<Watched>(self.block, std::move(processes), pidfds);
            })
       .def("watch_device",
            [](Member& self) {
-             if (self.watchdog) self.watchdog->watch_device();
+             if (self.watched) self.watched->watch_device();
            })
-      .def("stop_watching", [](Member& self) { self.watchdog.reset(); })
+      .def("stop_watching", [](Member& self) { self.watched.reset(); })
+      .def_ro("tore", &Member::tore)
       .def_ro("tally", &Member::tally)
       .def_ro("host_bytes", &Member::host_bytes)
       .def_ro("messages", &Member::messages)

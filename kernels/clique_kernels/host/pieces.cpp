@@ -83,6 +83,7 @@ void collect(const Job& job, const Relay& relay, const Pieces& pieces, const u8*
   if (job.target && own) fill(me, own + relay.start());  // while the peers arrive
   job.steps.wait(job.call, job.waiter);
   check();
+  job.wrote = job.target;
   for (u32 turn = 1; job.target && turn < size; ++turn)
     fill((me + turn) % size, relay.from((me + turn) % size));
 }
@@ -136,6 +137,7 @@ void reduce_scatter(const Job& job, const Pieces& pieces) {
     for (u32 rank = 0; rank < job.size(); ++rank) sources[rank] = relay.from(rank);
     sources[me] = job.source + pieces.start(me) + relay.start();
     u8* const target = job.target + relay.start();
+    job.wrote = true;
     job.loop(sources, job.size(), &target, 1, bytes);
   } while (relay.advance(pieces.longest));
 }

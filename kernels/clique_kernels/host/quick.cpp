@@ -1,6 +1,8 @@
 // The entry of a small call. Checking arguments in Python would take ten times as long as the call.
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
 #include "in_turn.h"
+#include "rows.h"
+#include "torn.h"
 
 #include <numpy/arrayobject.h>
 
@@ -36,17 +38,18 @@ u64 index_below(nb::handle number, u64 limit) {
   return std::min<u64>(PyLong_AsLongLongAndOverflow(number.ptr(), &overflow), limit);
 }
 
-// A contiguous array of a known type.
+// A contiguous array of a known type, which no failed call has torn.
 struct Plain {
   Plain(nb::handle object, bool written) {
     const int flags = NPY_ARRAY_C_CONTIGUOUS | (written ? NPY_ARRAY_WRITEABLE : 0);
     if (!PyArray_CheckExact(object.ptr())) return;
     array = reinterpret_cast<PyArrayObject*>(object.ptr());
     if (!PyArray_CHKFLAGS(array, flags)) return;
-    dtype = dtype_code(PyArray_DESCR(array));
     for (int axis = 0; axis < PyArray_NDIM(array); ++axis) count *= PyArray_DIM(array, axis);
     bytes = count * PyArray_ITEMSIZE(array);
     data = static_cast<u8*>(PyArray_DATA(array));
+    const u64 start = reinterpret_cast<u64>(data);
+    if (!TornArrays::find(start, start + bytes)) dtype = dtype_code(PyArray_DESCR(array));
   }
   explicit operator bool() const { return dtype != DType::NONE; }
 
@@ -139,6 +142,8 @@ nb::object quick_call(Member& member, u8 collective, nb::handle x, nb::handle ou
   const size_t piece = cuts ? given.bytes / size : given.bytes;
   call.count = collective == ALL_TO_ALL ? 0 : cuts ? given.count / size : given.count;
   const bool deals = cuts || collective == SCATTER;
+  if (const size_t axes = PyArray_NDIM(given.array); (deals || joins) && axes > 1)
+    call.row = row_code(std::span<const npy_intp>(PyArray_DIMS(given.array) + 1, axes - 1));
   run_turn(member, call,
            {source, target, deals ? even(piece) : whole(joins ? 0 : piece),
             joins || collective == ALL_TO_ALL ? even(piece) : whole(0)});

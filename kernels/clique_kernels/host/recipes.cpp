@@ -34,11 +34,9 @@ GpuRecipe::GpuRecipe(nb::handle book, Form form, std::vector<Action> actions,
       signals_(signals) {
   for (Action& action : actions_) {
     if (action.argument.size() > Action::kMostWords) throw nb::value_error("the argument is too long");
-    for (u32 word = Action::kTicketWord + 1; word < action.argument.size(); ++word) {
-      if (!(action.argument[word] >> Action::kArrayShift)) continue;
-      const u32 array = array_of(action.argument[word]);
+    for (const u32 word : action.stand_ins) {
+      const u32 array = array_of(action.argument.at(word));
       if (array >= 2 * book_.member.block.size) throw nb::value_error("that is no stand-in");
-      action.stand_ins.push_back(word);
       if (!std::ranges::count(reached_, array)) reached_.push_back(array);
     }
   }

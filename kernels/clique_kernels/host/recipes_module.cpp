@@ -10,16 +10,16 @@ namespace clique {
 namespace {
 
 using Lengths = const std::vector<size_t>&;
-using Written = std::tuple<u32, u64, u32, u32, nb::bytes>;
+using Written = std::tuple<u32, u64, u32, u32, nb::bytes, std::vector<u32>>;
 
 Pieces pieces(Lengths bytes) {
   return Pieces(kMaxRanks, [&](u32 rank) { return rank < bytes.size() ? bytes[rank] : 0; });
 }
 
 Action action(const Written& written) {
-  const auto& [kind, address, value, threads, argument] = written;
+  const auto& [kind, address, value, threads, argument, stand_ins] = written;
   const u64* const words = static_cast<const u64*>(argument.data());
-  return {kind, address, value, threads, {words, words + argument.size() / 8}, {}};
+  return {kind, address, value, threads, {words, words + argument.size() / 8}, stand_ins};
 }
 
 nb::bytes packed(const Signature& call) { return nb::bytes(&call, sizeof call); }

@@ -18,7 +18,7 @@ Signature refusal(u64 call) {
 void Steps::post(const Signature& call) {
   // A failure is looked for before posting and while waiting, never after: once any rank has
   // finished a step everybody can, whatever that rank does next.
-  if (block.over()) throw Halted{};
+  if (unfinished_ || block.over()) throw Halted{};
   Slot& slot = block.me.slots[++step_ & 1];
   slot.signature = call;
   store_release(slot.step, step_);
@@ -37,6 +37,7 @@ void Steps::wait(const Signature& call, Waiter& waiter) {
         give_up_if_hopeless(missing, call, waited_ns);
       });
   unfinished_ = false;
+  matched_call_ = call.call;
   block.wake_sleepers();
 }
 
@@ -82,6 +83,8 @@ void Steps::give_up_if_hopeless(u64 missing, const Signature& call, u64 waited_n
     report = blame(Failure::TIMEOUT, culprits_behind(block, missing), call);
     report.waited_ns = waited_ns;
   } else {
+    const bool unmatched = missing == block.peers && matched_call_ != call.call;
+    if (unmatched && exit_grace_is_over(block, waited_ns)) throw Halted{};
     return;
   }
   block.fail(report);

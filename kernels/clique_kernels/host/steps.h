@@ -56,6 +56,7 @@ class Steps {
   [[noreturn]] void mismatch(u32 peer, Signature mine, Signature theirs);
 
   u64 step_;
+  u64 matched_call_ = ~0ull;  // the last in which a step has finished
   bool traded_[2] = {};
   bool unfinished_ = false;
   u8* arena_ = nullptr;

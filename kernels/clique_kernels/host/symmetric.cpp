@@ -1,18 +1,17 @@
-// Reductions on memory that every rank maps: each rank combines its slice of all the inputs and
-// writes it to all the outputs. Nothing is staged.
+// Reductions on memory that every rank maps: each rank combines its slice straight from all the
+// inputs, and the others copy the result from its box. No rank writes another's array, since one
+// that is stopped could go on doing so after the others have left it behind.
 #include "collectives.h"
 
 namespace clique {
 namespace {
 
-// Region 0 is memory that peers cannot reach; kNothing stands for an output that is not wanted.
+// Region 0 is memory that peers cannot reach.
 struct Place {
   u64 region, offset;
 };
-constexpr u64 kNothing = ~0ull;
 
 Place place_of(const std::vector<Region>& regions, u32 rank, const u8* array, size_t bytes) {
-  if (!array) return {kNothing, 0};
   for (const Region& region : regions) {
     const u8* const own = region.base + rank * region.stride;
     if (array >= own && array + bytes <= own + region.stride) return {region.id, u64(array - own)};
@@ -29,35 +28,34 @@ u8* address_of(const std::vector<Region>& regions, u32 rank, Place place) {
 }  // namespace
 
 bool reduce_symmetric(const Job& job, const std::vector<Region>& regions, size_t bytes) {
-  const Place own[] = {place_of(regions, job.rank(), job.source, bytes),
-                       place_of(regions, job.rank(), job.target, bytes)};
-  std::memcpy(job.steps.outbox(sizeof own), own, sizeof own);
+  Steps& steps = job.steps;
+  const u32 me = job.rank(), size = job.size();
+  const Place own = place_of(regions, me, job.source, bytes);
+  std::memcpy(steps.outbox(sizeof own), &own, sizeof own);
   job.step();
+  const u8* inputs[kMaxRanks];
+  for (u32 rank = 0; rank < size; ++rank) {
+    const Place& place = *reinterpret_cast<const Place*>(steps.inbox(rank, sizeof own));
+    if (!place.region) return false;
+    inputs[rank] = address_of(regions, rank, place);
+  }
 
-  const Chunk whole(0, bytes, job.size());
-  const size_t start = whole.start(job.rank());
-  const u8* sources[kMaxRanks];
-  u8* targets[kMaxRanks];
-  u32 target_count = 0;
-  for (u32 rank = 0; rank < job.size(); ++rank) {
-    const auto* places = reinterpret_cast<const Place*>(job.steps.inbox(rank, sizeof own));
-    if (!places[0].region || !places[1].region) return false;
-    sources[rank] = address_of(regions, rank, places[0]) + start;
-    if (places[1].region != kNothing)
-      targets[target_count++] = address_of(regions, rank, places[1]) + start;
+  const size_t box = job.tuning.slice_bytes * size, width = job.tuning.slice_bytes * std::min(size, 2u) * size;
+  const Copy deliver = job.target == job.source ? copy : copy_for(bytes * size);
+  for (size_t start = 0; start < bytes; start += width) {
+    const Chunk chunk(start, std::min(start + width, bytes), size);
+    const u8* sources[kMaxRanks];
+    for (u32 rank = 0; rank < size; ++rank) sources[rank] = inputs[rank] + chunk.start(me);
+    u8* targets[2] = {steps.outbox(box), job.target ? job.target + chunk.start(me) : nullptr};
+    job.wrote = job.target;
+    job.loop(sources, size, targets, job.target ? 2 : 1, chunk.bytes(me));
+    steps.check_loans(job.call);
+    job.step();
+    for (u32 turn = 1; job.target && turn < size; ++turn) {
+      const u32 peer = (me + turn) % size;
+      deliver(job.target + chunk.start(peer), steps.inbox(peer, box), chunk.bytes(peer));
+    }
   }
-  // A rank that was stopped must not wake up and go on writing into arrays that peers now reuse.
-  constexpr size_t kStretch = 64 << 10;
-  for (size_t left = whole.bytes(job.rank()); left;) {
-    const size_t stretch = std::min(left, kStretch);
-    job.steps.check_loans(job.call);
-    job.loop(sources, job.size(), targets, target_count, stretch);
-    for (u32 rank = 0; rank < job.size(); ++rank) sources[rank] += stretch;
-    for (u32 index = 0; index < target_count; ++index) targets[index] += stretch;
-    left -= stretch;
-  }
-  job.steps.check_loans(job.call);
-  job.step();
   return true;
 }
 

@@ -9,13 +9,22 @@
 
 namespace clique {
 
+// What this thread has submitted. A call that raises before it is counted here has been refused.
+struct Submitted {
+  u64 count, last_number;
+};
+inline thread_local Submitted submitted;
+
 class Turns {
  public:
   Turns(Block& block, u64 first) : block_(block), next_(first), serving_(first) {}
 
   bool idle() const { return next_ == serving_; }
   u64 taken() const { return next_; }
-  u64 take() { return next_++; }
+  u64 take() { return ++submitted.count, submitted.last_number = next_++; }
+
+  // After a failure, a number that an interrupt has left unfinished holds nothing up.
+  bool at_rest() const { return idle() || (block_.halted() && !runner_); }
 
   // Returns when every earlier call has finished.
   void await(u64 call) {

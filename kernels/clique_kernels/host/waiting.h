@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "block.h"
+#include "clock.h"
 
 namespace clique {
 
@@ -41,11 +42,12 @@ void wait_until(Block& block, u32& bell, Waiter& waiter, Done done, Check check)
     if (done()) return;
   } while (now_ns() - start < kYieldNs);
 
-  for (u64 checked = start;;) {
+  const u64 asleep_since = awake_ns();
+  for (u64 checked = asleep_since;;) {
     store_release(bell, 1);
     fence();
-    const u64 now = now_ns();
-    check(now - start);
+    const u64 now = awake_ns();
+    check(now - asleep_since + kYieldNs);
     if (done()) return;
     futex_wait(bell, 1, kNapNs);
     if (done()) return;
@@ -54,6 +56,13 @@ void wait_until(Block& block, u32& bell, Waiter& waiter, Done done, Check check)
       checked = now;
     }
   }
+}
+
+// An exiting process waits this long for a peer to match a call, and then drops it.
+inline bool exit_grace_is_over(const Block& block, u64 waited_ns) {
+  constexpr u64 kGraceNs = 700'000'000;
+  const u64 since = load_acquire(block.exiting_since_ns);
+  return since && std::min(waited_ns, awake_ns() - since) >= kGraceNs;
 }
 
 // Call before each nap, so that peers can tell a rank that waits from one that is stuck or stopped.

@@ -1,129 +1,189 @@
 #include "watchdog.h"
 
-#include <poll.h>
+#include <fcntl.h>
 #include <pthread.h>
+#include <sys/epoll.h>
 #include <sys/eventfd.h>
 
 #include <csignal>
+#include <future>
+#include <span>
 #include <system_error>
+#include <thread>
+#include <utility>
+
+#include "clock.h"
 
 namespace clique {
 namespace {
 
-constexpr int kTickMs = 10;
+constexpr int kIdleTickMs = kLongestTickNs / 1'000'000 * 4 / 5;
 
-// While this exists, the kernel sets FUTEX_OWNER_DIED in the word if the thread ends. It takes
-// the place of the C library's robust list, which this thread never uses.
-class Life {
+class Descriptor {
  public:
-  explicit Life(u32& word) {
-    entry_.next = &head_.list;
-    head_.list.next = &entry_;
-    head_.futex_offset = reinterpret_cast<char*>(&word) - reinterpret_cast<char*>(&entry_);
-    store_release(word, syscall(SYS_gettid));
-    syscall(SYS_set_robust_list, &head_, sizeof head_);
+  explicit Descriptor(int fd) : fd(fd) {
+    if (fd < 0) throw std::system_error(errno, std::generic_category());
   }
-  ~Life() { syscall(SYS_set_robust_list, nullptr, sizeof head_); }
+  Descriptor(const Descriptor&) = delete;
+  ~Descriptor() { close(fd); }
 
- private:
-  robust_list_head head_{};
-  robust_list entry_{};
+  const int fd;
 };
+
+robust_list* link_of(Block& block) { return reinterpret_cast<robust_list*>(&block.me.life_link); }
 
 }  // namespace
 
-Watchdog::Watchdog(Block& block, Pidfds pidfds)
-    : block_(block), pidfds_(std::move(pidfds)), event_(eventfd(0, EFD_CLOEXEC)) {
-  if (event_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
-  thread_ = std::thread(&Watchdog::run, this);
-}
+// It exists while it has a rank to look after.
+class Watchdog {
+ public:
+  static inline Watchdog* instance = nullptr;
 
-Watchdog::~Watchdog() {
-  stopping_ = true;
-  nudge();
-  thread_.join();
-  close(event_);
-}
+  Watchdog() {
+    poll_for(event_.fd, 0, EPOLLIN);
+    std::promise<u32> started;
+    std::future<u32> thread_id = started.get_future();
+    thread_ = std::thread(&Watchdog::run, this, std::move(started));
+    thread_id_ = thread_id.get();
+  }
 
-void Watchdog::watch_device() {
-  device_ = true;
-  nudge();
-}
+  ~Watchdog() {
+    stopping_ = true;
+    eventfd_write(event_.fd, 1);
+    thread_.join();
+  }
 
-void Watchdog::nudge() { eventfd_write(event_, 1); }
+  void add(Watched& rank, const std::map<u32, int>& pidfds) {
+    std::lock_guard lock(mutex_);
+    Block& block = rank.block_;
+    ranks_.push_back(&rank);
+    link_of(block)->next = lives_.list.next;
+    store_release(lives_.list.next, link_of(block));
+    store_release(block.me.life, thread_id_);
+    for (const u64 id : rank.processes_) ++processes_[id].users;
+    for (const auto& [peer, fd] : pidfds) {
+      const u64 id = rank.processes_.at(peer);
+      std::optional<Descriptor>& pidfd = processes_[id].pidfd;
+      if (pidfd || id == rank.processes_[block.rank]) continue;
+      poll_for(pidfd.emplace(fcntl(fd, F_DUPFD_CLOEXEC, 0)).fd, id, EPOLLIN | EPOLLONESHOT);
+    }
+    bury_ended(rank);
+  }
 
-void Watchdog::run() {
-  sigset_t all;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, nullptr);
-  pthread_setname_np(pthread_self(), "clique-watchdog");
-  Life life(block_.me.life);
+  // Returns whether any rank is left.
+  bool remove(Watched& rank) {
+    std::lock_guard lock(mutex_);
+    // Peers can write the links, so the neighbours are found here.
+    const auto at = std::ranges::find(ranks_, &rank);
+    robust_list* const before = at + 1 == ranks_.end() ? &lives_.list : link_of(at[1]->block_);
+    store_release(before->next, at == ranks_.begin() ? &lives_.list : link_of(at[-1]->block_));
+    ranks_.erase(at);
+    for (const u64 id : rank.processes_) {
+      Process& process = processes_[id];
+      if (--process.users) continue;
+      // A forked child may still have a copy, which would keep it in the set.
+      if (process.pidfd) epoll_ctl(epoll_.fd, EPOLL_CTL_DEL, process.pidfd->fd, nullptr);
+      processes_.erase(id);
+    }
+    return !ranks_.empty();
+  }
 
-  std::vector<pollfd> polled;
-  for (auto [rank, fd] : pidfds_) polled.push_back({fd, POLLIN, 0});
-  polled.push_back({event_, POLLIN, 0});
-  while (!stopping_) {
-    if (poll(polled.data(), polled.size(), device_ ? kTickMs : -1) < 0) continue;
-    if (eventfd_t count; polled.back().revents) eventfd_read(event_, &count);
+  void watch_device(Watched& rank) {
+    std::lock_guard lock(mutex_);
+    rank.gates_.emplace(rank.block_).tick();
+    eventfd_write(event_.fd, 1);
+  }
+
+  // In a forked child. The mutex may be held for good, but only a thread with the GIL changes this.
+  void close_descriptors() {
+    processes_.clear();
+    close(epoll_.fd), close(event_.fd);
+  }
+
+ private:
+  struct Process {
+    std::optional<Descriptor> pidfd;
+    size_t users = 0;
+    bool ended = false;
+  };
+
+  void poll_for(int fd, u64 process, u32 events) {
+    epoll_event event{events, {.u64 = process}};
+    if (epoll_ctl(epoll_.fd, EPOLL_CTL_ADD, fd, &event))
+      throw std::system_error(errno, std::generic_category());
+  }
+
+  void bury_ended(Watched& rank) {
     u64 ended = 0;
-    for (size_t i = 0; i < pidfds_.size(); ++i) {
-      if (polled[i].revents & POLLIN) ended |= bit(pidfds_[i].first);
-      if (polled[i].revents) polled[i].fd = -1;
+    for (u32 peer = 0; peer < rank.block_.size; ++peer)
+      if (processes_[rank.processes_[peer]].ended) ended |= bit(peer);
+    if (ended) rank.block_.bury(ended);
+  }
+
+  void run(std::promise<u32> started) {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, nullptr);
+    pthread_setname_np(pthread_self(), "clique-watchdog");
+    // If this thread ends, the kernel sets FUTEX_OWNER_DIED in the life word of every rank in the
+    // list. The list takes the place of the C library's, which this thread never uses.
+    syscall(SYS_set_robust_list, &lives_, sizeof lives_);
+    started.set_value(syscall(SYS_gettid));
+
+    for (int tick_ms = kIdleTickMs; !stopping_;) {
+      epoll_event events[16];
+      const int count = std::max(epoll_wait(epoll_.fd, events, std::size(events), tick_ms), 0);
+      awake_ns();
+      std::lock_guard lock(mutex_);
+      for (const epoll_event& event : std::span(events, count)) {
+        const u64 id = event.data.u64;
+        if (eventfd_t nudges; !id) eventfd_read(event_.fd, &nudges);
+        else if (const auto found = processes_.find(id); found != processes_.end()) found->second.ended = true;
+      }
+      tick_ms = kIdleTickMs;
+      for (Watched* rank : ranks_) {
+        if (count) bury_ended(*rank);
+        if (rank->gates_) rank->gates_->tick(), tick_ms = GateTimer::kTickMs;
+      }
     }
-    if (ended) block_.bury(ended);
-    block_.check_lives();
-    if (block_.halted()) {
-      block_.force_gates();
-    } else {
-      check_gates();
-      check_lane();
-    }
+    syscall(SYS_set_robust_list, nullptr, sizeof lives_);
+  }
+
+  const Descriptor epoll_{epoll_create1(EPOLL_CLOEXEC)}, event_{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+  std::mutex mutex_;
+  std::vector<Watched*> ranks_;  // the list of lives has them in reverse
+  std::map<u64, Process> processes_;
+  robust_list_head lives_{{&lives_.list}, long(offsetof(RankBlock, life) - offsetof(RankBlock, life_link)), nullptr};
+  std::atomic<bool> stopping_ = false;
+  u32 thread_id_;
+  std::thread thread_;
+};
+
+namespace {
+
+void release(Watched& rank) {
+  if (!Watchdog::instance->remove(rank)) delete std::exchange(Watchdog::instance, nullptr);
+}
+
+}  // namespace
+
+Watched::Watched(Block& block, std::vector<u64> processes, const std::map<u32, int>& pidfds)
+    : block_(block), processes_(std::move(processes)) {
+  if (!Watchdog::instance) Watchdog::instance = new Watchdog;
+  try {
+    Watchdog::instance->add(*this, pidfds);
+  } catch (...) {
+    release(*this);
+    throw;
   }
 }
 
-// A graph's replay runs no host code, so the only signs of a stream that waits are in the
-// control block: its rank has arrived, and the count of rounds stands still.
-void Watchdog::check_gates() {
-  const u64 round = load_acquire(block_.header.rounds), now = now_ns();
-  const u32 ticket = load_acquire(block_.me.arrive.passed);
-  if (!ticket || round != round_ || !since_ns_) {
-    round_ = round;
-    since_ns_ = ticket ? now : 0;
-    return;
-  }
-  u64 absent = 0, gone = 0;
-  for (u32 rank = 0; rank < block_.size; ++rank) {
-    if (load_acquire(block_.ranks[rank].arrive.passed)) continue;
-    absent |= bit(rank);
-    if (load_acquire(block_.ranks[rank].state) >= State::LEFT) gone |= bit(rank);
-  }
-  // With everybody there, it is rank 0 that has not queued the work.
-  give_up_after(now - since_ns_, ticket, absent ? absent : bit(0), gone);
-}
+Watched::~Watched() { release(*this); }
 
-// The stream overwrites the word whenever it moves on, and so wipes out the mark.
-void Watchdog::check_lane() {
-  const u32 word = load_acquire(block_.me.lane_wait), peer = word % kMaxRanks % block_.size;
-  if (!word) return;
-  const Lane& lane = block_.me.lanes[peer];
-  const bool gone = load_acquire(block_.ranks[peer].state) >= State::LEFT;
-  if (!(word & kLaneSeen) || load_acquire((word & kLaneSending ? lane.done : lane.ready).passed)) {
-    replace(block_.me.lane_wait, word, word | kLaneSeen);
-    lane_since_ns_ = now_ns();
-  } else if (load_acquire(block_.me.lane_wait) == word) {
-    give_up_after(now_ns() - lane_since_ns_, word & ~kLaneSeen, bit(peer), gone ? bit(peer) : 0);
-  }
-}
+void Watched::watch_device() { Watchdog::instance->watch_device(*this); }
 
-// A rank that has gone gets one tick, in which what it did last comes into view.
-void Watchdog::give_up_after(u64 waited_ns, u32 ticket, u64 absent, u64 gone) {
-  if (waited_ns < (gone ? kTickMs * 1'000'000ull : load_acquire(block_.me.timeout_ns))) return;
-  Signature call{};
-  call.call = ticket;
-  call.device = Device::CUDA;
-  Report report = gone ? blame(Failure::LOST, gone, call) : blame(Failure::TIMEOUT, absent, call);
-  report.waited_ns = waited_ns;
-  block_.fail(report);
+void Watched::forget_all() {
+  if (Watchdog::instance) std::exchange(Watchdog::instance, nullptr)->close_descriptors();
 }
 
 }  // namespace clique

@@ -1,41 +1,37 @@
-// A thread that notices deaths and times out the gates. It needs neither the daemon nor the GIL,
-// which a rank blocked in a CUDA call may hold.
+// One thread for all of a process's ranks, which notices deaths and enforces the timeout on gates.
+// It needs neither the daemon nor the GIL, which a rank blocked in a CUDA call may hold.
 #pragma once
 
-#include <atomic>
-#include <thread>
-#include <utility>
+#include <map>
+#include <optional>
 #include <vector>
 
-#include "block.h"
+#include "gate_timer.h"
 
 namespace clique {
 
-class Watchdog {
+// A rank that the watchdog looks after. The GIL must be held to make or destroy one.
+class Watched {
  public:
-  using Pidfds = std::vector<std::pair<u32, int>>;  // rank, descriptor
+  // `processes` names each rank's process. The pidfds, by rank, are borrowed for the call. A
+  // process needs none if another clique has brought it.
+  Watched(Block& block, std::vector<u64> processes, const std::map<u32, int>& pidfds);
+  Watched(const Watched&) = delete;
+  ~Watched();
 
-  // Borrows the descriptors.
-  Watchdog(Block& block, Pidfds pidfds);
-  ~Watchdog();
-
-  // From now on also looks at the control block every few milliseconds, on behalf of GPU work.
+  // From now on the watchdog also looks at the control block, on behalf of GPU work.
   void watch_device();
 
+  // In a forked child, which has no such thread. Those that it has inherited must never be
+  // destroyed.
+  static void forget_all();
+
  private:
-  void run();
-  void check_gates();
-  void give_up_after(u64 waited_ns, u32 ticket, u64 absent, u64 gone);
-  void check_lane();
-  void nudge();
+  friend class Watchdog;
 
   Block& block_;
-  const Pidfds pidfds_;
-  const int event_;
-  std::atomic<bool> stopping_ = false, device_ = false;
-  u64 round_ = 0, since_ns_ = 0;  // the round at which this rank's stream was first seen waiting
-  u64 lane_since_ns_ = 0;
-  std::thread thread_;
+  const std::vector<u64> processes_;
+  std::optional<GateTimer> gates_;
 };
 
 }  // namespace clique

@@ -26,14 +26,12 @@ class JoinRequest(_message.Message):
     def __init__(self, token: _Optional[bytes] = ..., name: _Optional[bytes] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., process: _Optional[int] = ..., again: bool = ...) -> None: ...
 
 class ShrinkRequest(_message.Message):
-    __slots__ = ("token", "old_token", "timeout_seconds")
+    __slots__ = ("token", "old_token")
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     OLD_TOKEN_FIELD_NUMBER: _ClassVar[int]
-    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     token: bytes
     old_token: bytes
-    timeout_seconds: float
-    def __init__(self, token: _Optional[bytes] = ..., old_token: _Optional[bytes] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, token: _Optional[bytes] = ..., old_token: _Optional[bytes] = ...) -> None: ...
 
 class JoinReply(_message.Message):
     __slots__ = ("formed", "not_formed")

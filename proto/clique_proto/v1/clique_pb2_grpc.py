@@ -44,6 +44,7 @@ class CliqueServicer(object):
 
     def Shrink(self, request, context):
         """After a failure: waits for the clique's other survivors, and forms a new clique of them.
+        On Expire it goes on with those that have come.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -6,22 +6,26 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class LeaseRequest(_message.Message):
-    __slots__ = ("hello", "attach", "resume", "put_handle", "get_handle", "drop_handle", "serial")
+    __slots__ = ("hello", "attach", "resume", "put_handle", "get_handle", "drop_handle", "expire", "goodbye", "token")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     ATTACH_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
     PUT_HANDLE_FIELD_NUMBER: _ClassVar[int]
     GET_HANDLE_FIELD_NUMBER: _ClassVar[int]
     DROP_HANDLE_FIELD_NUMBER: _ClassVar[int]
-    SERIAL_FIELD_NUMBER: _ClassVar[int]
+    EXPIRE_FIELD_NUMBER: _ClassVar[int]
+    GOODBYE_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     attach: Attach
     resume: Resume
     put_handle: PutHandle
     get_handle: GetHandle
     drop_handle: DropHandle
-    serial: int
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., put_handle: _Optional[_Union[PutHandle, _Mapping]] = ..., get_handle: _Optional[_Union[GetHandle, _Mapping]] = ..., drop_handle: _Optional[_Union[DropHandle, _Mapping]] = ..., serial: _Optional[int] = ...) -> None: ...
+    expire: Expire
+    goodbye: Goodbye
+    token: bytes
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., put_handle: _Optional[_Union[PutHandle, _Mapping]] = ..., get_handle: _Optional[_Union[GetHandle, _Mapping]] = ..., drop_handle: _Optional[_Union[DropHandle, _Mapping]] = ..., expire: _Optional[_Union[Expire, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., token: _Optional[bytes] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol_version", "layout_version")
@@ -65,16 +69,22 @@ class DropHandle(_message.Message):
     handle: int
     def __init__(self, handle: _Optional[int] = ...) -> None: ...
 
+class Expire(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Goodbye(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class LeaseReply(_message.Message):
-    __slots__ = ("error", "token", "watched_ranks", "answered", "serial")
+    __slots__ = ("error", "token", "watched_ranks", "answered")
     ERROR_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     WATCHED_RANKS_FIELD_NUMBER: _ClassVar[int]
     ANSWERED_FIELD_NUMBER: _ClassVar[int]
-    SERIAL_FIELD_NUMBER: _ClassVar[int]
     error: str
     token: bytes
     watched_ranks: _containers.RepeatedScalarFieldContainer[int]
     answered: bool
-    serial: int
-    def __init__(self, error: _Optional[str] = ..., token: _Optional[bytes] = ..., watched_ranks: _Optional[_Iterable[int]] = ..., answered: bool = ..., serial: _Optional[int] = ...) -> None: ...
+    def __init__(self, error: _Optional[str] = ..., token: _Optional[bytes] = ..., watched_ranks: _Optional[_Iterable[int]] = ..., answered: bool = ...) -> None: ...

@@ -12,7 +12,7 @@ from clique_client._cli.doctor.trial import sums_exactly
 from clique_client._errors import CliqueError, DaemonError
 from clique_client._setup.daemon import Daemon
 
-# A rank holds a pidfd for every peer in each of its cliques, and descriptors for their memory.
+# A rank holds one for each clique and each peer, and more while it maps the peers' memory.
 _RANK_FILES = 1024
 # One user at the default limits takes about half of this.
 _DAEMON_FILES = 1 << 17

@@ -1,0 +1,144 @@
+"""After a failure: which of a rank's queued GPU calls it struck, and which inputs they tore."""
+
+import contextlib
+import ctypes
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from clique_client import _arrays, _torn
+from clique_client._arrays import View
+from clique_client._arrays.blank import is_tensor
+from clique_client._calls import Call
+from clique_client._gpu.executor import Executor
+from clique_client._gpu.ledger import Entry, Ledger
+from clique_client._gpu.outcome import InPlace, Outcome
+from clique_client._runtime.base import DeviceError, Runtime
+from clique_client._session import Session
+from clique_client._verdict import ticket
+from clique_kernels import _host
+
+DescribeAgain = Callable[[Any], Call]  # from what a recipe holds of its call
+# Peers acknowledge at their janitor's next tick. One that is stopped never does, but its kernels
+# have ended by then.
+_ACKNOWLEDGING_SECONDS = 0.3
+
+
+class Aftermath:
+    """Every answer waits for the rank's eager calls, which a failure ends."""
+
+    def __init__(
+        self,
+        session: Session,
+        runtime: Runtime,
+        ledgers: Sequence[Ledger],
+        executor: Callable[[], Executor | None],
+        acknowledge: Callable[[], bool],
+    ) -> None:
+        self.is_dealt_with = self.tore = False
+        self._member = session.member
+        self._runtime = runtime
+        self._collectives, self._messages = ledgers
+        self._executor = executor
+        self._acknowledge = acknowledge
+        self._lock = threading.RLock()
+        self._final: Outcome | None = None
+
+    def has_failed_calls(self) -> bool:
+        """Messages leave no word of their end, so any that was under way counts."""
+        if self._final is None:
+            with self._runtime.selected():
+                self._messages.wait()
+        return bool(self._outcome().first_failed or self._messages.in_doubt())
+
+    def has_failed(self, number: int) -> bool:
+        outcome, call = self._outcome(), ticket(number)
+        entries = self._collectives.in_doubt()
+        return outcome.failed(call) and any(call in entry.calls for entry in entries)
+
+    def mark_torn_inputs(self, describe_again: DescribeAgain) -> None:
+        with self._lock, self._runtime.selected():
+            if self.is_dealt_with or not (executor := self._executor()):
+                self.is_dealt_with = True
+                return
+            torn = list(self._torn(describe_again))
+            deadline = time.monotonic() + _ACKNOWLEDGING_SECONDS
+            while torn and not self._acknowledge() and time.monotonic() < deadline:
+                time.sleep(1e-3)
+            for view in torn:
+                self.tore = True
+                with contextlib.suppress(DeviceError), self._stream() as stream:
+                    executor.fill(view, _host.add_torn(*view.extent()), stream)
+            self.is_dealt_with = True
+
+    def conclude(self) -> None:
+        """Before the workspaces go."""
+        with self._lock:
+            self._final = self._outcome() if self._member.halted() else Outcome()
+            self.is_dealt_with = True
+
+    def _outcome(self) -> Outcome:
+        with self._lock:
+            if self._final or not (executor := self._executor()):
+                return self._final or Outcome()
+            with self._runtime.selected():
+                self._collectives.wait()
+                try:
+                    with self._stream() as stream:
+                        return executor.outcome(stream)
+                except DeviceError:  # the context has broken, which the program's next use shows
+                    return Outcome()
+
+    def _torn(self, describe_again: DescribeAgain) -> Iterator[View]:
+        self._collectives.wait()
+        entries = self._collectives.in_doubt()
+        outcome = self._outcome() if entries else Outcome()
+        seen = set()
+        for entry in entries if outcome.first_failed else ():
+            if entry.event and not {outcome.first_failed, *outcome.begun} & entry.calls.keys():
+                continue  # a graph that was not being replayed
+            for call in _in_place(entry, describe_again):
+                place = (call.view.address, *call.view.axes())
+                if outcome.tore(call) and place not in seen and _is_still_there(call.view):
+                    seen.add(place)
+                    yield call.view
+
+    @contextlib.contextmanager
+    def _stream(self) -> Iterator[int]:
+        stream = self._runtime.create_stream()
+        try:
+            yield stream
+        finally:
+            self._runtime.destroy_stream(stream)
+
+
+def check_torn(runtime: Runtime, call: Call, stream: int) -> None:
+    """`_torn.check`, in the order of the call's stream."""
+
+    def read(address: int, nbytes: int) -> bytes:
+        found = ctypes.create_string_buffer(nbytes)
+        runtime.copy(ctypes.addressof(found), address, nbytes, stream)
+        return found.raw
+
+    with runtime.selected():
+        if not runtime.capture(stream):
+            _torn.check(call, read)
+
+
+def _in_place(entry: Entry, describe_again: DescribeAgain) -> Iterator[InPlace]:
+    """A call from Python holds a list, as a graph does, and one from a recipe its request."""
+    first = entry.held[0] if entry.held and not entry.event else entry.held
+    if isinstance(first, list):
+        yield from (each for each in first if isinstance(each, InPlace))
+        return
+    with contextlib.suppress(TypeError, ValueError):  # a tensor has been changed since
+        yield from InPlace.of(describe_again(first), next(iter(entry.calls)), False)
+
+
+def _is_still_there(view: View) -> bool:
+    """A tensor that is held can still lose its storage."""
+    try:
+        return not is_tensor(view) or _arrays.view(view.owner).same_elements(view)
+    except (TypeError, ValueError):
+        return False

@@ -1,0 +1,71 @@
+"""What became of a rank's queued GPU calls, in a clique that has failed."""
+
+import ctypes
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from clique_client._arrays import View
+from clique_client._calls import Call
+from clique_client._gpu.plan import Meet
+from clique_client._verdict import TICKET_BIT, ticket
+from clique_proto.layout import Collective
+
+
+class Progress(ctypes.Structure):
+    """Tickets that a rank's kernels leave in its workspace: see `meeting.cuh`."""
+
+    _fields_ = tuple((name, ctypes.c_uint32) for name in ("begun", "abandoned", "completed"))
+
+
+class InPlace(NamedTuple):
+    """The input of a queued call that overwrites it."""
+
+    ticket: int
+    view: View
+    in_rounds: bool  # through staging, which is copied back whatever has happened
+
+    @classmethod
+    def of(cls, call: Call, ticket: int, in_rounds: bool) -> list["InPlace"]:
+        """One, or none. A call that joins or scatters leaves the rank's own part as it was."""
+        source, target = call.source, call.target
+        if call.collective is Collective.BROADCAST:
+            source = target
+        keeps = call.collective in (Collective.ALL_GATHER, Collective.GATHER, Collective.SCATTER)
+        if keeps or not (source and target and source.nbytes):
+            return []
+        overlaps = source is target or source.overlaps(target)
+        return [cls(ticket, source, in_rounds)] if overlaps else []
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """In tickets, of which 0 is none."""
+
+    first_failed: int = 0
+    begun: tuple[int, ...] = ()  # each rank's last call that may have written an array
+    in_doubt: int = 0  # a call of which a round was done, though there may have been more
+
+    @classmethod
+    def read(cls, ranks: list[Progress], rank: int, meet: Meet, stranded: bool) -> "Outcome":
+        """`stranded`: whether this rank's stream has passed a gate that rank 0 never opened."""
+        begun, worker = tuple(each.begun for each in ranks), ranks[0]
+        if meet is Meet.GATES and worker.begun != worker.completed:
+            return cls(worker.begun, begun)
+        if first := ranks[rank].abandoned or (0 if meet is Meet.SPIN else worker.abandoned):
+            return cls(first, begun)
+        if stranded:
+            return cls(ticket(worker.completed + 1), begun, worker.completed)
+        return cls()
+
+    def failed(self, call: int) -> bool:
+        return _not_after(self.first_failed, call)
+
+    def tore(self, call: InPlace) -> bool:
+        if call.in_rounds:
+            return self.failed(call.ticket) or call.ticket == self.in_doubt
+        return self.failed(call.ticket) and any(_not_after(call.ticket, b) for b in self.begun)
+
+
+def _not_after(first: int, second: int) -> bool:
+    """Tickets wrap."""
+    return bool(first and second) and (second - first) % TICKET_BIT < TICKET_BIT // 2

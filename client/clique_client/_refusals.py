@@ -1,0 +1,72 @@
+"""A call that raises before it has been submitted still takes its place among the rank's calls.
+
+Otherwise a peer that made it would be paired with the next.
+"""
+
+import functools
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, TypeVar, cast
+
+from clique_client import _checks
+from clique_kernels._host import submissions
+from clique_proto.layout import Collective
+
+F = TypeVar("F", bound=Callable[..., Any])
+_MESSAGE_PARAMETERS = ("x", "peer", "tag")
+_MESSAGE_KEYWORDS = {*_MESSAGE_PARAMETERS, "stream", "async_op"}
+
+
+class Refusing:
+    """Calls `refuse` if the block raises before this thread has submitted anything in it."""
+
+    __slots__ = ("_before", "_refuse")
+
+    def __init__(self, refuse: Callable[[BaseException], None]) -> None:
+        self._refuse = refuse
+
+    def __enter__(self) -> None:
+        self._before = submissions()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error and submissions() == self._before:
+            self._refuse(error)
+
+
+def collective(method: F) -> F:
+    """For a method that all ranks call. It also covers arguments that Python cannot bind."""
+
+    @functools.wraps(method)
+    def refusing(self: Any, *arguments: object, **options: object) -> Any:
+        with Refusing(self._refuse):
+            return method(self, *arguments, **options)
+
+    return cast(F, refusing)
+
+
+def message(method: F) -> F:
+    """Likewise for `send` and `recv`, whose places are those of one peer and tag."""
+    kind = Collective[method.__name__.upper()]
+
+    @functools.wraps(method)
+    def refusing(self: Any, *arguments: object, **options: object) -> Any:
+        def refuse(error: BaseException) -> None:
+            given = dict(zip(_MESSAGE_PARAMETERS, arguments, strict=False)) | options
+            tag = given.get("tag", 0 if given.keys() <= _MESSAGE_KEYWORDS else None)
+            try:
+                address = _checks.rank("peer", given.get("peer"), self.size), _checks.tag(tag)
+            except ValueError:
+                return  # there is no such peer or tag, so nobody is waiting
+            except Exception:
+                address = None
+            self._refuse_message(error, kind, address)
+
+        with Refusing(refuse):
+            return method(self, *arguments, **options)
+
+    return cast(F, refusing)

@@ -1,0 +1,150 @@
+"""Work on other threads, which a signal's handler cannot leave half arranged.
+
+A handler's exception can land after any call in the main thread. `threading.Condition`, and with it
+`Event`, `Thread.start` and `concurrent.futures`, may then keep a lock for good. What the main
+thread runs here uses only locks and queues that are written in C, and waits in short naps.
+"""
+
+import _thread
+import contextlib
+import math
+import mmap
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from clique_kernels._host import awake_seconds
+
+T = TypeVar("T")
+NAP_SECONDS = 0.01
+_THREAD_BYTES = 32 << 20
+_STARTING_SECONDS = 60
+
+
+class Task(Generic[T]):
+    """The result of a function that some thread runs."""
+
+    _result: T
+
+    def __init__(self) -> None:
+        self.done = False
+        self._error: BaseException | None = None
+        self._callbacks: deque[Callable[[], object]] = deque()
+        self._latch = threading.Lock()
+        self._latch.acquire()
+
+    def run(self, function: Callable[[], T]) -> None:
+        try:
+            self.finish(function())
+        except BaseException as error:
+            self.fail(error)
+
+    def finish(self, result: T) -> None:
+        if not self.done:
+            self._result = result
+            self._end()
+
+    def fail(self, error: BaseException) -> None:
+        if not self.done:
+            self._error = error
+            self._end()
+
+    def wait(self, seconds: float = math.inf) -> bool:
+        """Whether it has ended by then."""
+        if not self.done:
+            deadline = awake_seconds() + seconds
+            while not self.done and (left := deadline - awake_seconds()) > 0:
+                if self._latch.acquire(timeout=min(left, 4 * NAP_SECONDS)):
+                    self._latch.release()
+        return self.done
+
+    def result(self, check: Callable[[], object] | None = None) -> T:
+        """Calls `check` about every 10 ms while it waits, and gives up if that raises."""
+        while not self.wait(NAP_SECONDS if check else math.inf):
+            assert check
+            check()
+        if self._error:
+            raise self._error
+        return self._result
+
+    def then(self, callback: Callable[[], object]) -> None:
+        """It runs in the thread that ends the task, or at once if that has happened."""
+        self._callbacks.append(callback)
+        if self.done:
+            self._call_back()
+
+    def _end(self) -> None:
+        self.done = True
+        self._latch.release()
+        self._call_back()
+
+    def _call_back(self) -> None:
+        while self._callbacks:
+            with contextlib.suppress(IndexError):  # another thread has taken it
+                self._callbacks.popleft()()
+
+
+def start_thread(function: Callable[[], object], name: str) -> threading.Thread:
+    """A daemon thread, so that the interpreter's exit reaches the hooks that end its waits.
+
+    After an interrupt here it may or may not run.
+    """
+    thread, started = threading.Thread(target=function, name=name, daemon=True), Task[None]()
+    # One that gets its stack and then no memory ends without a word, and `start` waits for ever.
+    mmap.mmap(-1, _THREAD_BYTES, mmap.MAP_PRIVATE, prot=0).close()
+    _thread.start_new_thread(started.run, (thread.start,))
+    if not started.wait(_STARTING_SECONDS):
+        raise MemoryError("a new thread did not start")
+    started.result()
+    return thread
+
+
+def in_a_thread(function: Callable[[], T], name: str) -> Task[T]:
+    task = Task[T]()
+    start_thread(lambda: task.run(function), name)
+    return task
+
+
+class Worker:
+    """Runs jobs one at a time, in the order given. Its thread starts with the first."""
+
+    def __init__(self, name: str = "clique-worker") -> None:
+        self.thread: threading.Thread | None = None
+        self._name = name
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._lock = threading.RLock()
+        self._last: Task[None] | None = None  # ends after the last job's callbacks
+
+    def idle(self) -> bool:
+        return self._last is None or self._last.done
+
+    def submit(self, function: Callable[[], T]) -> Task[T]:
+        task, settled = Task[T](), Task[None]()
+        with self._lock:
+            if self.thread is None:
+                # A thread whose start was interrupted is left with a queue that nobody fills.
+                self.stop()
+                jobs = self._jobs = queue.SimpleQueue()
+                self.thread = start_thread(lambda: _serve(jobs), self._name)
+            self._jobs.put(lambda: settled.run(lambda: task.run(function)))
+            self._last = settled
+        return task
+
+    def drain(self) -> None:
+        """Wait for every job so far, and for its callbacks."""
+        if self._last:
+            self._last.wait()
+
+    def stop(self) -> None:
+        """Ends the thread after the jobs that it has been given. Another job starts a new one."""
+        with self._lock:
+            self.thread = None
+            self._jobs.put(None)
+
+
+def _serve(jobs: "queue.SimpleQueue[Callable[[], None] | None]") -> None:
+    while job := jobs.get():
+        job()
+        del job  # it holds the call's arrays

@@ -1,0 +1,54 @@
+// The arrays that failed calls have left half overwritten. Each is filled with a mark of its own,
+// and `_torn.py` refuses an input that still has it. The GIL guards the list.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <deque>
+#include <random>
+
+#include "layout.h"
+
+namespace clique {
+
+struct Torn {
+  u64 start, end;
+  std::array<u16, 32> mark;  // random, and NaN in every floating-point type
+
+  void fill() const {
+    for (u64 at = start; at < end; at += sizeof mark)
+      std::memcpy(reinterpret_cast<void*>(at), mark.data(), std::min<u64>(end - at, sizeof mark));
+  }
+};
+
+class TornArrays {
+ public:
+  static Torn add(u64 start, u64 end) {
+    forget(start, end);
+    if (all_.size() == kMost) all_.pop_front();
+    Torn& torn = all_.emplace_back(Torn{start, end, {}});
+    std::random_device entropy;
+    for (u16& word : torn.mark) word = 0x7ff8 + entropy() % 7;  // 0x7fff is CUDA's own NaN
+    return torn;
+  }
+
+  static const Torn* find(u64 start, u64 end) {
+    for (const Torn& torn : all_)
+      if (std::max(start, torn.start) < std::min(end, torn.end)) return &torn;
+    return nullptr;
+  }
+
+  static void forget(u64 start, u64 end) {
+    while (const Torn* found = find(start, end))
+      std::erase_if(all_, [start = found->start](const Torn& torn) { return torn.start == start; });
+  }
+
+  static bool any() { return !all_.empty(); }
+
+ private:
+  static constexpr size_t kMost = 256;
+  static inline std::deque<Torn> all_;
+};
+
+}  // namespace clique

@@ -1,0 +1,40 @@
+"""Raises KeyboardInterrupt at a chosen one of the points where Python runs signals' handlers."""
+
+import _thread
+import signal
+import sys
+
+
+class _Raiser:
+    # A subscript, unlike a call, is not followed by a look for signals.
+    __getitem__ = staticmethod(_thread.interrupt_main)
+
+
+class interrupting_at:
+    """Gives a list, which has the place once the interrupt has landed. Main thread only.
+
+    The handler raises its own signal again as it returns, and so runs at every such point.
+    """
+
+    def __init__(self, point):
+        self._left, self._landed, self._raiser = point, [], _Raiser()
+
+    def __enter__(self):
+        # One that lands in a finalizer is only printed.
+        self._hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
+        signal.signal(signal.SIGUSR1, self._handle)
+        self._raiser[signal.SIGUSR1]
+        return self._landed
+
+    def __exit__(self, *_):
+        self._left, sys.unraisablehook = -1, self._hook
+
+    def _handle(self, number, frame):
+        if self._left < 0:
+            return
+        if frame.f_code.co_filename != __file__:
+            self._left -= 1
+        if self._left < 0:
+            self._landed.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+            raise KeyboardInterrupt(self._landed[0])
+        self._raiser[number]
