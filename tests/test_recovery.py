@@ -151,7 +151,10 @@ def test_any_part_of_a_torn_array_is_refused_and_no_filling_is(start, length, st
 
 def test_rank_that_wakes_after_shrink_writes_into_no_survivors_array(ranks):
     def member(comm):
-        x, sleeper = comm.empty(COUNT, "float32"), psutil.Process(members(comm, os.getpid())[2])
+        whole = comm.empty(COUNT, "float32")
+        x, sleeper = whole[3:-3], psutil.Process(members(comm, os.getpid())[2])
+        whole[:] = 5
+        x[:] = 1
         name, woken = comm.rank, comm.split(0)
         comm.timeout = 0.2
         if name == 2:
@@ -167,7 +170,7 @@ def test_rank_that_wakes_after_shrink_writes_into_no_survivors_array(ranks):
             eventually(lambda: name or sleeper.status() == psutil.STATUS_STOPPED)
             name or sleeper.resume()
         woken.barrier()
-        return name == 2 or bool((x == 5).all())
+        return name == 2 or bool((whole == 5).all())
 
     for _ in range(5):
         assert ranks.run(member) == [True] * 3

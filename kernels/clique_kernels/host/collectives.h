@@ -27,6 +27,7 @@ struct Job {
   const u8* source;
   u8* target;
   mutable bool wrote = false;  // peers' data into the target
+  mutable bool lent = false;   // peers may write the target themselves, once all have posted
 
   u32 rank() const { return steps.block.rank; }
   u32 size() const { return steps.block.size; }
@@ -88,7 +89,11 @@ struct Region {
   size_t stride;
 };
 
-// Reduces from the inputs themselves if every rank's is in a region, and says whether it did.
+// Reduces on the arrays themselves if every rank's are in regions, and says whether it did.
 bool reduce_symmetric(const Job& job, const std::vector<Region>& regions, size_t bytes);
+
+// Puts private pages in the place of an array in a region, so that no peer reaches it any more. Its
+// elements are lost, and the bytes around it are kept.
+void take_back(u8* array, size_t bytes);
 
 }  // namespace clique

@@ -61,11 +61,22 @@ void Member::run(const Arrays& arrays) {
   const Job job{steps_, call_, gil, tuning_, loop, arrays.source, arrays.target};
   try {
     run_job(job, arrays);
+  } catch (const Halted&) {
+    gil.acquire();
+    clean_up(job, arrays);
+    throw;
   } catch (...) {
     gil.acquire();
-    if (job.wrote && !arrays.scratch) mark_if_torn(arrays);
+    if (job.wrote || job.lent) abort("interrupted in the middle of a call");  // so that peers stop
+    clean_up(job, arrays);
     throw;
   }
+}
+
+void Member::clean_up(const Job& job, const Arrays& arrays) {
+  if (!job.wrote && !(job.lent && steps_.all_posted())) return;
+  if (job.lent) take_back(arrays.target, arrays.sends.start(block.size));
+  if (!arrays.scratch) mark_if_torn(arrays);
 }
 
 // A call that joins or scatters leaves the rank's own part as it was.
@@ -75,7 +86,6 @@ void Member::mark_if_torn(const Arrays& arrays) {
   const u64 target = reinterpret_cast<u64>(arrays.target), bytes = arrays.sends.start(block.size);
   const u64 input = kind == BROADCAST ? target : reinterpret_cast<u64>(arrays.source);
   if (kind == ALL_GATHER || kind == GATHER || kind == SCATTER || target - input >= bytes) return;
-  if (!block.over()) abort("interrupted in the middle of a call");  // peers may be reading it
   tore = true;
   const Torn torn = TornArrays::add(input, input + bytes);
   without_gil([&] { torn.fill(); });

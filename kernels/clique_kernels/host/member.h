@@ -72,6 +72,7 @@ class Member {
 
  private:
   void run_job(const Job& job, const Arrays& arrays);
+  void clean_up(const Job& job, const Arrays& arrays);  // after it has failed
   void mark_if_torn(const Arrays& arrays);
 
   Steps steps_;

@@ -50,6 +50,13 @@ void Steps::check_loans(const Signature& call) {
   if (block.over()) throw Halted{};
 }
 
+bool Steps::all_posted() const {
+  fence();
+  for (u32 rank = 0; rank < block.size; ++rank)
+    if (load_acquire(block.ranks[rank].slots[step_ & 1].step) != step_) return false;
+  return unfinished_;
+}
+
 u64 Steps::still_missing(u64 ranks, const Signature& call) {
   for (u64 rest = ranks; rest; rest &= rest - 1) {
     const u32 peer = std::countr_zero(rest);

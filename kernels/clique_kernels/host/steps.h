@@ -44,6 +44,9 @@ class Steps {
   // left meanwhile may have posted that step, and have reused its array.
   void check_loans(const Signature& call);
 
+  // After a step that has failed: whether a peer may have finished it all the same.
+  bool all_posted() const;
+
   Block& block;
 
  private:
