@@ -151,13 +151,16 @@ def test_leaving_a_with_block_raises_the_failure_of_the_last_call(ranks, count):
         gpu.keep_busy(0)
         x = comm.all_reduce(gpu.mine(comm, count), "max")
         comm.synchronize()
-        with pytest.raises(clique.CollectiveTimeoutError) as raised, comm:
-            comm.timeout = 0.1
-            gpu.keep_busy(0.5 * (comm.rank == 2))
-            comm.all_reduce(x, "max")
-        return raised.value.ranks
+        try:
+            with comm:
+                comm.timeout = 0.1
+                gpu.keep_busy(0.5 * (comm.rank == 2))
+                comm.all_reduce(x, "max")
+        except clique.CollectiveTimeoutError as error:
+            return error.ranks
+        gpu.check(comm, x, op="max")  # the late rank may find its peers' data waiting
 
-    assert ranks.run(rank) == [[2]] * 3
+    assert ranks.run(rank)[:2] == [[2]] * 2
 
 
 def test_sent_array_is_held_until_it_is_read_also_after_repeated_collectives(ranks):

@@ -37,6 +37,7 @@ class Aftermath:
         acknowledge: Callable[[], bool],
     ) -> None:
         self.is_dealt_with = self.tore = False
+        self.raised_in = 0  # the ticket of a call that raised while it was being queued
         self._member = session.member
         self._runtime = runtime
         self._collectives, self._messages = ledgers
@@ -95,12 +96,19 @@ class Aftermath:
         entries = self._collectives.in_doubt()
         outcome = self._outcome() if entries else Outcome()
         seen = set()
-        for entry in entries if outcome.first_failed else ():
+        for entry in entries:
             if entry.event and not {outcome.first_failed, *outcome.begun} & entry.calls.keys():
                 continue  # a graph that was not being replayed
+            if not (outcome.first_failed or self.raised_in in entry.calls):
+                continue
             for call in _in_place(entry, describe_again):
                 place = (call.view.address, *call.view.axes())
-                if outcome.tore(call) and place not in seen and _is_still_there(call.view):
+                raised = call.ticket == self.raised_in and outcome.has_begun(call.ticket)
+                if (
+                    (raised or outcome.tore(call))
+                    and place not in seen
+                    and _is_still_there(call.view)
+                ):
                     seen.add(place)
                     yield call.view
 

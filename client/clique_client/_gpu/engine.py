@@ -240,6 +240,9 @@ class GpuEngine:
                     entry.held.append(view.owner)
                     follow_producer(self._runtime, stream, None if capture else view.producer)
             executor.run(call, kernels, ticket, capture is not None, stream, entry.held, heard)
+        except BaseException:
+            self.aftermath.raised_in = ticket
+            raise
         finally:
             ledger.commit(entry, stream, capture)
         self._counters.gpu_calls += 1

@@ -55,7 +55,7 @@ class Outcome:
             return cls(first, begun)
         if stranded:
             return cls(ticket(worker.completed + 1), begun, worker.completed)
-        return cls()
+        return cls(0, begun)
 
     def failed(self, call: int) -> bool:
         return _not_after(self.first_failed, call)
@@ -63,7 +63,10 @@ class Outcome:
     def tore(self, call: InPlace) -> bool:
         if call.in_rounds:
             return self.failed(call.ticket) or call.ticket == self.in_doubt
-        return self.failed(call.ticket) and any(_not_after(call.ticket, b) for b in self.begun)
+        return self.failed(call.ticket) and self.has_begun(call.ticket)
+
+    def has_begun(self, call: int) -> bool:
+        return any(_not_after(call, last) for last in self.begun)
 
 
 def _not_after(first: int, second: int) -> bool:

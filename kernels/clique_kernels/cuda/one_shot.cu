@@ -11,6 +11,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 one_shot(const __grid_constant__ LocalCall call) {
   const Meeting& meeting = call.meeting;
   const u32 epoch = next_barrier_epoch(meeting);
+  const bool given_up = meeting.has_abandoned();
   const auto offset = [](u32 pack) {
     return ((pack * gridDim.x + blockIdx.x) * THREADS + threadIdx.x) * sizeof(Pack);
   };
@@ -23,6 +24,8 @@ one_shot(const __grid_constant__ LocalCall call) {
   for (u32 pack = 0; pack < PACKS; ++pack)
     if (offset(pack) < call.bytes)
       packs[pack] = load_partial(call.source + offset(pack), call.bytes - offset(pack));
+  // A peer that is late for the call which this rank gave up may still be reading the pad.
+  if (__syncthreads_or(given_up)) return land(meeting, call.serial);
 #pragma unroll
   for (u32 pack = 0; pack < PACKS; ++pack)
     if (offset(pack) < call.bytes) store_data(pad(meeting.rank, pack), packs[pack]);
