@@ -248,3 +248,17 @@ def test_exit_of_a_torch_job_drops_an_unmatched_call(tmp_path):
     )
     command = [sys.executable, "-m", "clique_client", "run", "-n", "2", tmp_path / "job.py"]
     assert subprocess.run(command, timeout=60).returncode == 0
+
+
+@pytest.mark.parametrize("then", ["pass", "harness.caught(work.wait)"])
+def test_failure_of_a_torch_call_that_nobody_waits_for_is_not_lost(then):
+    pytest.importorskip("torch")
+    job = f"""
+        import harness, torch, torch.distributed as dist
+        dist.init_process_group("clique")
+        work = dist.all_reduce(torch.ones(9 + dist.get_rank()), async_op=True)
+        {then}
+    """
+    launcher = [sys.executable, "-m", "clique_client", "run", "-n", "2"]
+    done = harness.script(job, prefix=launcher)
+    assert done.returncode == (then == "pass") == ("nothing raised it" in done.stderr)

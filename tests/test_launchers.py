@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import clique_client as clique
+import harness
 from clique_client._setup.launcher import find_place
 from clique_proto.lease import MAX_NAME
 
@@ -103,6 +104,9 @@ def test_clear_job(variables, arguments, rank, size):
         ("SLURM_STEP_ID=0 SLURM_PROCID=0", {}, "but SLURM_NTASKS is not"),
         (f"{STEP} WORLD_SIZE=4", {}, "but RANK is not"),
         ("LOCAL_RANK=1", {}, "set RANK and WORLD_SIZE"),
+        ("SLURM_PROCID=1 SLURM_NTASKS=2", {}, "set RANK and WORLD_SIZE"),
+        ("MPI_LOCALNRANKS=2", {}, "set RANK and WORLD_SIZE"),
+        ("RANK=0 WORLD_SIZE=1 LOCAL_WORLD_SIZE=2", {}, "but WORLD_SIZE only 1"),
         ("PMIX_RANK=1", {}, "set RANK and WORLD_SIZE"),
         (f"{STEP} RANK=0 WORLD_SIZE=1", {}, "unset RANK and WORLD_SIZE"),
         (f"{STEP} SLURM_PTY_PORT=5", {}, "clique run"),
@@ -175,3 +179,18 @@ def test_real_launcher(tmp_path, launcher):
     done = subprocess.run([*command, *job], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     assert [(tmp_path / f"rank{rank}").read_text() for rank in (0, 1)] == ["1 2 6\n"] * 2
+
+
+def test_unnamed_init_that_timed_out_can_be_tried_again(tmp_path):
+    def member(rank):
+        if rank == 0:
+            assert harness.caught(clique.init, timeout=0.05).ranks == [1]
+            (tmp_path / "timed out").touch()
+        harness.eventually((tmp_path / "timed out").exists)
+        with clique.init(timeout=20) as comm:
+            return comm.size
+
+    job = {"WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": clique.unique_id()}
+    with harness.Ranks(2, env=lambda rank: job | {"RANK": str(rank)}) as ranks:
+        ranks.start_raw(member)
+        assert ranks.results() == [2, 2]

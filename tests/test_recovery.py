@@ -131,10 +131,10 @@ def test_input_of_a_call_that_a_peer_never_made_is_whole(ranks):
     ranks.run(member)
 
 
-@given(st.integers(0, 300), st.integers(16, 300), st.integers(1, 3), st.binary(min_size=1))
+@given(st.integers(0, 300), st.integers(4, 150), st.integers(1, 3), st.binary(min_size=1))
 def test_any_part_of_a_torn_array_is_refused_and_no_filling_is(start, length, step, filling):
     def check(part):
-        _torn.check(Call(Collective.ALL_REDUCE, source=_arrays.view(part)))
+        _torn.check(Call(Collective.ALL_REDUCE, source=_arrays.view(part)), False)
 
     whole = np.zeros(1200, np.uint8)
     torn = whole[100:1000]
@@ -143,10 +143,26 @@ def test_any_part_of_a_torn_array_is_refused_and_no_filling_is(start, length, st
     for part in (whole, torn[start : start + length * step : step], torn[::-1]):
         with pytest.raises(ValueError, match="not been filled again"):
             check(part)
-    check(whole[:100]), check(torn.copy())
-    torn[:] = np.resize(np.frombuffer(filling, np.uint8), torn.size)
+    check(whole[:100]), check(torn.copy()), check(whole.reshape(12, 100)[::10])
+    filled = np.resize(np.frombuffer(filling, np.uint8), torn.size)
+    torn[:start] = filled[:start]
+    check(torn[:start])
+    for rest in (torn, torn[start:]):
+        with pytest.raises(ValueError, match="not been filled again"):
+            check(rest)
+    torn[:] = filled
     check(torn)
     assert not _host.find_torn(*_arrays.view(whole).extent())
+
+
+def test_failed_broadcast_leaves_the_roots_array_whole(ranks):
+    def member(comm):
+        x = np.full(COUNT, 2.0 - comm.rank)
+        x.flags.writeable = comm.rank != 2
+        fail_half_way(comm, x, lambda comm, x: comm.broadcast(x, 2))
+        return comm.rank != 2 or not x.any()
+
+    assert ranks.run(member) == [True] * 3
 
 
 def test_rank_that_wakes_after_shrink_writes_into_no_survivors_array(ranks):

@@ -120,9 +120,15 @@ def test_call_that_the_torch_backend_refuses_takes_its_number(async_op):
         import torch.distributed as dist
 
         rank, group, ones = dist.get_rank(), dist.group.WORLD, torch.ones(4)
+        freed = torch.ones(1 << 18)
+        parts = freed[:4], freed[4:8], freed[:8:2]
+        freed.untyped_storage().resize_(0)
         refusals = [
             lambda: group.allreduce([ones, ones]),
             lambda: group.broadcast([ones], "options"),
+            lambda: dist.all_gather([freed, freed], freed.new_ones(freed.shape)),
+            lambda: dist.reduce_scatter(ones, [parts[0], parts[1]]),
+            lambda: dist.all_gather_into_tensor(ones.repeat(2), parts[2]),
             lambda: dist.scatter(ones.to_sparse(), None if rank else [ones, ones], 0),
         ]
         for refusal in refusals:
@@ -134,4 +140,4 @@ def test_call_that_the_torch_backend_refuses_takes_its_number(async_op):
         return str(caught(dist.all_reduce, ones))
 
     for text in torch_ranks.in_group(2, body):
-        assert "call 7, which it refused" in text
+        assert "call 13, which it refused" in text

@@ -16,7 +16,7 @@ from clique_client._codec import LogFMT10
 from clique_client._dispatcher import Dispatcher
 from clique_client._errors import CLOSED, FORKED, CliqueError, UnsupportedError
 from clique_client._refusals import Refusing, collective, message
-from clique_client._setup.launcher import find_place, new_name
+from clique_client._setup.launcher import find_place, give_back_default_name, new_name
 from clique_client._shortcuts import shortcut
 from clique_kernels._host import Shortcuts
 from clique_proto.layout import Collective
@@ -42,7 +42,12 @@ def init(
     seconds = _checks.seconds(timeout)
     place = find_place(name, rank, size, os.environ)
     if place.venue is None:
-        return _forming.join_clique(Communicator, place, seconds)
+        try:
+            return _forming.join_clique(Communicator, place, seconds)
+        except BaseException:
+            if name is None:
+                give_back_default_name(place)
+            raise
     try:
         from clique_client._nodes.meeting import meet_at
     except ImportError as error:

@@ -89,6 +89,7 @@ class Courier:
         """When the process is exiting, it raises `Halted` if no peer matches what is left."""
         while pending := self.pending():
             for delivery in pending:
+                self._check_exit()
                 self.wait(delivery)
 
     def _check(self, call: Call, since: float) -> None:
@@ -96,7 +97,11 @@ class Courier:
         if now - since < _PATIENT_SECONDS:
             return
         self._member.check_wait(call.signature(call.tag), round((now - since) * 1e9))
-        if self._member.exit_grace_is_over(round((now - self._last_progress) * 1e9)) and not any(
+        self._check_exit()
+
+    def _check_exit(self) -> None:
+        still_ns = round((awake_seconds() - self._last_progress) * 1e9)
+        if self._member.exit_grace_is_over(still_ns) and not any(
             each.call.is_matched or self._member.matched(each.call.root) for each in self.pending()
         ):
             raise Halted

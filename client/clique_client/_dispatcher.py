@@ -84,7 +84,7 @@ class Dispatcher:
 
     def submit(self, call: Call, stream: object, async_op: bool) -> Any:
         """Run a collective that has been described."""
-        handle = self._admit(call, stream)
+        handle = self._admit(call, stream, async_op)
         if call.device is not None:
             end = self._perform_next(self.gpu_for(call).run, call, handle, async_op)
             return self._work_until(end, call.current_stream, call.result) if end else call.result
@@ -95,7 +95,7 @@ class Dispatcher:
 
     def transfer(self, call: Call, stream: object, async_op: bool) -> Any:
         """Run a send or recv that has been described. These take no number and no turn."""
-        handle = self._admit(call, stream)
+        handle = self._admit(call, stream, async_op)
         if call.device is None and not async_op:
             self._guard(self.host.transfer, call)
             return call.result
@@ -252,14 +252,14 @@ class Dispatcher:
         if self.gpu:
             _inherited.append(self.gpu)
 
-    def _admit(self, call: Call, stream: object) -> int:
+    def _admit(self, call: Call, stream: object, async_op: bool) -> int:
         """The last checks. Returns the call's stream."""
         handle = stream_for(call, stream)
         if _host.any_torn():
             if call.device is None:
-                _torn.check(call)
+                _torn.check(call, async_op)
             else:
-                self.gpu_for(call).check_torn(call, handle)
+                self.gpu_for(call).check_torn(call, handle, async_op)
         return handle
 
     def _goes_on_after(self, error: BaseException) -> bool:

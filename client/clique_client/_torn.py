@@ -4,8 +4,9 @@ The failed call fills the array with a mark that no data has (`torn.h`), and not
 """
 
 import ctypes
-import itertools
 from collections.abc import Callable
+
+import numpy as np
 
 from clique_client._arrays import View
 from clique_client._calls import Call
@@ -13,33 +14,40 @@ from clique_kernels import _host
 
 Read = Callable[[int, int], bytes]  # that many bytes at an address
 NOTE = "; a call had begun to overwrite its input on this rank, so fill that array again"
-_SAMPLE_BYTES = 64
-_TELLING_BYTES = 16  # fewer could match by chance
+_TELLING_BYTES = 32  # of the mark in a row: more than any one element
+_FEWEST_BYTES = 4  # of a short input. Fewer could match by chance
 
 
-def check(call: Call, read: Read = ctypes.string_at) -> None:
-    source = call.source
-    while source and (torn := _host.find_torn(*source.extent())):
-        start, end, mark = torn
+def _read_host(address: int, nbytes: int) -> bytes:
+    return bytes((ctypes.c_char * nbytes).from_address(address))
+
+
+def check(call: Call, async_op: bool, read: Read = _read_host) -> None:
+    if source := call.source:
         low, high = source.extent()
-        low, high = max(low, start), min(high, end)
-        for sample in (read(low, min(high - low, _SAMPLE_BYTES)), _first_bytes(source, read)):
-            if len(sample) >= min(_TELLING_BYTES, end - start) and sample in 2 * mark:
+        for start, end, origin, mark in _host.find_torn(low, high):
+            if _has_mark(source, read(low, high - low), mark, origin, end - start):
                 raise ValueError(
                     "x was partly overwritten by a call that failed, and has not been filled again"
                 )
-        _host.forget_torn(start, end)
-    if call.target:
-        _host.forget_torn(*call.target.extent())
+            if source.strides is None or (low, high) == (start, end):
+                _host.forget_torn(origin, low, high)
+    # The next call may be checked before this one has filled it.
+    if async_op and call.target and call.target.strides is None:
+        for _, _, origin, _ in _host.find_torn(*call.target.extent()):
+            _host.forget_torn(origin, *call.target.extent())
 
 
-def _first_bytes(view: View, read: Read) -> bytes:
-    """In the order of the elements, which is how a strided array is marked."""
-    *outer, (run, _) = view.axes()
-    offsets = ([index * step for index in range(min(n, _SAMPLE_BYTES))] for n, step in outer)
-    found = b""
-    for parts in itertools.product(*offsets):
-        found += read(view.address + sum(parts), min(run, _SAMPLE_BYTES - len(found)))
-        if len(found) == _SAMPLE_BYTES:
-            break
-    return found
+def _has_mark(view: View, extent: bytes, mark: bytes, origin: int, torn_bytes: int) -> bool:
+    """A contiguous array is marked by address, and a strided one in the order of its elements."""
+    low = view.extent()[0]
+    lengths, strides = zip(*view.axes(), strict=True)
+
+    def elements(memory: bytes) -> np.ndarray[tuple[int, ...], np.dtype[np.uint8]]:
+        return np.ndarray(lengths, np.uint8, memory, view.address - low, strides)
+
+    marked = (mark * (len(extent) // len(mark) + 2))[(low - origin) % len(mark) :]
+    run = max(min(view.nbytes, torn_bytes, _TELLING_BYTES), _FEWEST_BYTES)
+    if b"\1" * run in (elements(extent) == elements(marked)).tobytes():
+        return True
+    return view.strides is not None and mark[:run] in elements(extent).tobytes()

@@ -43,10 +43,10 @@ def any_torn() -> bool: ...
 def add_torn(start: int, end: int, /) -> bytes:
     """Note a range of addresses that a failed call has torn. Returns the mark to fill it with."""
 
-def find_torn(start: int, end: int, /) -> tuple[int, int, bytes] | None:
-    """The start, end and mark of a torn range that overlaps this one."""
+def find_torn(start: int, end: int, /) -> list[tuple[int, int, int, bytes]]:
+    """The torn ranges that overlap this one: start, end, where the mark starts, and the mark."""
 
-def forget_torn(start: int, end: int, /) -> None: ...
+def forget_torn(origin: int, start: int, end: int, /) -> None: ...
 def instruction_sets() -> list[str]:
     """The sets of vector loops that this CPU runs. Calls use the first."""
 

@@ -25,23 +25,32 @@ def view(tensor: Any) -> View:
     if not (tensor.is_cuda or tensor.is_cpu):
         raise TypeError(f"tensors on {tensor.device} are not supported")
     dtype = _dtype(tensor.dtype)
-    try:
-        address, storage = tensor.data_ptr(), tensor.untyped_storage()
-        start, nbytes = storage.data_ptr(), storage.nbytes()
-    except RuntimeError as error:  # as inside vmap
-        raise TypeError(f"this {type(tensor).__name__} has no memory of its own: {error}") from None
+    require_memory(tensor)
     strides = None
     if not tensor.is_contiguous():
         strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
     device = tensor.get_device() if tensor.is_cuda else None
     shape = tuple(tensor.shape)
-    made = View(tensor, address, shape, strides, dtype, True, device, current_stream, None, _empty)
-    if made.nbytes and not (start and made.extent()[1] <= start + nbytes):
+    place = (tensor.data_ptr(), shape, strides, dtype, True, device)
+    return View(tensor, *place, current_stream, None, _empty)
+
+
+def require_memory(tensor: Any) -> None:
+    """Without it, torch's own copies crash too."""
+    name = type(tensor).__name__
+    try:
+        storage = tensor.untyped_storage()
+        start, nbytes = storage.data_ptr(), storage.nbytes()
+    except RuntimeError as error:  # as inside vmap
+        raise TypeError(f"this {name} has no memory of its own: {error}") from None
+    count = tensor.numel()
+    if not tensor.is_contiguous() and count:
+        count = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    if count and not (start and (tensor.storage_offset() + count) * tensor.itemsize <= nbytes):
         raise TypeError(
-            f"this {type(tensor).__name__} has no memory for its elements: "
+            f"this {name} has no memory for its elements: "
             "its storage has been freed or shrunk, or it never had any"
         )
-    return made
 
 
 def glance(tensor: Any) -> tuple[int, object]:

@@ -121,7 +121,7 @@ class Aftermath:
             self._runtime.destroy_stream(stream)
 
 
-def check_torn(runtime: Runtime, call: Call, stream: int) -> None:
+def check_torn(runtime: Runtime, call: Call, stream: int, async_op: bool) -> None:
     """`_torn.check`, in the order of the call's stream."""
 
     def read(address: int, nbytes: int) -> bytes:
@@ -131,7 +131,7 @@ def check_torn(runtime: Runtime, call: Call, stream: int) -> None:
 
     with runtime.selected():
         if not runtime.capture(stream):
-            _torn.check(call, read)
+            _torn.check(call, async_op, read)
 
 
 def _in_place(entry: Entry, describe_again: DescribeAgain) -> Iterator[InPlace]:

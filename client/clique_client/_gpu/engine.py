@@ -183,8 +183,8 @@ class GpuEngine:
     def encoded(self) -> Counts | None:
         return self._executor.encoded() if self._executor else None
 
-    def check_torn(self, call: Call, stream: int) -> None:
-        check_torn(self._runtime, call, stream)
+    def check_torn(self, call: Call, stream: int, async_op: bool) -> None:
+        check_torn(self._runtime, call, stream, async_op)
 
     def signature_of(self, ticket: int) -> Signature | None:
         found = self._ledgers[0].signature_of(ticket) or self._ledgers[1].signature_of(ticket)

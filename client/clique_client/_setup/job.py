@@ -13,7 +13,11 @@ Variables = Mapping[str, str]
 # SLURM_NTASKS.
 _LAST_SRUN_STEP = 0xFFFFFFF0
 # Above these values, they show that there are other ranks, but not how many or which this is.
-_HINTS = {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "PMIX_RANK": 0, "PMI_ID": 0}
+_HINTS = {
+    **dict.fromkeys(("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "PMIX_RANK", "PMI_ID"), 0),
+    **dict.fromkeys(("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"), 1),
+    "SLURM_PROCID": 0,
+}
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,11 @@ def check_clear(env: Variables, job: Job) -> None:
             f"this is a terminal of `srun --pty`, whose other {job.size - 1} tasks have probably "
             "exited: start the ranks with `clique run`, or pass rank and size to init"
         )
+    if (
+        job.size < (local := integer(env, "LOCAL_WORLD_SIZE") or 0)
+        and inner.size_variable == "WORLD_SIZE"
+    ):
+        raise ValueError(f"LOCAL_WORLD_SIZE is {local}, but WORLD_SIZE only {job.size}: set both")
     by_hand = inner.rank_variable == "RANK" and not env.get("TORCHELASTIC_RUN_ID")
     for each in outer if by_hand and job.size == 1 else ():
         if (each.size or 1) > 1:
@@ -118,14 +127,15 @@ def _launchers(env: Variables) -> list[_Launcher]:
     pmi = f"proxy {_hydra_proxy()}" if env.get("MPI_LOCALNRANKS") else joined("PMI_JOBID")
     note("PMI_RANK", "PMI_SIZE", pmi, exceeds("PMI_SIZE", "MPI_LOCALNRANKS"))
 
-    step = integer(env, "SLURM_STEP_ID")
+    step_variable = "SLURM_STEP_ID" if env.get("SLURM_STEP_ID") else "SLURM_STEPID"
+    step = integer(env, step_variable)
     # The ranks of an inner launcher inherit the place in the step of the task that started them.
     inner = ("TORCHELASTIC_RUN_ID", "OMPI_COMM_WORLD_RANK", "MPI_LOCALNRANKS")
     started_by_srun = not any(map(env.get, inner))
     if step is not None and 0 <= step <= _LAST_SRUN_STEP and started_by_srun:
         # With --preserve-env, SLURM_NTASKS is the allocation's.
         tasks = "SLURM_STEP_NUM_TASKS" if env.get("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
-        srun = joined("SLURM_STEP_ID", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
+        srun = joined(step_variable, "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
         nodes = integer(env, "SLURM_STEP_NUM_NODES")
         note("SLURM_PROCID", tasks, srun, None if nodes is None else nodes > 1)
     return found

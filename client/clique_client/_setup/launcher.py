@@ -2,12 +2,10 @@
 
 import hashlib
 import importlib.util
-import itertools
 import re
 import secrets
 import socket
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter
 from dataclasses import dataclass
 
 from clique_client import _checks
@@ -45,7 +43,7 @@ class Place:
 _ID_WITH_ADDRESS = re.compile(r"(?P<id>clique-[0-9a-f]{32})@(?P<host>.+):(?P<port>\d{1,5})")
 
 # Counted for each rank, because threads of one process may be different ranks.
-_unnamed_inits: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
+_unnamed_inits: Counter[int] = Counter()
 
 
 def find_place(name: object, rank: object, size: object, env: Variables) -> Place:
@@ -113,7 +111,13 @@ def _default_name(job: Job | None, rank: int, size: int, venue: Venue | None) ->
             "the launcher's variables do not tell this job from another: set MASTER_PORT to a "
             "number of this job's own, or pass init a name"
         )
-    return f"{job.identity}#{next(_unnamed_inits[rank])}"
+    _unnamed_inits[rank] += 1
+    return f"{job.identity}#{_unnamed_inits[rank]}"
+
+
+def give_back_default_name(place: Place) -> None:
+    """After an `init` that failed, so that the next meets a peer that was too late for this one."""
+    _unnamed_inits[place.rank] -= place.size > 1
 
 
 def _launchers_venue(env: Variables, job: Job, prefix: str, required: bool) -> Venue | None:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from clique_client._arrays.torch import require_memory
 from clique_client._communicator import Communicator
 from clique_client._errors import UnsupportedError
 
@@ -41,6 +42,7 @@ def all_reduce_coalesced(comm: Communicator, tensors: Tensors, op: Any) -> None:
             all_reduce(comm, tensor, op)
         return
     with comm._refusing():
+        _counts(tensors, tensors[0], len(tensors))
         joined = _join(tensors, tensors[0])
     all_reduce(comm, joined, op)
     _deal(joined, tensors)
@@ -58,14 +60,14 @@ def broadcast(comm: Communicator, tensor: Tensor, root: int) -> None:
 def all_gather_single(comm: Communicator, out: Tensor, tensor: Tensor) -> None:
     with comm._refusing():
         _require_multiple(out, "output", tensor, "input", comm.size)
-        source = tensor.reshape(-1)
+        source = _vector(tensor)
     with _flat(out) as target:
         comm.all_gather(source, out=target)
 
 
 def all_gather(comm: Communicator, outs: Tensors, tensor: Tensor) -> None:
     with comm._refusing():
-        counts, source = _counts(outs, tensor, comm.size), tensor.reshape(-1)
+        counts, source = _counts(outs, tensor, comm.size), _vector(tensor)
     _deal(comm.all_gather(source, counts=counts), outs)
 
 
@@ -81,7 +83,7 @@ def all_gather_coalesced(comm: Communicator, outs: Sequence[Tensors], tensors: T
 def reduce_scatter_single(comm: Communicator, out: Tensor, tensor: Tensor, op: Any) -> None:
     with comm._refusing():
         _require_multiple(tensor, "input", out, "output", comm.size)
-        source = tensor.reshape(-1)
+        source = _vector(tensor)
     with _flat(out) as target:
         comm.reduce_scatter(*_operand(comm, source, op), out=target)
 
@@ -98,7 +100,7 @@ def all_to_all_single(
 ) -> None:
     with comm._refusing():
         sent, received = _split(tensor, rows, comm.size), _split(out, out_rows, comm.size)
-        source = tensor.reshape(-1)
+        source = _vector(tensor)
     with _flat(out) as target:
         comm.all_to_all(source, out=target, send_counts=sent, recv_counts=received)
 
@@ -115,7 +117,7 @@ def gather(comm: Communicator, outs: Tensors, tensor: Tensor, root: int) -> None
     with comm._refusing():
         if comm.rank == root:
             _require_equal(outs, tensor, comm.size)
-        source = tensor.reshape(-1)
+        source = _vector(tensor)
     if (joined := comm.gather(source, root)) is not None:
         _deal(joined, outs)
 
@@ -139,8 +141,15 @@ def _operand(comm: Communicator, tensor: Tensor, op: Any) -> tuple[Tensor, str]:
             raise UnsupportedError(f"{op.op} is not supported")
         if not tensor.is_floating_point():
             raise TypeError(f"PREMUL_SUM needs a floating-point tensor, got {tensor.dtype}")
+        require_memory(tensor)
         _, factor = op.__getstate__()  # torch 2.11 has no other way to it
         return tensor * (factor.reshape(()) if isinstance(factor, Tensor) else factor), "sum"
+
+
+def _vector(tensor: Tensor) -> Tensor:
+    if not tensor.is_contiguous():
+        require_memory(tensor)
+    return tensor.reshape(-1)
 
 
 @contextlib.contextmanager
@@ -149,6 +158,7 @@ def _flat(out: Tensor) -> Iterator[Tensor]:
     if out.is_contiguous():
         yield out.view(-1)
     else:
+        require_memory(out)
         yield (flat := out.new_empty(out.numel()))
         _deal(flat, [out])
 
@@ -156,7 +166,7 @@ def _flat(out: Tensor) -> Iterator[Tensor]:
 def _join(tensors: Tensors, like: Tensor) -> Tensor:
     with torch.inference_mode():
         joined = like.new_empty(sum(tensor.numel() for tensor in tensors))
-        return torch.cat([tensor.reshape(-1) for tensor in tensors], out=joined)
+        return torch.cat([_vector(tensor) for tensor in tensors], out=joined)
 
 
 def _deal(joined: Tensor, outs: Tensors) -> None:
@@ -171,6 +181,7 @@ def _counts(tensors: Tensors, like: Tensor, size: int) -> list[int]:
             f"the list must have a tensor for each of {size} ranks: got {len(tensors)}"
         )
     for tensor in tensors:
+        require_memory(tensor)
         if tensor.dtype != like.dtype:
             raise TypeError(f"the tensors differ in type: {tensor.dtype} and {like.dtype}")
         if tensor.device != like.device:

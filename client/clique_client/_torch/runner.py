@@ -1,6 +1,7 @@
 """Decides where a group's call runs: in its caller, on a side stream, or in the background."""
 
 import contextlib
+import copy
 import datetime
 import functools
 from collections.abc import Callable, Sequence
@@ -9,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from clique_client import _process
 from clique_client._backlog import Backlog
 from clique_client._communicator import Communicator
-from clique_client._errors import CliqueError
+from clique_client._errors import CLOSED, CliqueError
 from clique_client._runtime import cuda_driver
 from clique_client._torch.work import Finished, InBackground, OnStream, timing_out_after
 from clique_kernels._host import count_submission
@@ -25,6 +27,7 @@ class Runner:
         self._comm = comm
         self._backlog = Backlog(self.abort)
         self._stream: Any = None
+        self._told = False  # a failure has reached the program
 
     def run(
         self,
@@ -43,10 +46,14 @@ class Runner:
         self.device = device or self.device
         if not options.asyncOp:
             self._backlog.drain()
-            job()
+            try:
+                job()
+            except CliqueError:
+                self._note_told()
+                raise
             return Finished(outputs)
         if device is None:
-            return InBackground(outputs, self._comm, self._backlog.submit(job))
+            return self._in_background(outputs, job)
 
         stream = self._side_stream()
         mark = cuda_driver().runtime(device.index).native().mark
@@ -66,7 +73,7 @@ class Runner:
             stream.synchronize()
 
         if self._comm._spans_nodes:  # where a call holds up its thread until the data has crossed
-            return InBackground(outputs, self._comm, self._backlog.submit(queue_and_finish))
+            return self._in_background(outputs, queue_and_finish)
         self._backlog.drain()
         queue()
         return OnStream(outputs, self._comm, stream, mark(stream.cuda_stream))
@@ -88,6 +95,7 @@ class Runner:
             self._backlog.submit(functools.partial(self._comm._refuse, error))
 
     def abort(self, reason: str) -> None:
+        self._note_told()
         with contextlib.suppress(CliqueError):  # it has failed or closed already
             self._comm.abort(reason)
 
@@ -96,6 +104,21 @@ class Runner:
             self._backlog.drain()
         self._backlog.stop()
         self._comm.close()
+
+    def _in_background(self, outputs: Sequence[Tensor], job: Callable[[], None]) -> Finished:
+        def run() -> None:
+            try:
+                job()
+            except CliqueError as error:
+                if not self._told and str(error) != CLOSED:
+                    _process.unreported.setdefault(self, copy.copy(error))
+                raise
+
+        return InBackground(outputs, self._comm, self._backlog.submit(run), self._note_told)
+
+    def _note_told(self) -> None:
+        self._told = True
+        _process.unreported.pop(self, None)
 
     def _make(self, function: Callable[..., None], arguments: Sequence[object]) -> None:
         with self._comm._refusing():

@@ -78,11 +78,11 @@ class Finished(dist.Work):  # type: ignore[misc]
         devices = {tensor.device for tensor in self.tensors if tensor.is_cuda}
         return torch.futures.Future(devices=list(devices))
 
-    def _future_after(self, done: Task[None]) -> Any:
+    def _future_after(self, done: Task[None], finish: Callable[[], object]) -> Any:
         tensors, start = list(self.tensors), self._new_future()
 
         def outcome(_: object) -> list[Tensor]:
-            done.result()
+            finish()
             return tensors
 
         # Only a callback can really fail a future. To C++, as in DDP, `set_exception` sets a value.
@@ -129,8 +129,10 @@ class InBackground(Finished):
         tensors: Sequence[Tensor],
         comm: clique.Communicator,
         done: Task[None],
+        on_raise: Callable[[], None],
     ) -> None:
         super().__init__(tensors)
+        self._on_raise = on_raise
         self._comm = comm
         self._done = done
 
@@ -138,15 +140,19 @@ class InBackground(Finished):
         if timeout and not self._done.wait(timeout.total_seconds()):
             # The clique's own timeout ends the call, so that every rank learns who was late.
             with timing_out_after(self._comm, timeout.total_seconds()):
-                self._done.result()
-        self._done.result()
+                self._done.wait()
+        try:
+            self._done.result()
+        except clique.CliqueError:
+            self._on_raise()
+            raise
         return True
 
     def is_completed(self) -> bool:
         return self._done.done
 
     def get_future(self) -> Any:
-        return self._future_after(self._done)
+        return self._future_after(self._done, self.wait)
 
 
 class Awaited(Finished):
@@ -178,7 +184,7 @@ class Awaited(Finished):
         return self._watch().done
 
     def get_future(self) -> Any:
-        return self._future_after(self._watch())
+        return self._future_after(done := self._watch(), done.result)
 
     def source_rank(self) -> int:
         if self._source is None:

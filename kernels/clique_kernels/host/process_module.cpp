@@ -1,7 +1,4 @@
 // What the extension keeps for the whole process. `_host.pyi` describes it.
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/tuple.h>
-
 #include <cstdio>
 #include <cstdlib>
 #include <future>
@@ -47,10 +44,11 @@ void bind_process(nb::module_& module) {
   module.def("any_torn", TornArrays::any);
   module.def("add_torn", [](u64 start, u64 end) { return mark_of(TornArrays::add(start, end)); });
   module.def("forget_torn", TornArrays::forget);
-  module.def("find_torn", [](u64 start, u64 end) -> std::optional<std::tuple<u64, u64, nb::bytes>> {
-    const Torn* const torn = TornArrays::find(start, end);
-    if (!torn) return std::nullopt;
-    return std::tuple(torn->start, torn->end, mark_of(*torn));
+  module.def("find_torn", [](u64 start, u64 end) {
+    nb::list found;
+    for (const Torn& torn : TornArrays::find(start, end))
+      found.append(nb::make_tuple(torn.start, torn.end, torn.origin, mark_of(torn)));
+    return found;
   });
 }
 

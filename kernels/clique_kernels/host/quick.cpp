@@ -49,7 +49,7 @@ struct Plain {
     bytes = count * PyArray_ITEMSIZE(array);
     data = static_cast<u8*>(PyArray_DATA(array));
     const u64 start = reinterpret_cast<u64>(data);
-    if (!TornArrays::find(start, start + bytes)) dtype = dtype_code(PyArray_DESCR(array));
+    if (TornArrays::find(start, start + bytes).empty()) dtype = dtype_code(PyArray_DESCR(array));
   }
   explicit operator bool() const { return dtype != DType::NONE; }
 
@@ -138,7 +138,7 @@ nb::object quick_call(Member& member, u8 collective, nb::handle x, nb::handle ou
 
   const u8* const source = only_takes ? nullptr : given.data;
   u8* const target =
-      only_gives ? nullptr : static_cast<u8*>(PyArray_DATA((PyArrayObject*)result.ptr()));
+      only_gives || (collective == BROADCAST && is_root) ? nullptr : static_cast<u8*>(PyArray_DATA((PyArrayObject*)result.ptr()));
   const size_t piece = cuts ? given.bytes / size : given.bytes;
   call.count = collective == ALL_TO_ALL ? 0 : cuts ? given.count / size : given.count;
   const bool deals = cuts || collective == SCATTER;

@@ -15,8 +15,7 @@ namespace clique {
 // The lengths of a call's source and target, and the one way in which they may overlap.
 struct Extents {
   bool allow(u64 source, u64 target) const {
-    if (TornArrays::find(source, source + bytes[0]) || TornArrays::find(target, target + bytes[1]))
-      return false;
+    if (!TornArrays::find(source, source + bytes[0]).empty()) return false;
     if (source + bytes[0] <= target || target + bytes[1] <= source) return true;
     return overlap == static_cast<i64>(target - source);
   }
