@@ -16,7 +16,13 @@ add_custom_command(
   OUTPUT ${CMAKE_BINARY_DIR}/layout.h
   COMMAND Python::Interpreter -P ${LAYOUT} ${CMAKE_BINARY_DIR}/layout.h
   DEPENDS ${LAYOUT})
-add_custom_target(layout DEPENDS ${CMAKE_BINARY_DIR}/layout.h)
+set(SHAPES ${CMAKE_SOURCE_DIR}/kernels/clique_kernels/shapes.py)
+add_custom_command(
+  OUTPUT ${CMAKE_BINARY_DIR}/shapes.h
+  COMMAND ${CMAKE_COMMAND} -E env PYTHONPATH=${CMAKE_SOURCE_DIR}/proto
+          ${Python_EXECUTABLE} -BP ${SHAPES} ${CMAKE_BINARY_DIR}/shapes.h
+  DEPENDS ${SHAPES} ${LAYOUT})
+add_custom_target(layout DEPENDS ${CMAKE_BINARY_DIR}/layout.h ${CMAKE_BINARY_DIR}/shapes.h)
 include_directories(${CMAKE_BINARY_DIR})
 add_compile_options(-O3 -Wall -Wextra -ffp-contract=off)
 

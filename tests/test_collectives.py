@@ -360,7 +360,8 @@ def test_abort_ends_every_collective(ranks):
         return caught(until_it_fails, comm, kind)
 
     for errors in on_cliques(ranks, COLLECTIVES[1:], member).values():
-        assert set(map(repr, errors)) == {"AbortedError('rank 1 aborted the clique: enough')"}
+        causes = {(type(error), str(error).partition(";")[0]) for error in errors}
+        assert causes == {(clique.AbortedError, "rank 1 aborted the clique: enough")}
 
 
 def test_rank_killed_in_the_middle_is_named_in_every_collective():

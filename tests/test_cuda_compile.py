@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import reference
-from clique_client._numbers import reduction
+from clique_client._numbers import OPS, code_of
 from clique_kernels import compiler
 from clique_proto.layout import DType, Op
 
@@ -15,7 +15,7 @@ COPY = compiler.reduction(DType.NONE, Op.NONE)
 
 
 def test_every_kernel_compiles_for_every_type_and_op():
-    programs = {compiler.reduction(*reduction(*pair)) for pair in reference.REDUCTIONS}
+    programs = {compiler.reduction(code_of(t), OPS[op]) for t, op in reference.REDUCTIONS}
     jobs = [(program, 90) for program in {compiler.COMMON, COPY, *programs}]
     jobs += [(program, arch) for program in (compiler.COMMON, COPY) for arch in (75, 100)]
     own = (compiler.MESSAGES, compiler.ENCODED_ALL_REDUCE, compiler.EXPERTS)

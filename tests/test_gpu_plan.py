@@ -8,11 +8,10 @@ from hypothesis import strategies as st
 from clique_client import UnsupportedError
 from clique_client._gpu.outcome import InPlace, Outcome, Progress
 from clique_client._gpu.plan import Algorithm, Meet, Placement, Seat
-from clique_client._gpu.transfers import schedule, share
 from clique_client._runtime.base import Capability
-from clique_client._verdict import ticket
 from clique_kernels import shapes
-from clique_proto.layout import Collective
+from clique_kernels._host import ticket, transfers
+from clique_proto.layout import Collective, ranks_in
 
 GATES = Capability.GATES
 MPS = Capability.GATES | Capability.CONCURRENT_PROCESSES
@@ -49,8 +48,8 @@ def test_threads_of_several_processes_need_gates():
 @given(st.integers(2, 64), st.booleans(), st.integers(1, 200), st.integers(1, 1 << 24))
 def test_spinning_grids_hold_the_message_and_leave_room(size, shared, multiprocessors, nbytes):
     place = placement(range(size), [0] * size if shared else range(size), MPS, multiprocessors)
-    algorithm = place.route(Collective.ALL_REDUCE, nbytes, False).algorithm
-    blocks = place.blocks(algorithm, nbytes)
+    algorithm = place.algorithm(Collective.ALL_REDUCE, nbytes)
+    blocks = place.table.blocks(list(Algorithm).index(algorithm), nbytes)
     if algorithm is not Algorithm.MOVE:
         assert 1 <= blocks <= shapes.MAX_BLOCKS
         assert blocks == 1 or 2 * blocks * (size if shared else 1) <= multiprocessors
@@ -64,25 +63,26 @@ def test_spinning_grids_hold_the_message_and_leave_room(size, shared, multiproce
 @given(st.integers(0, 1 << 33), st.integers(1, 64))
 def test_slices_tile_the_message_and_stay_aligned(nbytes, parts):
     end = 0
-    for start, length in (share(nbytes, part, parts) for part in range(parts)):
-        assert start == end and (start % 256 == 0 or not length)
-        end += length
+    for part in range(parts):
+        for _, start, _, _, length in transfers(
+            Collective.ALL_REDUCE, parts, 0, [nbytes], part, parts
+        ):
+            assert start == end and start % 256 == 0
+            end += length
     assert end == nbytes
 
 
-@given(st.data(), st.integers(1, 5), st.booleans(), st.sampled_from([256, 1024, 1 << 20]))
-def test_all_to_all_moves_each_byte_once_however_it_is_shared_out(data, size, one_worker, width):
+@given(st.data(), st.integers(1, 5), st.booleans())
+def test_all_to_all_moves_each_byte_once_however_it_is_shared_out(data, size, one_worker):
     lengths = data.draw(st.lists(st.integers(0, 900), min_size=size**2, max_size=size**2))
     rows = np.reshape(lengths, (size, size))
     sources = [np.arange(row.sum()) + 10_000 * rank for rank, row in enumerate(rows)]
     targets = [np.zeros(column.sum(), int) for column in rows.T]
-    plan = schedule(Collective.ALL_TO_ALL, size, 0, tuple(lengths))
-    for start in range(0, plan.longest, width):
-        for worker in range(size):
-            for transfer, offset, n in plan.work(worker, 1 if one_worker else size, start, width):
-                (source,), (target,), at = transfer.sources, transfer.targets, start + offset
-                piece = sources[source.rank][source.offset + at :][:n]
-                targets[target.rank][target.offset + at :][:n] += piece
+    for worker in range(size):
+        work = transfers(Collective.ALL_TO_ALL, size, 0, lengths, worker, 1 if one_worker else size)
+        for givers, start, takers, at, n in work:
+            (giver,), (taker,) = ranks_in(givers), ranks_in(takers)
+            targets[taker][at:][:n] += sources[giver][start:][:n]
     cut = [np.split(source, row.cumsum()) for source, row in zip(sources, rows, strict=True)]
     for rank, target in enumerate(targets):
         assert target.tolist() == np.concatenate([pieces[rank] for pieces in cut]).tolist()
@@ -101,9 +101,17 @@ def test_all_to_all_moves_each_byte_once_however_it_is_shared_out(data, size, on
     ],
 )
 def test_no_collective_moves_more_than_it_must(collective, lengths, read, written):
-    transfers = schedule(collective, 4, 1, lengths).transfers
-    assert sum(t.nbytes * len(t.sources) for t in transfers) == read
-    assert sum(t.nbytes * len(t.targets) for t in transfers) == written
+    work = [each for rank in range(4) for each in transfers(collective, 4, 1, lengths, rank, 4)]
+    assert sum(n * givers.bit_count() for givers, _, _, _, n in work) == read
+    assert sum(n * takers.bit_count() for _, _, takers, _, n in work) == written
+
+
+@pytest.mark.parametrize("size", [2, 5, 64])
+def test_in_all_to_all_no_two_ranks_read_from_the_same_peer_at_once(size):
+    lengths = [256] * size**2
+    orders = [transfers(Collective.ALL_TO_ALL, size, 0, lengths, r, size) for r in range(size)]
+    for at_once in zip(*orders, strict=True):
+        assert len({givers for givers, *_ in at_once}) == size
 
 
 @given(st.sampled_from([0, 5, 2**31 - 3]), st.integers(0, 6))
@@ -113,7 +121,7 @@ def test_outcome_tells_finished_torn_and_untouched_calls_apart_across_a_wrap(fir
 
     def fates(ranks, meet, stranded=False, in_rounds=False):
         outcome = Outcome.read([Progress(*each) for each in ranks], 1, meet, stranded)
-        torn = [t for t in tickets if outcome.tore(InPlace(t, None, in_rounds))]
+        torn = [t for t in tickets if outcome.tore(InPlace(t, None, 0, in_rounds))]
         return [t for t in tickets if outcome.failed(t)], torn
 
     failed = tickets[struck + 1 :]

@@ -19,7 +19,7 @@ def combine(isa, arrays, op, out=None):
     out = np.empty_like(arrays[0]) if out is None else out
     addresses = [array.ctypes.data for array in arrays]
     _host.reduce_with(
-        isa, *_numbers.reduction(out.dtype, op), addresses, out.ctypes.data, out.nbytes
+        isa, _numbers.code_of(out.dtype), _numbers.OPS[op], addresses, out.ctypes.data, out.nbytes
     )
     return out
 
@@ -43,7 +43,7 @@ def test_every_other_type_and_op_is_refused():
         for dtype in [*dict(REDUCTIONS), *map(np.dtype, others)]:
             for op in _numbers.OPS:
                 if (dtype, op) not in REDUCTIONS:
-                    with pytest.raises(TypeError, match=r"cannot reduce|does not take"):
+                    with pytest.raises(TypeError, match=r"cannot reduce|does not take|Python objects"):
                         comm.all_reduce(np.zeros(3, dtype), op)
         with pytest.raises(ValueError, match="choose from sum"):
             comm.all_reduce(np.zeros(3), "SUM")

@@ -5,20 +5,20 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, NoReturn, Protocol, Self
 
-from clique_client import _arrays, _calls, _checks, _explain, _forming, _symmetric, _teams
+from clique_client import _arrays, _checks, _explain, _forming, _symmetric, _teams
 from clique_client._calls import Call
 from clique_client._codec import LogFMT10
 from clique_client._dispatcher import Dispatcher
 from clique_client._errors import CLOSED, FORKED, CliqueError, UnsupportedError
-from clique_client._refusals import Refusing, collective, message
+from clique_client._methods import data_call
+from clique_client._refusals import Refusing, address_of_message, collective
 from clique_client._setup.launcher import find_place, give_back_default_name, new_name
-from clique_client._shortcuts import shortcut
-from clique_kernels._host import Shortcuts
+from clique_kernels._host import Engine, Halted
 from clique_proto.layout import Collective
 
 Counts = Sequence[int] | None
@@ -82,7 +82,7 @@ class Communicator:
         self._successor: Communicator | None = None
         self._shrinking = threading.Lock()
         self._dispatcher: Dispatcher | None = dispatcher
-        self._shortcuts: Shortcuts | None = dispatcher.shortcuts()
+        self._engine: Engine | None = Engine(dispatcher, *dispatcher.who, dispatcher.session.member)
         self._adopt(dispatcher)
 
     @property
@@ -103,8 +103,7 @@ class Communicator:
         self._timeout = _checks.seconds(seconds)
         self._set_timeout()
 
-    @shortcut
-    @collective
+    @data_call
     def all_reduce(
         self,
         x: Any,
@@ -119,10 +118,8 @@ class Communicator:
 
         With `codec="logfmt10"`, a bfloat16 sum or avg travels in a lossy 10-bit format.
         """
-        return self._call(stream, async_op, _calls.all_reduce, x, op, out, codec)
 
-    @shortcut
-    @collective
+    @data_call
     def reduce(
         self,
         x: Any,
@@ -134,18 +131,14 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """Like `all_reduce`, on the root only. Elsewhere nothing is written, and it gives None."""
-        return self._call(stream, async_op, _calls.reduce, x, op, root, out)
 
-    @shortcut
-    @collective
+    @data_call
     def broadcast(
         self, x: Any, root: int = 0, *, stream: object = None, async_op: bool = False
     ) -> Any:
         """Overwrite `x` with the root's."""
-        return self._call(stream, async_op, _calls.broadcast, x, root)
 
-    @shortcut
-    @collective
+    @data_call
     def all_gather(
         self,
         x: Any,
@@ -156,10 +149,8 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """All ranks' `x`, joined along axis 0. `counts` gives each rank's rows when uneven."""
-        return self._call(stream, async_op, _calls.all_gather, x, out, counts)
 
-    @shortcut
-    @collective
+    @data_call
     def reduce_scatter(
         self,
         x: Any,
@@ -171,10 +162,8 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """This rank's rows of the combined `x`. `counts` gives each rank's rows when uneven."""
-        return self._call(stream, async_op, _calls.reduce_scatter, x, op, out, counts)
 
-    @shortcut
-    @collective
+    @data_call
     def all_to_all(
         self,
         x: Any,
@@ -186,10 +175,8 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """Split `x` along axis 0 among the ranks, and join what they have for this one."""
-        return self._call(stream, async_op, _calls.all_to_all, x, out, send_counts, recv_counts)
 
-    @shortcut
-    @collective
+    @data_call
     def gather(
         self,
         x: Any,
@@ -200,10 +187,8 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """On the root, all ranks' `x` joined along axis 0. Elsewhere None."""
-        return self._call(stream, async_op, _calls.gather, x, root, out)
 
-    @shortcut
-    @collective
+    @data_call
     def scatter(
         self,
         x: Any,
@@ -214,29 +199,22 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """This rank's equal share of the root's rows. Off the root, give `x=None` and `out`."""
-        return self._call(stream, async_op, _calls.scatter, x, root, out)
 
-    @shortcut
-    @message
+    @data_call
     def send(
         self, x: Any, peer: int, tag: int = 0, *, stream: object = None, async_op: bool = False
     ) -> Any:
         """Send `x` to the peer's next `recv` with this tag. It may wait until that is made."""
-        return self._message(Collective.SEND, x, peer, tag, stream, async_op)
 
-    @shortcut
-    @message
+    @data_call
     def recv(
         self, x: Any, peer: int, tag: int = 0, *, stream: object = None, async_op: bool = False
     ) -> Any:
         """Overwrite `x` with the peer's next `send` with this tag."""
-        return self._message(Collective.RECV, x, peer, tag, stream, async_op)
 
-    @shortcut
-    @collective
+    @data_call
     def barrier(self, *, device: object = None) -> None:
         """Wait for all ranks: on the host, or with a device, on its current stream."""
-        self._call(None, False, _calls.barrier, device)
 
     @collective
     def empty(self, shape: int | Sequence[int], dtype: object, device: object = "cpu") -> Any:
@@ -358,18 +336,23 @@ class Communicator:
                 self._successor = Communicator(_forming.shrink(dispatcher, leave))
             return self._successor
 
-    def _call(
-        self, stream: object, async_op: bool, describe: Callable[..., Call], *arguments: Any
-    ) -> Any:
-        return self._open().call(describe, arguments, stream, async_op)
-
-    def _message(
-        self, collective: Collective, x: object, peer: int, tag: int, stream: object, async_op: bool
-    ) -> Any:
-        dispatcher = self._open()
-        dispatcher.check()
-        call = _calls.message(dispatcher.who, collective, x, peer, tag)
-        return dispatcher.transfer(call, stream, bool(async_op))
+    def _after_error(
+        self, error: BaseException, was_submitted: bool, kind: int, given: Mapping[str, object]
+    ) -> None:
+        """Of a data call. It is raised next, unless this raises a better one."""
+        if isinstance(error, Halted):
+            raise self._open().failure()
+        if was_submitted:
+            if dispatcher := self._dispatcher:
+                dispatcher.tell(error)
+        elif kind in (Collective.SEND, Collective.RECV):
+            try:
+                address = address_of_message(given, self._size)
+            except ValueError:
+                return
+            self._refuse_message(error, Collective(kind), address)
+        else:
+            self._refuse(error)
 
     def _refusing(self) -> AbstractContextManager[None]:
         """For a layer above: an exception in the block refuses the next collective."""
@@ -394,13 +377,13 @@ class Communicator:
         if dispatcher := self._dispatcher:
             dispatcher.check()
 
-    def _raise_failure(self) -> NoReturn:
-        raise self._open().failure()
+    def _raise_unusable(self) -> NoReturn:
+        raise copy.copy(self._unusable)
 
     def _open(self) -> Dispatcher:
         dispatcher = self._dispatcher
         if dispatcher is None:
-            raise copy.copy(self._unusable)
+            self._raise_unusable()
         if dispatcher.raised:
             raise dispatcher.failure()
         return dispatcher
@@ -408,7 +391,7 @@ class Communicator:
     def _let_go(self) -> None:
         """The shared memory is unmapped when the last call in progress lets go of it too."""
         self._on_drop.detach()
-        self._shortcuts = self._dispatcher = None
+        self._engine = self._dispatcher = None
 
 
 class _Rank(Protocol):

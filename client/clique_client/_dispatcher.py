@@ -1,4 +1,4 @@
-"""Takes a rank's calls to the right engine, in order, and turns failures into exceptions."""
+"""Owns a rank's engines, runs what the extension leaves to Python, and raises failures."""
 
 import copy
 import dataclasses
@@ -8,21 +8,20 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from clique_client import _arrays, _codec, _process, _repeats, _torn, _verdict
+from clique_client import _arrays, _checks, _codec, _process, _torn, _verdict
 from clique_client._calls import Call, Who
 from clique_client._courier import Courier
 from clique_client._errors import CLOSED, FORKED, CliqueError
 from clique_client._gpu.counters import GpuCounters
 from clique_client._host_engine import HostEngine
 from clique_client._limits import explained
-from clique_client._repeats import Arguments, Describe
 from clique_client._runtime import cuda_driver
 from clique_client._session import Session
 from clique_client._symmetric import SymmetricHeap
 from clique_client._threads import Task, Worker
 from clique_client._work import Work
 from clique_kernels import _host
-from clique_kernels._host import Form, GpuRecipe, Halted, HostRecipe, Marker, Member, Shortcuts
+from clique_kernels._host import Halted, Member
 from clique_proto.layout import Collective, Report, State
 
 if TYPE_CHECKING:
@@ -52,7 +51,6 @@ class Dispatcher:
         self._told = False  # the program knows that the clique has failed
         self._key = object()  # in `_process.unreported`
         self._closing = self._closed = False
-        self._repeats = _repeats.Repeats()
         _process.present.add(self)
 
     def start(self) -> None:
@@ -60,42 +58,22 @@ class Dispatcher:
         self.host = self.control(Call(Collective.INIT), lambda _: HostEngine(self.session))
         self.session.usage.shared_bytes = self.host.shared_bytes
 
-    def shortcuts(self) -> Shortcuts:
-        return Shortcuts(self._member, self._repeats.native, self._resume)
-
-    def call(self, describe: Describe, arguments: Arguments, stream: object, async_op: bool) -> Any:
-        """Check and run a collective."""
-        current_stream = self._repeats.current_stream(describe, arguments) if async_op else None
-        if current_stream or not async_op:
-            try:
-                result = self._repeats.run(describe, arguments, stream, self._resume)
-            except Halted:
-                raise self.failure() from None
-            if result is not NotImplemented:
-                if not (current_stream and self.gpu):
-                    return result
-                handle = current_stream() if stream is None else _arrays.stream_handle(stream)
-                return self._work_until(self.gpu.mark(handle), current_stream, result)
-        self.check()
-        call = describe(self.who, *arguments)
-        result = self.submit(call, stream, bool(async_op))
-        self._repeats.learn(describe, arguments, call, self._write_recipe)
-        return result
-
     def submit(self, call: Call, stream: object, async_op: bool) -> Any:
-        """Run a collective that has been described."""
-        handle = self._admit(call, stream, async_op)
+        """A collective that is queued or strided on the host, or brings its own procedure."""
+        handle = self.admit(call, stream, async_op)
         if call.device is not None:
-            end = self._perform_next(self.gpu_for(call).run, call, handle, async_op)
-            return self._work_until(end, call.current_stream, call.result) if end else call.result
+            self._perform_next(self.gpu_for(call).run, call, handle)
+            if not async_op:
+                return call.result
+            return self.work_after(handle, lambda _: call.current_stream(), call.result)
         if async_op:
             return Work(functools.partial(self._await, _finished, self._queue(call)), call.result)
         self._perform_next(self.host.run, call)
         return call.result
 
     def transfer(self, call: Call, stream: object, async_op: bool) -> Any:
-        """Run a send or recv that has been described. These take no number and no turn."""
-        handle = self._admit(call, stream, async_op)
+        """A send or recv that is queued, strided or on the GPU. These take no number or turn."""
+        handle = self.admit(call, stream, async_op)
         if call.device is None and not async_op:
             self._guard(self.host.transfer, call)
             return call.result
@@ -122,7 +100,7 @@ class Dispatcher:
             self._member.begin(call.signature(number))
             result = run(number)
             if self.gpu and call.collective is Collective.FREE:
-                self.gpu.forget_regions()
+                self.gpu.forget_region(call.digest)
             return result
 
         return self._perform_next(begin_and_run)
@@ -148,18 +126,63 @@ class Dispatcher:
         self._told = True
         self._member.abort(reason)
 
+    def admit(self, call: Call, stream: object, async_op: bool) -> int:
+        """The last checks. Returns the call's stream."""
+        handle = stream_for(call, stream)
+        if _host.any_torn():
+            if call.device is None:
+                _torn.check(call, async_op)
+            else:
+                self.gpu_for(call).check_torn(call, handle, async_op)
+        return handle
+
     def gpu_for(self, call: Call) -> "GpuEngine":
+        """Raises if the call must be refused."""
         assert call.device is not None
+        gpu = self.gpu_on(call.device)
+        for view in (call.source, call.target):
+            if view and view.strides is not None:
+                _checks.axes(view)
+        return gpu
+
+    def gpu_on(self, device: int) -> "GpuEngine":
         if self.gpu is None:
-            runtime = cuda_driver().runtime(call.device)
+            runtime = cuda_driver().runtime(device)
             from clique_client._gpu.engine import GpuEngine
 
             with self._lock:
                 self.gpu = self.gpu or GpuEngine(
                     self.session, runtime, self.heap, self.host.windows, self._courier.idle
                 )
-        self.gpu.check(call)
+        if device != self.gpu.device:
+            raise ValueError(
+                f"this rank's communicator is on cuda:{self.gpu.device}, "
+                f"and the call on cuda:{device}"
+            )
         return self.gpu
+
+    def work_after(self, stream: int, current_stream: Callable[[int], int], result: T) -> Work[T]:
+        """For the GPU collective that this thread has just queued."""
+        assert self.gpu
+        gpu, end, number = self.gpu, self.gpu.mark(stream), _host.last_number()
+
+        def follow() -> None:
+            if self._member.halted() and gpu.aftermath.has_failed(number):
+                raise Halted
+            end.hold(current_stream(gpu.device))
+
+        return Work(functools.partial(self._await, follow), result)
+
+    def give_up(self, error: BaseException) -> None:
+        """In the middle of a call."""
+        if not (isinstance(error, Halted) or (self._closing and isinstance(error, CliqueError))):
+            _abort(self._member, explained(error))
+
+    def tell(self, error: BaseException) -> None:
+        """The program is about to get this from a call that was submitted."""
+        self._told |= self._member.halted()
+        if (named := explained(error)) is not error:
+            raise named from error
 
     def check(self) -> None:
         if self._member.halted():
@@ -172,7 +195,7 @@ class Dispatcher:
                 return CliqueError(CLOSED)
             self._worker.drain()
             if self.gpu:
-                self.gpu.aftermath.mark_torn_inputs(self._describe_again)
+                self.gpu.aftermath.mark_torn_inputs()
             self.raised, self._told = error, True
             _process.unreported.pop(self._key, None)
         error = copy.copy(self.raised)  # the original would collect tracebacks, and their arrays
@@ -252,16 +275,6 @@ class Dispatcher:
         if self.gpu:
             _inherited.append(self.gpu)
 
-    def _admit(self, call: Call, stream: object, async_op: bool) -> int:
-        """The last checks. Returns the call's stream."""
-        handle = stream_for(call, stream)
-        if _host.any_torn():
-            if call.device is None:
-                _torn.check(call, async_op)
-            else:
-                self.gpu_for(call).check_torn(call, handle, async_op)
-        return handle
-
     def _goes_on_after(self, error: BaseException) -> bool:
         if not isinstance(error, Exception):  # the program cannot know whether the call was made
             self._told = True
@@ -286,37 +299,6 @@ class Dispatcher:
             _process.unreported[self._key] = error
         if self._told:  # by now
             _process.unreported.pop(self._key, None)
-
-    def _describe_again(self, request: tuple[Describe, Arguments, int]) -> Call:
-        describe, arguments, _ = request
-        return describe(self.who, *arguments)
-
-    def _resume(
-        self,
-        request: tuple[Describe, Arguments, int],
-        number: int,
-        lengths: list[int],
-        declarations: bytes | None,
-    ) -> None:
-        """Finish a call that a recipe has begun."""
-        assert self.gpu
-        call, stream = self._describe_again(request), request[-1]
-        self._attempt(self.gpu.run, number, call, stream, False, (lengths, declarations))
-
-    def _write_recipe(self, call: Call, form: Form) -> HostRecipe | GpuRecipe | None:
-        if call.device is None:
-            return HostRecipe(self._member, form)
-        return self.gpu.write_recipe(call, form) if self.gpu else None
-
-    def _work_until(self, end: Marker, current_stream: Callable[[], int], result: T) -> Work[T]:
-        number = _host.last_number()
-
-        def follow() -> None:
-            if self._member.halted() and self.gpu and self.gpu.aftermath.has_failed(number):
-                raise Halted
-            end.hold(current_stream())
-
-        return Work(functools.partial(self._await, follow), result)
 
     def _idle(self) -> bool:
         return self._member.idle() and self._courier.idle()
@@ -385,22 +367,16 @@ class Dispatcher:
             return self._attempt(run, *arguments)
         except Halted:
             raise self.failure() from None
-        except BaseException:
-            self._told |= self._member.halted()
+        except BaseException as error:
+            self.tell(error)
             raise
 
     def _attempt(self, run: Callable[..., T], *arguments: object) -> T:
         try:
             return run(*arguments)
-        except Halted:
-            raise
         except BaseException as error:
-            named = explained(error)
-            if not (self._closing and isinstance(error, CliqueError)):
-                _abort(self._member, named)
-            if named is error:
-                raise
-            raise named from error
+            self.give_up(error)
+            raise
 
 
 def _finished(queued: Task[bool]) -> None:

@@ -14,8 +14,6 @@ NumpyType = np.dtype[np.generic]
 
 OPS = {sys.intern(op.name.lower()): op for op in Op if op}
 _CODES = {code.name.lower(): code for code in DType if code not in (DType.NONE, DType.OTHER)}
-_FLOATS = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64)
-_COMPLEX = (DType.COMPLEX64, DType.COMPLEX128)
 
 
 @functools.lru_cache(256)
@@ -60,37 +58,27 @@ def to_dtype(description: Any) -> NumpyType:
     return np.dtype(description)  # type: ignore[no-any-return]
 
 
-def reduction(dtype: NumpyType, op: object) -> tuple[DType, Op]:
-    """The codes of a reduction, or an error that says why there is no such thing."""
+def why_not(dtype: NumpyType, op: object) -> Exception:
+    """Of a reduction for which there is no loop."""
     if not isinstance(op, str):
-        raise TypeError(f"op must be a string, one of {', '.join(OPS)}; got {op!r}")
+        return TypeError(f"op must be a string, one of {', '.join(OPS)}; got {op!r}")
     if op not in OPS:
-        raise ValueError(f"unknown op {op!r}: choose from {', '.join(OPS)}")
-    code = DType.OTHER if dtype.hasobject else code_of(dtype)
-    if code is DType.OTHER:
-        if not dtype.isnative:
-            raise TypeError(f"cannot reduce {dtype.str}: convert it to this machine's byte order")
-        raise TypeError(f"cannot reduce {dtype}: the types are {', '.join(_CODES)}")
-    if op not in _ops_of(code):
-        raise TypeError(f"{dtype} does not take op {op!r}, only {', '.join(_ops_of(code))}")
-    return code, OPS[op]
-
-
-@functools.cache
-def _ops_of(code: DType) -> tuple[str, ...]:
-    if code in _COMPLEX:
-        return ("sum", "avg")
-    extra = ("avg",) if code in _FLOATS else ("and", "or", "xor")
-    return ("sum", "prod", "min", "max", *extra)
+        return ValueError(f"unknown op {op!r}: choose from {', '.join(OPS)}")
+    if (code := code_of(dtype)) is not DType.OTHER:
+        ops = (name for name, each in OPS.items() if _host.can_reduce(code, each))
+        return TypeError(f"{dtype} does not take op {op!r}, only {', '.join(ops)}")
+    if not dtype.isnative:
+        return TypeError(f"cannot reduce {dtype.str}: convert it to this machine's byte order")
+    return TypeError(f"cannot reduce {dtype}: the types are {', '.join(_CODES)}")
 
 
 @functools.cache
 def _register_bfloat16() -> None:
-    _host.register_name(to_dtype("bfloat16"), DType.BFLOAT16)
+    _host.register_name(to_dtype("bfloat16"), DType.BFLOAT16, 2)
 
 
 for _name, _op in OPS.items():
-    _host.register_name(_name, _op)
+    _host.register_name(_name, _op, 0)
 for _name, _code in _CODES.items():
     if _code is not DType.BFLOAT16:
-        _host.register_name(np.dtype(_name), _code)
+        _host.register_name(np.dtype(_name), _code, np.dtype(_name).itemsize)

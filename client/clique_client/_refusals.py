@@ -4,17 +4,15 @@ Otherwise a peer that made it would be paired with the next.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
 from clique_client import _checks
 from clique_kernels._host import submissions
-from clique_proto.layout import Collective
 
 F = TypeVar("F", bound=Callable[..., Any])
-_MESSAGE_PARAMETERS = ("x", "peer", "tag")
-_MESSAGE_KEYWORDS = {*_MESSAGE_PARAMETERS, "stream", "async_op"}
+_MESSAGE_PARAMETERS = {"x", "peer", "tag", "stream", "async_op"}
 
 
 class Refusing:
@@ -49,24 +47,15 @@ def collective(method: F) -> F:
     return cast(F, refusing)
 
 
-def message(method: F) -> F:
-    """Likewise for `send` and `recv`, whose places are those of one peer and tag."""
-    kind = Collective[method.__name__.upper()]
+def address_of_message(given: Mapping[str, object], size: int) -> tuple[int, int] | None:
+    """The peer and tag whose place a refused send or recv takes, or None if they are not known.
 
-    @functools.wraps(method)
-    def refusing(self: Any, *arguments: object, **options: object) -> Any:
-        def refuse(error: BaseException) -> None:
-            given = dict(zip(_MESSAGE_PARAMETERS, arguments, strict=False)) | options
-            tag = given.get("tag", 0 if given.keys() <= _MESSAGE_KEYWORDS else None)
-            try:
-                address = _checks.rank("peer", given.get("peer"), self.size), _checks.tag(tag)
-            except ValueError:
-                return  # there is no such peer or tag, so nobody is waiting
-            except Exception:
-                address = None
-            self._refuse_message(error, kind, address)
-
-        with Refusing(refuse):
-            return method(self, *arguments, **options)
-
-    return cast(F, refusing)
+    Raises ValueError if there is no such peer or tag, so that nobody is waiting.
+    """
+    tag = given.get("tag", 0 if given.keys() <= _MESSAGE_PARAMETERS else None)
+    try:
+        return _checks.rank("peer", given.get("peer"), size), _checks.tag(tag)
+    except ValueError:
+        raise
+    except Exception:
+        return None

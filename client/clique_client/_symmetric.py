@@ -125,7 +125,7 @@ class SymmetricHeap:
 def describe_empty(
     who: Who, shape: Any, dtype: object, device: object
 ) -> tuple[Call, tuple[int, ...], _numbers.NumpyType]:
-    lengths = _checks.lengths("shape", shape if hasattr(shape, "__iter__") else (shape,))
+    lengths = tuple(_checks.lengths("shape", shape if hasattr(shape, "__iter__") else (shape,)))
     element = _numbers.to_dtype(dtype)
     if element.shape or not element.itemsize:
         raise TypeError(f"dtype must be that of one element of a fixed size, got {element}")

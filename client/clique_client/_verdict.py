@@ -15,11 +15,6 @@ from clique_proto.layout import Collective, Device, DType, Failure, Op, Report, 
 TICKET_BIT = 1 << 31
 
 
-def ticket(call: int) -> int:
-    """What GPU work knows of its call's number. Never 0, which is an empty flag."""
-    return call % TICKET_BIT | TICKET_BIT
-
-
 def name_ranks(ranks: Sequence[int]) -> str:
     return f"rank{'s' * (len(ranks) != 1)} {', '.join(map(str, ranks))}"
 

@@ -1,4 +1,5 @@
-from collections.abc import Callable, Hashable, Sequence
+import builtins
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from mmap import mmap
 from typing import Any
@@ -11,8 +12,48 @@ RAISE_FLAG: int
 
 RING_HEADER_BYTES: int
 
-def register_name(dtype_or_op: object, code: int, /) -> None:
-    """Have quick calls recognise a NumPy type, by identity, or an op's name."""
+BUFFER_DESC_BYTES: int
+
+def set_glue(module: object, /) -> None: ...
+def register_name(dtype_or_op: object, code: int, itemsize: int, /) -> None:
+    """Have calls recognise a type of NumPy's or torch's, by identity, or an op's name."""
+
+def register_array_type(
+    kind: type,
+    is_tensor: bool,
+    allocate: Callable[[Any, tuple[int, ...]], Any],
+    current_stream: Callable[[int], int],
+    /,
+) -> None:
+    """Have calls read contiguous tensors or CuPy arrays of this very type without a `View`."""
+
+def can_reduce(dtype: int, op: int, /) -> bool: ...
+def read_integer(name: str, value: object, /) -> int: ...
+def read_rank(name: str, value: object, size: int, /) -> int: ...
+def read_tag(value: object, /) -> int: ...
+def read_lengths(name: str, values: object, /) -> list[int]: ...
+def ticket(call: int, /) -> int:
+    """What GPU work knows of its call's number. Never 0, which is an empty flag."""
+
+def transfers(
+    collective: int, size: int, root: int, lengths: Sequence[int], rank: int, workers: int, /
+) -> list[tuple[int, int, int, int, int]]:
+    """A rank's share of a GPU call: the sources' ranks as a mask and their offset, the same of the
+    targets, and the length."""
+
+def pack_move(
+    meeting: bytes, sources: Sequence[int], targets: Sequence[int], nbytes: int, /
+) -> bytes: ...
+def pack_strided(
+    array: int,
+    axes: Sequence[tuple[int, int]],
+    start: int,
+    nbytes: int,
+    packed: int,
+    unpack: bool,
+    /,
+) -> tuple[int, bytes]:
+    """The kernel's grid and its argument."""
 
 def row_code(lengths: Sequence[int], /) -> int:
     """The shape of a row, as a signature has it."""
@@ -135,8 +176,6 @@ class Member:
     ) -> None:
         """The current call on contiguous host memory. The lengths are those of a `Call`. If it
         fails half-way it marks an input that it has torn, unless the target is `scratch`."""
-    def agree(self, sends: Sequence[int], receives: Sequence[int], /) -> list[int]:
-        """One step that checks an all_to_all. Returns all ranks' `sends`, one after another."""
     def transfer(self, signature: bytes, address: int, nbytes: int, /) -> None:
         """Send or receive, and wait. These take no number."""
     def post(self, signature: bytes, address: int, nbytes: int, /) -> int:
@@ -158,7 +197,7 @@ class Member:
     def fail(self, kind: int, culprits: int, signature: bytes, text: str, /) -> None: ...
     def abort(self, reason: str, /) -> None: ...
     def disown(self) -> None:
-        """In a forked child: forget the parent's watchdog, and make no quick call."""
+        """In a forked child: forget the parent's watchdog."""
     def halted(self) -> bool: ...
     def idle(self) -> bool:
         """Whether every call that has a number has finished, or after a failure, none runs."""
@@ -209,112 +248,92 @@ class Flights:
     def __len__(self) -> int: ...
     def follow(self, stream: int, /) -> None:
         """Before a call: hold its stream for the last one."""
-    def add(self, stream: int, ticket: int, signature: bytes, held: object, /) -> None: ...
-    def sweep(self) -> list[tuple[int, bytes, list[object]]]:
-        """Take off the calls that have finished: their tickets, signatures and what they held."""
+    def add(self, stream: int, ticket: int, signature: bytes, held: list[object], /) -> None: ...
+    def sweep(self) -> list[tuple[int, bytes, list[object], tuple[object, int, bool] | None]]:
+        """Take off the calls that have finished. Each is a `Flight` of `_gpu/ledger.py`."""
     def signature_of(self, ticket: int, /) -> bytes | None: ...
     def close(self) -> None: ...
 
 class Directory:
-    """Where recipes look up arrays. An entry holds `keep` until `clear`."""
+    """`directory.h` describes it."""
 
-    def add_own(self, key: int, row: int, base: int, nbytes: int, keep: object, /) -> None: ...
-    def add_peers(self, rank: int, key: int, row: int, base: int, keep: object, /) -> None: ...
+    @property
+    def export_hits(self) -> int: ...
+    def __init__(self, streams: Streams, rank: int, /) -> None: ...
+    def add_region(self, region: int, base: int, stride: int, keep: object, /) -> None: ...
+    def drop_region(self, region: int, /) -> None: ...
     def clear(self) -> None: ...
+    def declare(
+        self, handles: object, address: int, nbytes: int, across: bool, held: list[object], /
+    ) -> bytes: ...
+    def reach(
+        self,
+        handles: object,
+        owner: int,
+        declared: bytes,
+        same_context: bool,
+        held: list[object],
+        /,
+    ) -> int: ...
 
-class Form:
-    """`overlap` is how far the target may start after the source, if they share bytes."""
+class GpuPlan:
+    """`gpu_plan.h` describes it."""
 
     def __init__(
         self,
-        signature: bytes,
-        sends: Sequence[int],
-        receives: Sequence[int],
-        source_bytes: int,
-        target_bytes: int,
-        overlap: int | None,
+        spins: tuple[bool, bool],
+        limits: tuple[int, int, int],
+        grids: tuple[int, int, int],
+        groups: Sequence[int],
         /,
     ) -> None: ...
+    def algorithm(self, collective: int, nbytes: int, captured: bool, /) -> int: ...
+    def blocks(self, algorithm: int, nbytes: int, /) -> int: ...
+    def meeting_blocks(self, nbytes: int, /) -> int: ...
 
-class HostRecipe:
-    def __init__(self, member: Member, form: Form, /) -> None: ...
-
-class RecipeBook:
-    """What a rank's GPU recipes share, and their counters."""
+class GpuQueue:
+    """`gpu_queue.h` and `device_barrier.h` describe it."""
 
     calls: int
-    bytes: int
-    symmetric_calls: int
-    export_hits: int
-    def __init__(self, member: Member, flights: Flights, directory: Directory, /) -> None: ...
-
-class GpuRecipe:
-    """`recipes.h` describes the arguments."""
-
+    captured_calls: int
+    raised_in: int
+    @property
+    def staged_calls(self) -> int: ...
+    @property
+    def symmetric_calls(self) -> int: ...
+    @property
+    def bytes(self) -> int: ...
     def __init__(
+        self, member: Member, flights: Flights, directory: Directory, handles: object, /
+    ) -> None: ...
+    def set_up(
         self,
-        book: RecipeBook,
-        form: Form,
-        actions: Sequence[tuple[int, int, int, int, bytes, Sequence[int]]],
-        arrays: Sequence[int],
-        lengths: Sequence[int],
-        signals: bool,
+        plan: GpuPlan,
+        meeting: builtins.bytes,
+        staging_offset: int,
+        staging_bytes: int,
+        through_host: bool,
+        announces: bool,
+        events: Sequence[int],
+        common_kernels: dict[str, int],
         /,
     ) -> None: ...
+    def enter(self, ticket: int, stream: int, captured: bool, /) -> None: ...
+    def leave(self, ticket: int, stream: int, captured: bool, /) -> None: ...
 
-class Repeat:
-    """`repeats.h` describes the arguments."""
+class Engine:
+    """What a `Method` submits to, as its instance's attribute `_engine`: see `engine.h`."""
 
-    def __init__(
-        self,
-        recipe: HostRecipe | GpuRecipe,
-        source: int,
-        target: int,
-        result: int,
-        current_stream: Callable[[], int] | None,
-        allocate: Callable[[Any], Any] | None,
-        /,
-    ) -> None: ...
-
-class Repeats:
-    def __init__(
-        self,
-        table: dict[Hashable, Repeat],
-        glances: dict[type, Callable[[Any], tuple[int, object]]],
-        stream_handle: Callable[[Any], int],
-        /,
-    ) -> None: ...
-    def form(self, describe: object, arguments: tuple[Any, ...], /) -> Hashable:
-        """A call's key in the table, or None if it is not a simple one."""
-    def run(
-        self,
-        describe: object,
-        arguments: tuple[Any, ...],
-        stream: object,
-        resume: Callable[..., None],
-        /,
-    ) -> Any:
-        """A whole call and its result; or NotImplemented, having done nothing."""
-
-class Shortcuts:
-    """What a `Method` looks for in its instance's attribute `_shortcuts`."""
-
-    def __init__(
-        self, member: Member, repeats: Repeats, resume: Callable[..., None], /
-    ) -> None: ...
+    def __init__(self, owner: object, rank: int, size: int, member: Member | None, /) -> None: ...
 
 class Method:
-    """Makes a call by itself if it can, and otherwise calls its function. Where it meets
-    `Halted`, it calls its instance's `_raise_failure`."""
+    """If it fails it calls its instance's `_after_error`, and with no engine `_raise_unusable`."""
 
 def make_method(
     function: Callable[..., Any],
     collective: int,
-    describe: object,
     names: tuple[str, ...],
     defaults: tuple[object, ...],
     positional: int,
-    described: Sequence[int],
     /,
-) -> Method:
-    """`names` are the parameters after `self`, and `described` the places of `describe`'s."""
+) -> Method: ...

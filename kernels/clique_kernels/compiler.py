@@ -15,19 +15,6 @@ from clique_kernels import shapes
 from clique_proto import layout
 from clique_proto.layout import DType, Op
 
-_SIZES = (
-    "THREADS",
-    "PACKS",
-    "PUSH_THREADS",
-    "MAX_BLOCKS",
-    "MAX_MOVES",
-    "MAX_AXES",
-    "WORKSPACE_BYTES",
-    "CODEC_THREADS",
-    "ENCODE_GROUPS",
-    "DECODE_GROUPS",
-)
-
 
 class CompileError(RuntimeError):
     pass
@@ -136,21 +123,21 @@ def _cache_directory() -> Path:
 
 
 def _options(program: Program, architecture: int) -> list[str]:
-    sizes = [f"{name}={getattr(shapes, name)}" for name in _SIZES]
     return [
         f"--gpu-architecture=sm_{architecture}",
         "--std=c++17",
         "--ftz=false",
         "--fmad=false",
         "--prec-div=true",
-        *(f"-D{define}" for define in (*sizes, *program.defines)),
+        *(f"-D{define}" for define in program.defines),
     ]
 
 
 @functools.cache
 def _sources() -> dict[str, bytes]:
     files = sorted((Path(__file__).parent / "cuda").glob("*.cu*"))
-    return {"layout.h": layout.c_header().encode()} | {f.name: f.read_bytes() for f in files}
+    made = {"layout.h": layout.c_header().encode(), "shapes.h": shapes.c_header().encode()}
+    return made | {f.name: f.read_bytes() for f in files}
 
 
 @functools.cache

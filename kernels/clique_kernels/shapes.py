@@ -1,5 +1,8 @@
 """Sizes that the CUDA kernels are compiled with, and that planning must respect."""
 
+import sys
+from pathlib import Path
+
 from clique_proto.layout import MAX_RANKS
 
 PACK_BYTES = 16
@@ -31,3 +34,13 @@ WORKSPACE_BYTES = WORDS_BYTES + 2 * MAX_BLOCKS * (8 * MAX_RANKS + TILE_BYTES)
 def inbox_bytes(push_blocks: int, size: int) -> int:
     """What follows `Workspace`: two copies of every writer's data, each doubled by tickets."""
     return push_blocks * 2 * size * 2 * PUSH_BLOCK_BYTES
+
+
+def c_header() -> str:
+    """These sizes as macros, for the kernels and the extension."""
+    sizes = {name: size for name, size in globals().items() if name.isupper()}
+    return "#pragma once\n" + "".join(f"#define {name} {size}\n" for name, size in sizes.items())
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).write_text(c_header())

@@ -9,11 +9,11 @@ from gpu_tools import architecture, placed
 @pytest.fixture(scope="session", autouse=True)
 def compiled_kernels():
     """Compiles in parallel what the ranks would otherwise compile one program at a time."""
-    from clique_client._numbers import reduction
+    from clique_client._numbers import OPS, code_of
     from clique_kernels import compiler
     from clique_proto.layout import DType, Op
 
-    codes = [(DType.NONE, Op.NONE), *(reduction(*pair) for pair in reference.REDUCTIONS)]
+    codes = [(DType.NONE, Op.NONE), *((code_of(t), OPS[op]) for t, op in reference.REDUCTIONS)]
     programs = {compiler.COMMON, *(compiler.reduction(*pair) for pair in codes)}
     with ThreadPoolExecutor() as pool:
         list(pool.map(compiler.cubin_path, programs, [architecture()] * len(programs)))

@@ -165,18 +165,18 @@ def test_exit_drops_a_gpu_recv_that_no_peer_matches():
     assert (done.returncode, done.stderr) == (0, "")
 
 
-def test_repeated_calls_of_58_ranks_at_gates():
+def test_calls_of_58_ranks_at_gates():
     """From 57, the mask of the ranks at the gates has bits in its top byte."""
 
     def rank(comm):
         for round in range(4):
             gpu.check(comm, comm.all_reduce(gpu.mine(comm, 1000, round=round)), round)
-        return comm.stats()["repeated_calls"]
+        return comm.stats()["gpu_calls"]
 
     if (free := gpu.total_bytes()) < 58 << 30:
         pytest.skip(f"58 CUDA contexts may not fit in {free >> 30} GiB")
     with gpu.placed("processes", 58) as start:
-        assert min(start().run(rank, timeout=120, seconds=150)) > 0
+        assert start().run(rank, timeout=120, seconds=150) == [4] * 58
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")

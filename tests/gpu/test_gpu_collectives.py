@@ -80,7 +80,7 @@ def test_every_call_replays_in_a_graph(ranks, count):
 
 
 @pytest.mark.parametrize("count", [999, 30_000, 300_000, 1_200_000])
-def test_repeated_calls_are_right_whichever_arrays_and_streams_each_rank_brings(ranks, count):
+def test_calls_are_right_whichever_arrays_and_streams_each_rank_brings(ranks, count):
     def rank(comm):
         streams, own = [gpu.new_stream(), gpu.new_stream()], random.Random(comm.rank)
         arrays = [gpu.mine(comm, count), gpu.mine(comm, count), gpu.mine(comm, count + 1)[1:]]
@@ -94,9 +94,8 @@ def test_repeated_calls_are_right_whichever_arrays_and_streams_each_rank_brings(
                 every_call(comm, x, outs)
                 check(comm, outs | {"broadcast": x}, count, round)
                 gpu.check(comm, total.wait() if round % 2 else total, round)
-        return comm.stats()["repeated_calls"]
 
-    assert all(ranks.run(rank)) == (ranks.kind != "threads")
+    ranks.run(rank)
 
 
 def test_every_call_is_staged_in_rounds_where_memory_cannot_be_exported(ranks):

@@ -83,21 +83,19 @@ def test_input_is_whole_or_said_to_be_torn_and_refused(ranks, array):
 
 def test_failure_between_two_rounds_of_a_staged_call_marks_its_input(ranks):
     def rank(comm):
-        x = gpu.upload(reference.data(comm.rank, 2 * 9_000_000))[::2]
+        x = gpu.cupy().ones(2 * 150_000_000, "float32")[::2]  # for some 35 rounds
         comm.all_reduce(x, "max"), comm.synchronize()
         gpu.keep_busy(0), comm.barrier()
+
+        def abort_after_the_first():
+            deadline = time.monotonic() + 10
+            with gpu.new_stream():
+                while x[0].get() == 1 and time.monotonic() < deadline:
+                    pass
+            comm.abort("on purpose")
+
         if comm.rank == 1:
-            executor = comm._dispatcher.gpu._executor
-            launch, rounds = executor._launch_moves, itertools.count()
-
-            def abort_in_the_second(*arguments):
-                if next(rounds) == 1:
-                    gpu.cupy().cuda.get_current_stream().synchronize()
-                    comm.abort("on purpose")
-                    time.sleep(0.05)
-                launch(*arguments)
-
-            executor._launch_moves = abort_in_the_second
+            threading.Thread(target=abort_after_the_first).start()
         error = harness.caught(lambda: (comm.all_reduce(x), comm.synchronize(), comm.barrier()))
         assert "begun to overwrite" in str(error)
         with comm.shrink() as survivors:

@@ -1,6 +1,5 @@
 """Glue for each array library: all that the rest of the client sees of an array is a `View`."""
 
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -9,14 +8,11 @@ import numpy as np
 
 from clique_client._arrays import cupy, dlpack, protocols, torch
 from clique_client._arrays.view import View
+from clique_kernels import _host
 
-__all__ = ["GLANCES", "View", "default_stream", "like", "stream_finder", "stream_handle", "view"]
+__all__ = ["View", "default_stream", "like", "stream_handle", "view"]
 
 _adapters: dict[type, Callable[[Any], View]] = {np.ndarray: protocols.from_numpy}
-
-# For the types seen so far: an array's address, or 0 unless it is contiguous and plain; and all
-# else that its `View` depends on. NumPy's arrays have a quicker way, in the extension.
-GLANCES: dict[type, Callable[[Any], tuple[int, object]]] = {}
 
 
 def view(array: object) -> View:
@@ -30,7 +26,8 @@ def view(array: object) -> View:
     for library, name, glue in (("torch", "Tensor", torch), ("cupy", "ndarray", cupy)):
         if isinstance(array, getattr(sys.modules.get(library), name, ())):
             made: View = glue.view(array)
-            _adapters[type(array)], GLANCES[type(array)] = glue.view, glue.glance
+            _adapters[type(array)] = glue.view
+            _host.register_array_type(type(array), glue is torch, glue.empty, glue.stream_finder())
             return made
     if hasattr(array, "__cuda_array_interface__"):
         return protocols.from_cuda_interface(array)
@@ -56,15 +53,6 @@ def default_stream(device: int) -> int:
     if library and library.cuda.is_initialized() and (stream := torch.current_stream(device)):
         return stream
     return cupy.current_stream(device) if "cupy" in sys.modules else 0
-
-
-def stream_finder(array: View) -> Callable[[], int]:
-    """The quickest function that gives the current stream of a GPU array's library."""
-    assert array.device is not None
-    of_torch = array.current_stream is torch.current_stream
-    return functools.partial(
-        torch.stream_finder() if of_torch else array.current_stream, array.device
-    )
 
 
 def stream_handle(stream: Any) -> int:

@@ -1,6 +1,7 @@
 """CuPy arrays."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from clique_client._arrays.view import View
@@ -13,11 +14,6 @@ def view(array: Any) -> View:
     return View(array, *place, current_stream, None, empty)
 
 
-def glance(array: Any) -> tuple[int, object]:
-    data = array.data
-    return data.ptr * array.flags.c_contiguous, (array.dtype, array.shape, data.device_id)
-
-
 def empty(like: Any, shape: tuple[int, ...]) -> Any:
     with like.device:
         return sys.modules["cupy"].empty(shape, like.dtype)
@@ -25,3 +21,7 @@ def empty(like: Any, shape: tuple[int, ...]) -> Any:
 
 def current_stream(device: int) -> int:
     return int(sys.modules["cupy"].cuda.get_current_stream(device).ptr)
+
+
+def stream_finder() -> Callable[[int], int]:
+    return current_stream

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from clique_client._arrays.view import View
-from clique_client._numbers import to_dtype
+from clique_client._numbers import code_of, to_dtype
+from clique_kernels import _host
+from clique_proto.layout import DType
 
 
 def view(tensor: Any) -> View:
@@ -32,7 +34,7 @@ def view(tensor: Any) -> View:
     device = tensor.get_device() if tensor.is_cuda else None
     shape = tuple(tensor.shape)
     place = (tensor.data_ptr(), shape, strides, dtype, True, device)
-    return View(tensor, *place, current_stream, None, _empty)
+    return View(tensor, *place, current_stream, None, empty)
 
 
 def require_memory(tensor: Any) -> None:
@@ -53,19 +55,6 @@ def require_memory(tensor: Any) -> None:
         )
 
 
-def glance(tensor: Any) -> tuple[int, object]:
-    try:
-        if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
-            address, storage = tensor.data_ptr(), tensor.untyped_storage()
-            if (
-                start := storage.data_ptr()
-            ) and address + tensor.nbytes <= start + storage.nbytes():
-                return address, (tensor.dtype, tensor.shape, tensor.device)
-    except Exception:  # `view` will say what is wrong with it
-        pass
-    return 0, None
-
-
 def adopt(array: Any, like: Any) -> Any:
     """A NumPy or CuPy array as a tensor of `like`'s type, with no copy."""
     if array.dtype.isbuiltin == 2:  # one of ml_dtypes', which DLPack may not carry
@@ -73,16 +62,19 @@ def adopt(array: Any, like: Any) -> Any:
     return sys.modules["torch"].from_dlpack(array).view(like.dtype)
 
 
-def _empty(like: Any, shape: tuple[int, ...]) -> Any:
+def empty(like: Any, shape: tuple[int, ...]) -> Any:
     return like.new_empty(shape)
 
 
 @functools.cache
 def _dtype(torch_dtype: Any) -> np.dtype[np.generic]:
     try:
-        return to_dtype(torch_dtype)
+        dtype = to_dtype(torch_dtype)
     except TypeError:
         raise TypeError(f"tensors of {torch_dtype} are not supported") from None
+    if (code := code_of(dtype)) is not DType.OTHER:
+        _host.register_name(torch_dtype, code, dtype.itemsize)
+    return dtype
 
 
 def current_stream(device: int) -> int:

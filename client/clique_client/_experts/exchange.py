@@ -8,7 +8,7 @@ import numpy as np
 from clique_client import _arrays, _checks, _codec, _numbers
 from clique_client._arrays import View
 from clique_client._arrays.blank import blank, is_tensor
-from clique_client._calls import Call, Who
+from clique_client._calls import Call
 from clique_client._communicator import Communicator
 from clique_client._errors import UnsupportedError
 from clique_client._experts.on_gpu import OnGpu
@@ -95,7 +95,10 @@ class ExpertExchange:
 
         Gives a `Dispatched`. With `fp8` the tokens travel and arrive as E4M3.
         """
-        return self._comm._call(stream, async_op, self._describe_dispatch, x, topk_idx, bool(fp8))
+        dispatcher = self._comm._open()
+        dispatcher.check()
+        call = self._describe_dispatch(x, topk_idx, bool(fp8))
+        return dispatcher.submit(call, stream, bool(async_op))
 
     @collective
     def combine(
@@ -113,13 +116,15 @@ class ExpertExchange:
         `y` is bfloat16, laid out like `dispatched.tokens`. The sum is in float32 and in top-k
         order, and is rounded once to bfloat16.
         """
-        arguments = (y, topk_weights, dispatched, codec)
-        return self._comm._call(stream, async_op, self._describe_combine, *arguments)
+        dispatcher = self._comm._open()
+        dispatcher.check()
+        call = self._describe_combine(y, topk_weights, dispatched, codec)
+        return dispatcher.submit(call, stream, bool(async_op))
 
     def _refuse(self, error: BaseException) -> None:
         self._comm._refuse(error)
 
-    def _describe_dispatch(self, who: Who, x: object, topk_idx: object, fp8: bool) -> Call:
+    def _describe_dispatch(self, x: object, topk_idx: object, fp8: bool) -> Call:
         layout, source, ids = self._layout, _arrays.view(x), _arrays.view(topk_idx)
         count = source.shape[0] if source.shape else 0
         _expect("x", source, {DType.BFLOAT16}, "bfloat16", (count, layout.hidden), source)
@@ -150,7 +155,7 @@ class ExpertExchange:
         return call
 
     def _describe_combine(
-        self, who: Who, y: object, topk_weights: object, dispatched: object, codec: object
+        self, y: object, topk_weights: object, dispatched: object, codec: object
     ) -> Call:
         if not isinstance(dispatched, Dispatched):
             raise TypeError(

@@ -5,21 +5,17 @@ import ctypes
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from clique_client import _arrays, _torn
 from clique_client._arrays import View
-from clique_client._arrays.blank import is_tensor
 from clique_client._calls import Call
 from clique_client._gpu.executor import Executor
-from clique_client._gpu.ledger import Entry, Ledger
+from clique_client._gpu.ledger import Ledger
 from clique_client._gpu.outcome import InPlace, Outcome
 from clique_client._runtime.base import DeviceError, Runtime
 from clique_client._session import Session
-from clique_client._verdict import ticket
 from clique_kernels import _host
 
-DescribeAgain = Callable[[Any], Call]  # from what a recipe holds of its call
 # Peers acknowledge at their janitor's next tick. One that is stopped never does, but its kernels
 # have ended by then.
 _ACKNOWLEDGING_SECONDS = 0.3
@@ -32,12 +28,13 @@ class Aftermath:
         self,
         session: Session,
         runtime: Runtime,
+        queue: _host.GpuQueue,
         ledgers: Sequence[Ledger],
         executor: Callable[[], Executor | None],
         acknowledge: Callable[[], bool],
     ) -> None:
         self.is_dealt_with = self.tore = False
-        self.raised_in = 0  # the ticket of a call that raised while it was being queued
+        self._queue = queue
         self._member = session.member
         self._runtime = runtime
         self._collectives, self._messages = ledgers
@@ -54,16 +51,16 @@ class Aftermath:
         return bool(self._outcome().first_failed or self._messages.in_doubt())
 
     def has_failed(self, number: int) -> bool:
-        outcome, call = self._outcome(), ticket(number)
+        outcome, call = self._outcome(), _host.ticket(number)
         entries = self._collectives.in_doubt()
         return outcome.failed(call) and any(call in entry.calls for entry in entries)
 
-    def mark_torn_inputs(self, describe_again: DescribeAgain) -> None:
+    def mark_torn_inputs(self) -> None:
         with self._lock, self._runtime.selected():
             if self.is_dealt_with or not (executor := self._executor()):
                 self.is_dealt_with = True
                 return
-            torn = list(self._torn(describe_again))
+            torn = list(self._torn())
             deadline = time.monotonic() + _ACKNOWLEDGING_SECONDS
             while torn and not self._acknowledge() and time.monotonic() < deadline:
                 time.sleep(1e-3)
@@ -91,7 +88,7 @@ class Aftermath:
                 except DeviceError:  # the context has broken, which the program's next use shows
                     return Outcome()
 
-    def _torn(self, describe_again: DescribeAgain) -> Iterator[View]:
+    def _torn(self) -> Iterator[View]:
         self._collectives.wait()
         entries = self._collectives.in_doubt()
         outcome = self._outcome() if entries else Outcome()
@@ -99,18 +96,16 @@ class Aftermath:
         for entry in entries:
             if entry.event and not {outcome.first_failed, *outcome.begun} & entry.calls.keys():
                 continue  # a graph that was not being replayed
-            if not (outcome.first_failed or self.raised_in in entry.calls):
+            if not (outcome.first_failed or self._queue.raised_in in entry.calls):
                 continue
-            for call in _in_place(entry, describe_again):
-                place = (call.view.address, *call.view.axes())
-                raised = call.ticket == self.raised_in and outcome.has_begun(call.ticket)
-                if (
-                    (raised or outcome.tore(call))
-                    and place not in seen
-                    and _is_still_there(call.view)
-                ):
+            for call in entry.held:
+                if not isinstance(call, InPlace):
+                    continue
+                raised = call.ticket == self._queue.raised_in and outcome.has_begun(call.ticket)
+                view = _view_of(call) if raised or outcome.tore(call) else None
+                if view and (place := (view.address, *view.axes())) not in seen:
                     seen.add(place)
-                    yield call.view
+                    yield view
 
     @contextlib.contextmanager
     def _stream(self) -> Iterator[int]:
@@ -134,19 +129,10 @@ def check_torn(runtime: Runtime, call: Call, stream: int, async_op: bool) -> Non
             _torn.check(call, async_op, read)
 
 
-def _in_place(entry: Entry, describe_again: DescribeAgain) -> Iterator[InPlace]:
-    """A call from Python holds a list, as a graph does, and one from a recipe its request."""
-    first = entry.held[0] if entry.held and not entry.event else entry.held
-    if isinstance(first, list):
-        yield from (each for each in first if isinstance(each, InPlace))
-        return
-    with contextlib.suppress(TypeError, ValueError):  # a tensor has been changed since
-        yield from InPlace.of(describe_again(first), next(iter(entry.calls)), False)
-
-
-def _is_still_there(view: View) -> bool:
+def _view_of(call: InPlace) -> View | None:
     """A tensor that is held can still lose its storage."""
     try:
-        return not is_tensor(view) or _arrays.view(view.owner).same_elements(view)
+        view = _arrays.view(call.array)
     except (TypeError, ValueError):
-        return False
+        return None
+    return view if view.address == call.address else None

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 class GpuCounters:
     bytes: int = 0
     gpu_calls: int = 0
-    repeated_calls: int = 0
     captured_calls: int = 0
     staged_calls: int = 0
     symmetric_calls: int = 0

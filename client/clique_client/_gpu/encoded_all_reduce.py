@@ -48,10 +48,10 @@ def _run(source: View, target: View, op: Op, codec: int, stage: Stage) -> None:
         if source.strides is not None:
             stage.copy(source, start, nbytes, slots, False)
         launch("contribute", slots if source.strides else source.address + start, nbytes)
-        stage.rendezvous.enter(meeting, stage.stream)
+        stage.enter()
         if meeting.rank < workers:
             launch("add_up", 0, nbytes, meeting.rank, workers)
-        stage.rendezvous.leave(meeting, stage.stream)
+        stage.leave()
         launch("deliver", slots if target.strides else target.address + start, nbytes)
         if target.strides is not None:
             stage.copy(target, start, nbytes, slots, True)

@@ -6,7 +6,7 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 
-from clique_client import _process, _verdict
+from clique_client import _process
 from clique_client._arrays import View
 from clique_client._calls import Call
 from clique_client._codec import Counts
@@ -15,20 +15,20 @@ from clique_client._errors import CliqueError, UnsupportedError
 from clique_client._gpu import frees
 from clique_client._gpu.aftermath import Aftermath, check_torn
 from clique_client._gpu.counters import GpuCounters
-from clique_client._gpu.executor import Executor, Heard
+from clique_client._gpu.executor import Executor
 from clique_client._gpu.handles import Handles
-from clique_client._gpu.ledger import Ledger
+from clique_client._gpu.ledger import Flight, Ledger
 from clique_client._gpu.markers import follow_producer
 from clique_client._gpu.messages import Messages
+from clique_client._gpu.outcome import InPlace
 from clique_client._runtime.base import Capture, Runtime
 from clique_client._runtime.host import address_of
 from clique_client._session import Session
 from clique_client._side_by_side import map_side_by_side
 from clique_client._symmetric import Region, SymmetricHeap, out_of_memory
 from clique_client._threads import in_a_thread, start_thread
-from clique_kernels import shapes
-from clique_kernels._host import Form, GpuRecipe, Halted, Marker, RecipeBook
-from clique_proto.layout import Collective, Signature
+from clique_kernels._host import GpuQueue, Halted, Marker, ticket
+from clique_proto.layout import Collective, DType, Op, Signature
 
 _TICK_SECONDS = 0.2
 _CLOSING_TICK_SECONDS = 0.02
@@ -43,6 +43,8 @@ class GpuEngine:
         windows: Sequence[int],
         no_errands: Callable[[], bool],
     ) -> None:
+        self.device = runtime.device
+        self._has_encoded = False
         self._session = session
         self._member = session.member
         self._runtime = runtime
@@ -60,7 +62,9 @@ class GpuEngine:
         self._cleanup.callback(self._handles.close)
         # Sends and receives are in no order with collectives, so they have a ledger of their own.
         self._ledgers = [Ledger(runtime, session, self._control, index) for index in range(2)]
-        self._book = RecipeBook(session.member, self._ledgers[0].queued, self._handles.directory)
+        self.queue = GpuQueue(
+            session.member, self._ledgers[0].queued, self._handles.directory, self._handles
+        )
         self._among_threads = session.processes.count(session.processes[session.rank]) > 1
         for ledger in self._ledgers:
             self._cleanup.callback(ledger.close)
@@ -70,53 +74,56 @@ class GpuEngine:
         self._on_closed: Callable[[], None] | None = None
         self._exiting = False
         self.aftermath = Aftermath(
-            session, runtime, self._ledgers, lambda: self._executor, self._acknowledge
+            session, runtime, self.queue, self._ledgers, lambda: self._executor, self._acknowledge
         )
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._janitor = start_thread(self._tend, "clique-janitor")
         session.member.watch_device()
         session.usage.gpu[:] = runtime.uuid
 
-    def check(self, call: Call) -> None:
-        """Raises if the call must be refused."""
-        if call.device != self._runtime.device:
-            raise ValueError(
-                f"this rank's communicator is on cuda:{self._runtime.device}, "
-                f"and the call on cuda:{call.device}"
-            )
-        for view in (call.source, call.target):
-            if view and view.strides is not None and len(view.axes()) > shapes.MAX_AXES:
-                raise UnsupportedError(f"the array has over {shapes.MAX_AXES - 1} strided axes")
+    def load(self, dtype: int, op: int) -> dict[str, int]:
+        """This and the next three are for `host/gpu_queue.cpp`, which queues most collectives."""
+        return self._runtime.kernels(DType(dtype), Op(op)).functions
 
-    def run(
-        self, number: int, call: Call, stream: int, async_op: bool, heard: Heard = ([], None)
-    ) -> Marker | None:
-        """Queue a collective. With `async_op`, returns the point in the stream after it."""
-        runtime = self._runtime
-        with runtime.selected():
-            capture = runtime.capture(stream)
-            signature = call.signature(number, capture is not None)
-            self._member.begin(signature)
+    def set_up(self) -> Executor:
+        if self._executor is None:
+            self._executor = Executor(
+                self._session,
+                self._runtime,
+                self.queue,
+                self._handles,
+                self._control,
+                self._counters,
+                self._cleanup,
+            )
+        return self._executor
+
+    def open_graph(self, stream: int) -> Callable[[Flight], None]:
+        """Start a captured call. The result ends it."""
+        ledger, capture = self._ledgers[0], self._runtime.capture(stream)
+        entry = ledger.open(stream, capture)
+        return lambda flight: ledger.commit(entry.add(flight), stream, capture)
+
+    def follow(self, stream: int, producer: int) -> None:
+        follow_producer(self._runtime, stream, producer)
+
+    def run(self, number: int, call: Call, stream: int) -> None:
+        """Queue a collective that brings its own kernels."""
+        with self._runtime.selected():
+            capture = self._runtime.capture(stream)
+            self._member.begin(call.signature(number, capture is not None))
             try:
-                self._queue(call, _verdict.ticket(number), signature, stream, capture, heard)
+                self._run(call, number, stream, capture)
             except Halted:
                 # Peers hold this rank's arrays until they acknowledge a failure, so it needs one.
                 self._member.abort("closed in the middle of a call")
                 raise
-            return self.mark(stream) if async_op else None
 
     def mark(self, stream: int) -> Marker:
         return self._runtime.native().mark(stream)
 
-    def write_recipe(self, call: Call, form: Form) -> GpuRecipe | None:
-        """For a call that `run` has made."""
-        if not (executor := self._executor):
-            return None
-        kernels = self._runtime.kernels(call.dtype, call.op)
-        return executor.write_recipe(call, kernels, form, self._book)
-
-    def forget_regions(self) -> None:
-        self._handles.directory.clear()
+    def forget_region(self, region: int) -> None:
+        self._handles.directory.drop_region(region)
 
     def errand(self, call: Call, stream: int) -> Errand:
         """A send or recv, for the courier."""
@@ -140,13 +147,14 @@ class GpuEngine:
         """Symmetric memory. Part of a call."""
         runtime = self._runtime
         with runtime.selected(), contextlib.ExitStack() as cleanup:
-            if fallback := self._set_up().fallback:
+            if fallback := self.set_up().fallback:
                 return UnsupportedError(f"symmetric GPU memory needs peer access: {fallback}")
             stride = -(-max(nbytes, 1) // runtime.granularity()) * runtime.granularity()
             base = map_side_by_side(self._session, runtime, stride, cleanup)
             if isinstance(base, str):
                 return out_of_memory(nbytes, base)
             lifetime = frees.Lifetime(runtime, cleanup.pop_all())
+            self._handles.directory.add_region(number, base, stride, lifetime)
             return Region(number, runtime.device, base, stride, lifetime)
 
     def synchronize(self) -> None:
@@ -168,20 +176,21 @@ class GpuEngine:
             return self._executor.explain(collective, view) if self._executor else None
 
     def counters(self) -> GpuCounters:
-        counters, book = self._counters, self._book
+        counters, queued = self._counters, self.queue
         return dataclasses.replace(
             counters,
-            bytes=counters.bytes + book.bytes,
-            gpu_calls=counters.gpu_calls + book.calls,
-            repeated_calls=book.calls,
-            symmetric_calls=counters.symmetric_calls + book.symmetric_calls,
-            export_hits=counters.export_hits + book.export_hits,
+            bytes=counters.bytes + queued.bytes,
+            gpu_calls=queued.calls,
+            captured_calls=queued.captured_calls,
+            staged_calls=counters.staged_calls + queued.staged_calls,
+            symmetric_calls=queued.symmetric_calls,
+            export_hits=counters.export_hits + self._handles.directory.export_hits,
             exports=len(self._handles.exports),
             imports=counters.imports_opened - counters.imports_closed,
         )
 
     def encoded(self) -> Counts | None:
-        return self._executor.encoded() if self._executor else None
+        return self._executor.encoded() if self._executor and self._has_encoded else None
 
     def check_torn(self, call: Call, stream: int, async_op: bool) -> None:
         check_torn(self._runtime, call, stream, async_op)
@@ -208,45 +217,28 @@ class GpuEngine:
         """Whether any work of this rank's may still be on the GPU."""
         return any(ledger.queued or ledger.graphs for ledger in self._ledgers)
 
-    def _set_up(self) -> Executor:
-        if self._executor is None:
-            self._executor = Executor(
-                self._session,
-                self._runtime,
-                self._handles,
-                self._control,
-                self._counters,
-                self._cleanup,
-            )
-        return self._executor
-
-    def _queue(
-        self,
-        call: Call,
-        ticket: int,
-        signature: bytes,
-        stream: int,
-        capture: Capture | None,
-        heard: Heard,
-    ) -> None:
-        runtime, own = self._runtime, call.on_gpu  # kernels load before any peer can be waiting
-        kernels = runtime.load(own.program) if own else runtime.kernels(call.dtype, call.op)
-        executor, ledger = self._set_up(), self._ledgers[0]
+    def _run(self, call: Call, number: int, stream: int, capture: Capture | None) -> None:
+        assert call.on_gpu
+        kernels = self._runtime.load(call.on_gpu.program)  # before any peer can be waiting
+        executor, ledger, own = self.set_up(), self._ledgers[0], ticket(number)
         entry = ledger.open(stream, capture)
         try:
-            entry.calls[ticket] = signature
-            for view in (call.source, call.target):
-                if view:
-                    entry.held.append(view.owner)
-                    follow_producer(self._runtime, stream, None if capture else view.producer)
-            executor.run(call, kernels, ticket, capture is not None, stream, entry.held, heard)
+            entry.calls[own] = self._member.signature()
+            for view in filter(None, (call.source, call.target)):
+                entry.held.append(view.owner)
+                follow_producer(self._runtime, stream, None if capture else view.producer)
+            if call.source and call.source is call.target:
+                entry.held.append(InPlace(own, call.result, call.source.address, True))
+            self._has_encoded |= bool(call.codec)
+            call.on_gpu.run(executor.stage(kernels, own, capture is not None, stream, entry.held))
         except BaseException:
-            self.aftermath.raised_in = ticket
+            self.queue.raised_in = own
             raise
         finally:
             ledger.commit(entry, stream, capture)
-        self._counters.gpu_calls += 1
-        self._counters.captured_calls += capture is not None
+        self._counters.bytes += sum(call.sends)
+        self.queue.calls += 1
+        self.queue.captured_calls += capture is not None
 
     def _synchronize_device(self) -> None:
         with self._runtime.selected():

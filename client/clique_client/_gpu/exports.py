@@ -24,11 +24,6 @@ class Export:
     usable: bool = True  # false once a peer has failed to open it
     uses: "weakref.WeakSet[_Use]" = field(default_factory=weakref.WeakSet)
 
-    def announce(self, opened: bool) -> None:
-        """Every rank that works has tried to open it."""
-        if self.is_new:
-            self.is_new, self.usable = False, opened
-
     def use(self) -> object:
         self.uses.add(token := _Use())
         return token
@@ -75,6 +70,11 @@ class Exports:
         row.handle[:] = handle
         row.buffer = buffer
         return export
+
+    def announce(self, buffer: int, opened: bool) -> None:
+        """Every rank that works has tried to open it."""
+        if (export := self._entries.get(buffer)) and export.is_new:
+            export.is_new, export.usable = False, opened
 
     def retire_freed(self) -> None:
         """Peers see the empty rows and close their mappings, which keep the memory alive."""

@@ -5,11 +5,15 @@ import threading
 import time
 from dataclasses import dataclass, field
 
+from clique_client._gpu.outcome import InPlace
 from clique_client._runtime.base import Capture, Runtime
 from clique_client._runtime.host import address_of
 from clique_client._session import Session
 from clique_kernels._host import Flights
 from clique_proto.layout import RankBlock, rank_offset
+
+# A call's ticket and signature, what it holds, and the rest of its `InPlace` if it has one.
+Flight = tuple[int, bytes, list[object], tuple[object, int, bool] | None]
 
 
 @dataclass(slots=True, eq=False)
@@ -19,6 +23,12 @@ class Entry:
     held: list[object] = field(default_factory=list)
     calls: dict[int, bytes] = field(default_factory=dict)  # signatures, by ticket
     event: int = 0  # of a graph, and of nothing else: recorded after its last call
+
+    def add(self, flight: Flight) -> "Entry":
+        ticket, signature, held, overwritten = flight
+        self.calls[ticket] = signature
+        self.held += [*held, InPlace(ticket, *overwritten)] if overwritten else held
+        return self
 
 
 # The driver sets these words when graphs are destroyed, which may be after everything else is.
@@ -115,4 +125,4 @@ class Ledger:
     def _sweep_calls(self) -> None:
         finished = self.queued.sweep()
         if self._member.halted():
-            self._quarantined += (Entry(held, {ticket: call}) for ticket, call, held in finished)
+            self._quarantined += (Entry().add(flight) for flight in finished)

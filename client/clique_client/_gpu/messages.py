@@ -19,19 +19,19 @@ from clique_client._arrays import View
 from clique_client._calls import Call, note_signature
 from clique_client._courier import Errand
 from clique_client._gpu.counters import GpuCounters
-from clique_client._gpu.handles import DECLARATION, Declaration, Handles
+from clique_client._gpu.handles import Handles
 from clique_client._gpu.ledger import Ledger
 from clique_client._gpu.markers import mark_after
 from clique_client._host_plan import WINDOW_BYTES
 from clique_client._runtime.base import Capture, Runtime
 from clique_client._session import Session
 from clique_kernels import shapes
-from clique_kernels._host import Marker
+from clique_kernels._host import BUFFER_DESC_BYTES, Marker
 from clique_kernels.launch import Diverted, Kernels, Meeting
 from clique_proto import layout
 from clique_proto.layout import Collective, Lane, RankBlock, rank_offset
 
-_OFFER = struct.Struct(f"Q16s{DECLARATION.size}s")  # serial number, GPU, declaration
+_OFFER = struct.Struct(f"Q16s{BUFFER_DESC_BYTES}s")  # serial number, GPU, declaration
 _Offer = ctypes.c_char * _OFFER.size
 _Flag = ctypes.c_char * 1
 _FLAGS = [_Flag.from_buffer_copy(bytes([flag])) for flag in (False, True)]
@@ -121,8 +121,11 @@ class Messages:
         peer, serial = transfer.call.root, next(self._serials)
         with runtime.selected():
             across = session.processes[peer] != session.processes[session.rank]
-            declared, _ = self._handles.declare(view, across, transfer.held)
-        _OFFER.pack_into(offer := _Offer(), 0, serial, runtime.uuid, DECLARATION.pack(*declared))
+            reachable = view.nbytes if view.strides is None else 0
+            declared = self._handles.directory.declare(
+                self._handles, view.address, reachable, across, transfer.held
+            )
+        _OFFER.pack_into(offer := _Offer(), 0, serial, runtime.uuid, declared)
         yield self._post(transfer.signature, offer)
         yield self._hear(peer, _reply_tag(serial), transfer)
         (direct,), transfer.call.is_matched = transfer.heard.raw, True
@@ -159,7 +162,7 @@ class Messages:
         yield self._post(transfer.signature, offer := _Offer())
         transfer.call.is_matched = True
         serial, gpu, declared = _OFFER.unpack(offer)
-        source = self._reach(peer, gpu, Declaration(*DECLARATION.unpack(declared)), transfer.held)
+        source = self._reach(peer, gpu, declared, transfer.held)
         yield self._tell(peer, _reply_tag(serial), bool(source))
 
         ticket = _ticket(serial, peer, False)
@@ -186,15 +189,14 @@ class Messages:
         self._counters.bytes += transfer.view.nbytes
         self._counters.staged_calls += not direct and transfer.view.nbytes > 0
 
-    def _reach(self, peer: int, gpu: bytes, declared: Declaration, held: list[object]) -> int:
+    def _reach(self, peer: int, gpu: bytes, declared: bytes, held: list[object]) -> int:
         processes = self._session.processes
         same_gpu = gpu == self._runtime.uuid
-        if same_gpu and processes[peer] == processes[self._session.rank]:
-            return declared.address
         if not (same_gpu or self._peer_access_works()):
             return 0
+        same_context = same_gpu and processes[peer] == processes[self._session.rank]
         with self._runtime.selected():
-            return self._handles.reach(peer, declared, held)
+            return self._handles.directory.reach(self._handles, peer, declared, same_context, held)
 
     def _side_stream(self, capture: Capture | None) -> _SideStream:
         if capture is None:

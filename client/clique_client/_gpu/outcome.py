@@ -4,11 +4,9 @@ import ctypes
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from clique_client._arrays import View
-from clique_client._calls import Call
 from clique_client._gpu.plan import Meet
-from clique_client._verdict import TICKET_BIT, ticket
-from clique_proto.layout import Collective
+from clique_client._verdict import TICKET_BIT
+from clique_kernels._host import ticket
 
 
 class Progress(ctypes.Structure):
@@ -21,20 +19,9 @@ class InPlace(NamedTuple):
     """The input of a queued call that overwrites it."""
 
     ticket: int
-    view: View
+    array: object
+    address: int  # where it was then
     in_rounds: bool  # through staging, which is copied back whatever has happened
-
-    @classmethod
-    def of(cls, call: Call, ticket: int, in_rounds: bool) -> list["InPlace"]:
-        """One, or none. A call that joins or scatters leaves the rank's own part as it was."""
-        source, target = call.source, call.target
-        if call.collective is Collective.BROADCAST:
-            source = target
-        keeps = call.collective in (Collective.ALL_GATHER, Collective.GATHER, Collective.SCATTER)
-        if keeps or not (source and target and source.nbytes):
-            return []
-        overlaps = source is target or source.overlaps(target)
-        return [cls(ticket, source, in_rounds)] if overlaps else []
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from functools import cached_property
 from clique_client._errors import UnsupportedError
 from clique_client._runtime.base import Capability
 from clique_kernels import shapes
+from clique_kernels._host import GpuPlan
 from clique_proto.layout import Collective
 
 KIB = 1 << 10
@@ -21,9 +22,11 @@ class Meet(enum.Enum):
 
 
 class Algorithm(enum.Enum):
+    """In the order of `host/gpu_plan.h`."""
+
     PUSH = "push"
     ONE_SHOT = "one-shot"
-    TWO_SHOT = "two-shot"  # meets and moves in one kernel
+    TWO_SHOT = "two-shot"
     MOVE = "two-shot between two meetings"
 
 
@@ -44,13 +47,6 @@ class Limits:
     push: int
     one_shot: int
     two_shot: int
-
-
-@dataclass(frozen=True)
-class Route:
-    meet: Meet
-    algorithm: Algorithm
-    reason: str
 
 
 @dataclass(frozen=True)
@@ -120,34 +116,22 @@ class Placement:
             return Meet.SPIN, "the device has no gates, though time slices make spinning slow"
         return Meet.GATES, "processes that share a GPU without MPS are time-sliced"
 
-    def route(self, collective: Collective, nbytes: int, captured: bool) -> Route:
-        """`nbytes` is the length of all the call's transfers together."""
-        meet, reason = self.meet(captured)
-        if meet is not Meet.SPIN or nbytes > self.limits.two_shot:
-            return Route(meet, Algorithm.MOVE, reason)
-        if collective is not Collective.ALL_REDUCE:
-            # One launch must hold all of a rank's moves.
-            fits = collective is not Collective.ALL_TO_ALL or len(self.seats) <= shapes.MAX_MOVES
-            return Route(meet, Algorithm.TWO_SHOT if fits else Algorithm.MOVE, reason)
-        if nbytes <= self.limits.push:
-            return Route(meet, Algorithm.PUSH, reason)
-        if nbytes <= self.limits.one_shot:
-            return Route(meet, Algorithm.ONE_SHOT, reason)
-        return Route(meet, Algorithm.TWO_SHOT, reason)
+    @cached_property
+    def table(self) -> GpuPlan:
+        """For the extension, which looks up every call in it."""
+        eager, captured = (self.meet(captured)[0] is Meet.SPIN for captured in (False, True))
+        # Each block of a move that meets the peers ends with a fence, so there are only as many as
+        # fill the rank's share of its GPU. A long move gains 1 to 3 % from a second wave, which
+        # evens out the first's ends.
+        share = max(min(2 * s.multiprocessors // self._sharers[s.gpu] for s in self.seats), 1)
+        masks = {rank: sum(1 << peer for peer in group) for group in self.groups for rank in group}
+        return GpuPlan(
+            (eager, captured),
+            (self.limits.push, self.limits.one_shot, self.limits.two_shot),
+            (self.spin_blocks, share, 2 * share),
+            [masks[rank] for rank in range(len(self.seats))],
+        )
 
-    def blocks(self, algorithm: Algorithm, nbytes: int) -> int:
-        """The grid for a message. For a kernel that spins it is the same on every rank."""
-        if algorithm is Algorithm.PUSH:
-            return max(-(-nbytes // shapes.PUSH_BLOCK_BYTES), 1)
-        if algorithm is Algorithm.ONE_SHOT:
-            return min(-(-nbytes // (shapes.THREADS * shapes.PACK_BYTES)), self.spin_blocks)
-        tiles = max(-(-nbytes // shapes.TILE_BYTES), 1)
-        return min(tiles, self.spin_blocks if algorithm is Algorithm.TWO_SHOT else 1 << 16)
-
-    def meeting_blocks(self, nbytes: int) -> int:
-        """The grid of a move whose last block meets the peers. Each block ends with a fence, so
-        there are only as many as fill the rank's share of its GPU. A long move gains 1 to 3 %
-        from a second wave, which evens out the first's ends."""
-        share = min(2 * seat.multiprocessors // self._sharers[seat.gpu] for seat in self.seats)
-        tiles = self.blocks(Algorithm.MOVE, nbytes)
-        return min(tiles, max(share, 1) * (2 if tiles >= 8 * share else 1))
+    def algorithm(self, collective: Collective, nbytes: int) -> Algorithm:
+        """Of an eager call whose transfers together have this length."""
+        return list(Algorithm)[self.table.algorithm(collective, nbytes, False)]

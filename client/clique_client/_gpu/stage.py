@@ -12,10 +12,10 @@ from clique_client._gpu.markers import follow_producer
 from clique_client._runtime.base import Runtime
 from clique_client._session import Session
 from clique_kernels import shapes
+from clique_kernels._host import GpuQueue
 from clique_kernels.compiler import Program
 
 if TYPE_CHECKING:
-    from clique_client._gpu.meetings import Rendezvous
     from clique_client._gpu.workspace import Workspaces
     from clique_kernels.launch import Kernels, Meeting
 
@@ -25,7 +25,7 @@ class Stage:
     session: Session
     runtime: Runtime
     spaces: "Workspaces"
-    rendezvous: "Rendezvous"
+    queue: GpuQueue
     spins: bool  # or else rank 0 alone works between `enter` and `leave`
     kernels: "Kernels"
     meeting: "Meeting"
@@ -37,11 +37,17 @@ class Stage:
     def launch(self, name: str, blocks: int, argument: bytes) -> None:
         self.kernels.launch(name, blocks, self.meeting, argument, self.stream)
 
+    def enter(self) -> None:
+        self.queue.enter(self.meeting.ticket, self.stream, self.captured)
+
+    def leave(self) -> None:
+        self.queue.leave(self.meeting.ticket, self.stream, self.captured)
+
     def barrier(self) -> None:
         """Kernels queued after this see what any rank's kernels before it have written."""
-        self.rendezvous.enter(self.meeting, self.stream)
+        self.enter()
         if not self.spins:
-            self.rendezvous.leave(self.meeting, self.stream)
+            self.leave()
 
     def use(self, view: View, *, large: bool = False) -> None:
         """Order the call after whoever writes an array that only this rank's kernels touch.

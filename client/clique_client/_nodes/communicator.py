@@ -1,12 +1,11 @@
 """The Communicator of ranks on several nodes, and how one is formed."""
 
 import contextlib
-import copy
 import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from clique_client import _arrays, _calls, _checks, _explain, _forming, _symmetric, _teams
+from clique_client import _arrays, _checks, _explain, _forming, _symmetric, _teams
 from clique_client._calls import Call, digest
 from clique_client._communicator import Communicator
 from clique_client._errors import CLOSED, CliqueError, UnsupportedError
@@ -17,6 +16,7 @@ from clique_client._nodes.span import Span
 from clique_client._nodes.watch import FAILURES, Watch, renumber
 from clique_client._refusals import collective
 from clique_client._setup.launcher import Place
+from clique_kernels._host import Engine
 from clique_proto.layout import MAX_RANKS, Collective
 
 # A team's own timeout comes after its parent's, which names ranks by the numbers that users know.
@@ -78,7 +78,8 @@ class SpanningCommunicator(Communicator):
         self._rank, self._size = span.who
         self._unusable = CliqueError(CLOSED)
         self._successor = None
-        self._shortcuts = self._dispatcher = None
+        self._dispatcher = None
+        self._engine = Engine(span, *span.who, None)
         self._span: Span | None = span
         self._timeout = span.watch.timeout
         self._allocations: dict[int, int] = {}  # the number of the call, by the node's region
@@ -213,20 +214,6 @@ class SpanningCommunicator(Communicator):
     def _is_open(self) -> bool:
         return self._span is not None
 
-    def _call(
-        self, stream: object, async_op: bool, describe: Callable[..., Call], *arguments: Any
-    ) -> Any:
-        span = self._running()
-        call = describe(span.who, *arguments)
-        return span.submit(call, stream, async_op)
-
-    def _message(
-        self, collective: Collective, x: object, peer: int, tag: int, stream: object, async_op: bool
-    ) -> Any:
-        span = self._running()
-        call = _calls.message(span.who, collective, x, peer, tag)
-        return span.transfer(call, x, stream, async_op)
-
     def _refuse(self, error: BaseException) -> None:
         if self._span:
             self._span.refuse()
@@ -244,7 +231,7 @@ class SpanningCommunicator(Communicator):
     def _running(self) -> Span:
         span = self._span
         if span is None:
-            raise copy.copy(self._unusable)
+            self._raise_unusable()
         span.watch.check()
         return span
 
@@ -253,7 +240,7 @@ class SpanningCommunicator(Communicator):
 
     def _let_go(self) -> None:
         self._on_drop.detach()
-        self._span = None
+        self._engine = self._span = None
 
 
 def _team(span: Span, number: int, members: list[int]) -> Communicator | None:

@@ -107,7 +107,7 @@ class GpuMemory(HostMemory):
         return torch.empty(count, dtype=dtype, device=self.device)
 
     def combine(self, sources: Sequence[Tensor], target: Tensor, dtype: DType, op: Op) -> None:
-        from clique_kernels.launch import Meeting, Move
+        from clique_kernels.launch import Meeting
 
         if self._words is None:  # where the kernel looks whether its clique has failed
             self._words = torch.zeros(shapes.WORDS_BYTES, dtype=torch.uint8, device=self.device)
@@ -116,8 +116,8 @@ class GpuMemory(HostMemory):
         blocks = min(-(-target.nbytes // shapes.TILE_BYTES), _MOST_BLOCKS)
         addresses = [each.data_ptr() for each in sources]
         while len(addresses) > 1:
-            move = Move(addresses[:_MOST_SOURCES], [target.data_ptr()], target.nbytes)
-            kernels.moves("move", blocks, meeting, [move], self._stream.cuda_stream)
+            part, stream = addresses[:_MOST_SOURCES], self._stream.cuda_stream
+            kernels.move(blocks, meeting, part, [target.data_ptr()], target.nbytes, stream)
             addresses[:_MOST_SOURCES] = [target.data_ptr()]
 
     def close(self) -> None:

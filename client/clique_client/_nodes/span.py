@@ -66,6 +66,9 @@ class Span:
         watch.on_failure.append(self._abort_node)
         _process.present.add(self)
 
+    def check(self) -> None:
+        self.watch.check()
+
     def submit(self, call: Call, stream: object, async_op: bool) -> Any:
         """Run a collective that has passed its checks."""
         handle = stream_for(call, stream)
@@ -92,9 +95,9 @@ class Span:
         self._await(self._queue(call, lambda number: results.append(run(number))))
         return results[0]
 
-    def transfer(self, call: Call, x: object, stream: object, async_op: bool) -> Any:
+    def transfer(self, call: Call, stream: object, async_op: bool) -> Any:
         """Run a send or recv that has passed its checks."""
-        layout, peer, handle = self.layout, call.root, stream_for(call, stream)
+        layout, x, peer, handle = self.layout, call.result, call.root, stream_for(call, stream)
         if layout.node_of[peer] != layout.node_of[self.who.rank]:
             count_submission()
             work = Work(self.messages.start(call, self._memory_for(call, handle), handle), x)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "layout.h"
+#include "shapes.h"
 
 namespace clique {
 

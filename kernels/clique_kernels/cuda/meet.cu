@@ -3,10 +3,7 @@
 
 namespace clique {
 
-struct Attendance {
-  Meeting meeting;
-  u64 at_gates;  // the peers that come through gates, as a bit mask
-};
+using Attendance = BarrierArguments<Meeting>;
 
 // Spins until every rank's stream has got here.
 extern "C" __global__ void meet(const __grid_constant__ Attendance call) {

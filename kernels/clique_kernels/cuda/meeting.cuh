@@ -1,6 +1,7 @@
-// What every kernel knows of its clique. `launch.py` packs these arguments and sets the sizes.
+// What every kernel knows of its clique. `shapes.py` sets the sizes.
 #pragma once
 
+#include "arguments.cuh"
 #include "device.cuh"
 
 namespace clique {
@@ -27,15 +28,7 @@ struct Workspace {
 };
 static_assert(sizeof(Workspace) == WORKSPACE_BYTES);
 
-struct Meeting {
-  // In host memory. A read takes a microsecond and reads of one word queue up, so few threads look.
-  Header* control;
-  u8* workspaces;
-  u64 stride;
-  u32 rank, size;
-  u32 ticket;  // names the call: a flag that does not carry it opens nothing
-  u32 one_gpu;  // all ranks' kernels and workspaces are on this one
-
+struct Meeting : DeviceComm {
   __device__ Workspace& space(u32 of) const {
     return *reinterpret_cast<Workspace*>(workspaces + of * stride);
   }
@@ -80,13 +73,6 @@ struct Meeting {
   }
 };
 
-// The arguments of a kernel that touches no array but its own rank's.
-struct LocalCall {
-  Meeting meeting;
-  const u8* source;
-  u8* target;
-  u64 bytes;
-  u64 serial;  // see landing.cuh
-};
+using LocalCall = LocalArguments<Meeting>;
 
 }  // namespace clique

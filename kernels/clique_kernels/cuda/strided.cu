@@ -1,22 +1,8 @@
 // Copies between a run of an array with any strides and contiguous memory.
+#include "arguments.cuh"
 #include "device.cuh"
 
 namespace clique {
-
-struct Axis {
-  u64 length;
-  i64 stride;  // in bytes
-};
-
-// Lengths and positions count units, which are as large as all the alignments allow.
-struct Strided {
-  u8* array;
-  u8* packed;
-  u64 start, count;
-  u32 unit, unpack;
-  u64 axis_count;
-  Axis axes[MAX_AXES];  // the fastest first
-};
 
 template <class Unit>
 __device__ inline void copy_units(const Strided& call) {

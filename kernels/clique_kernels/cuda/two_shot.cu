@@ -8,21 +8,7 @@
 
 namespace clique {
 
-struct Move {
-  u64 bytes;
-  u16 first;  // in `pointers`, where the sources are followed by the targets
-  u16 sources, targets;
-  u16 aligned;  // all of them, to a pack
-};
-
-struct Moves {
-  Meeting meeting;
-  u32 count;
-  u32 then_meet;  // of `move`
-  Move moves[MAX_MOVES];
-  u8* pointers[2 * kMaxRanks];
-  u64 serial;  // see landing.cuh
-};
+using Moves = MoveArguments<Meeting>;
 
 constexpr bool kCopies = CLIQUE_DTYPE == DType::UINT32 && CLIQUE_OP == Op::OR;  // see compiler.py
 constexpr u64 kTileBytes = THREADS * PACKS * sizeof(Pack);

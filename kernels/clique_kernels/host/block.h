@@ -1,6 +1,7 @@
 // One rank's view of the control block: who is still there, and how the clique failed.
 #pragma once
 
+#include <bit>
 #include <mutex>
 
 #include "atomics.h"
@@ -8,6 +9,11 @@
 namespace clique {
 
 inline u64 bit(u32 rank) { return 1ull << rank; }
+
+template <class Visit>
+void for_each_rank(u64 ranks, Visit visit) {
+  for (; ranks; ranks &= ranks - 1) visit(u32(std::countr_zero(ranks)));
+}
 
 class Block {
  public:

@@ -37,21 +37,40 @@ struct Job {
 // An array cut into one piece for each rank.
 class Pieces {
  public:
+  Pieces() {}
+  Pieces(const Pieces&) = delete;
   template <class BytesOf>
   Pieces(u32 size, BytesOf bytes_of) {
-    starts_[0] = 0;
+    assign(size, bytes_of);
+  }
+
+  template <class BytesOf>
+  void assign(u32 size, BytesOf bytes_of) {
+    if (size > kMaxRanks) [[unlikely]] many_.resize(size + 1), starts_ = many_.data();
+    size_ = size, starts_[0] = longest = 0;
     for (u32 rank = 0; rank < size; ++rank) {
       starts_[rank + 1] = starts_[rank] + bytes_of(rank);
       longest = std::max(longest, bytes(rank));
     }
   }
+  void fill(u32 size, size_t bytes) { assign(size, [=](u32) { return bytes; }); }
+  void scale(size_t factor) {
+    for (u32 rank = 1; rank <= size_; ++rank) starts_[rank] *= factor;
+    longest *= factor;
+  }
+
   size_t start(u32 rank) const { return starts_[rank]; }
   size_t bytes(u32 rank) const { return starts_[rank + 1] - starts_[rank]; }
+  bool is_even() const { return longest * size_ == starts_[size_]; }
+  bool operator==(const Pieces& other) const { return std::equal(starts_, starts_ + size_ + 1, other.starts_); }
 
   size_t longest = 0;
 
  private:
-  size_t starts_[kMaxRanks + 1];
+  u32 size_ = 0;
+  size_t few_[kMaxRanks + 1];
+  std::vector<size_t> many_;  // across nodes
+  size_t* starts_ = few_;
 };
 
 // A run of the message, cut into one slice for each rank at multiples of a cache line.

@@ -84,6 +84,18 @@ class DeviceApi {
     return !stream || (!driver_.is_capturing(stream, &capturing) && !capturing);
   }
 
+  // A capture that has failed counts.
+  bool is_capturing(u64 stream) const {
+    int status = 0;
+    if (stream) check(driver_.is_capturing(stream, &status), "looking at a stream");
+    return status;
+  }
+
+  [[noreturn]] void raise(const char* text) const {
+    PyErr_SetString(error_type_.ptr(), text);
+    throw nb::python_error();
+  }
+
   // Handles come back, and some name a stream of each thread's own. Ids do neither.
   u64 stream_id(u64 stream) const {
     u64 id;

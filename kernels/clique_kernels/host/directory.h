@@ -1,5 +1,5 @@
-// What Python's handle caches have lately answered, for calls that do not go through Python.
-// An entry holds its export or mapping, so the caches clear this before they give any up.
+// How a rank tells its peers where an array is, and how they get an address for it. IPC handles are
+// opened and evicted by `_gpu/handles.py`, whose tables this mirrors.
 #pragma once
 
 #include <map>
@@ -10,53 +10,45 @@
 
 namespace clique {
 
-// Where a rank says that an array is: `Declaration` in `_gpu/handles.py`.
-struct Declaration {
+using Held = std::vector<nb::object>;  // what must outlive a call
+
+struct BufferDesc {
   static constexpr i32 kSymmetric = -1, kPlain = -2;
-  u64 address = 0, offset = 0, key = 0;
-  i32 row = kPlain;
-  u32 is_new = 0;
+  u64 address = 0;  // for its owner; 0 if the owner must stage it
+  u64 offset = 0;   // in its allocation
+  u64 key = 0;      // the allocation's buffer id, or its region's id
+  i32 row = kPlain;  // in the owner's export table
+  u32 is_new = 0;    // no collective has had the ranks open it yet
 };
 
 class Directory {
  public:
-  // `bytes` is given for symmetric memory, which is found by address and not by buffer id.
-  void add_own(u64 key, i32 row, u64 base, u64 bytes, nb::object keep) {
-    (row == Declaration::kSymmetric ? regions_ : exports_)
-        .try_emplace(key, Entry{base, bytes, row, std::move(keep)});
-  }
+  Directory(DeviceApi api, u32 rank) : api_(std::move(api)), rank_(rank) {}
 
-  void add_peers(u32 rank, u64 key, i32 row, u64 base, nb::object keep) {
-    imports_.try_emplace({rank, key, row}, Entry{base, 0, row, std::move(keep)});
-  }
+  // Rank r's copy starts at base + r * stride.
+  void add_region(u64 id, u64 base, u64 stride, nb::object keep) { regions_[id] = {base, stride, 0, keep}; }
+  void drop_region(u64 id) { const auto old = regions_.extract(id); }
 
-  void clear() { const Directory old = std::exchange(*this, {}); }
+  // An entry holds its export or mapping, so the tables call this before they give any up.
+  void clear() { const auto old = std::pair(std::exchange(exports_, {}), std::exchange(imports_, {})); }
 
-  // Both of these add to `held` what must outlive the call, and give address 0 for a miss.
-  Declaration declare(const DeviceApi& api, u64 address, u64 bytes,
-                      std::vector<nb::object>& held) const {
-    for (const auto& [key, region] : regions_)
-      if (address >= region.base && address + bytes <= region.base + region.bytes)
-        return {address, address - region.base, key, region.row};
-    const auto found = exports_.find(api.buffer_id(address));
-    if (found == exports_.end()) return {};
-    held.push_back(found->second.keep);
-    return {address, address - found->second.base, found->first, found->second.row};
-  }
+  // Of contiguous memory. `across` is whether a rank in another context will use it.
+  BufferDesc declare(nb::handle handles, u64 address, u64 bytes, bool across, Held& held);
 
-  u64 reach(u32 rank, const Declaration& declared, std::vector<nb::object>& held) const {
-    const auto found = imports_.find({rank, declared.key, declared.row});
-    if (found == imports_.end()) return 0;
-    held.push_back(found->second.keep);
-    return found->second.base + declared.offset;
-  }
+  // This rank's address for an array in another context, or 0 if there can be none.
+  u64 reach(nb::handle handles, u32 owner, const BufferDesc& buffer, Held& held);
+
+  u64 export_hits = 0;
 
  private:
   struct Entry {
-    u64 base, bytes;
+    u64 base, stride;
     i32 row;
     nb::object keep;
   };
+
+  const DeviceApi api_;
+  const u32 rank_;
   std::map<u64, Entry> regions_, exports_;
   std::map<std::tuple<u32, u64, i32>, Entry> imports_;
 };

@@ -13,10 +13,21 @@
 namespace clique {
 
 struct Flight {
+  // As `Flights.sweep` gives it in `_host.pyi`.
+  nb::tuple to_python() const {
+    nb::list all;
+    for (const nb::object& each : held) all.append(each);
+    const nb::object in_place = overwritten.is_valid() ? nb::object(nb::make_tuple(overwritten, address, in_rounds)) : nb::none();
+    return nb::make_tuple(ticket, nb::bytes(&signature, sizeof signature), all, in_place);
+  }
+
   u32 ticket = 0;
   Signature signature{};
-  std::vector<nb::object> held;  // what the call uses
+  std::vector<nb::object> held{}; // what the call uses
   u64 event = 0;                 // recorded after it, unless its last kernel announces its end
+  nb::object overwritten{};        // an input, which was at this address
+  u64 address = 0;
+  bool in_rounds = false;  // through staging, which is copied back whatever has happened
 };
 
 // Call n, counted from 1, announces its end by storing n in a word of pinned memory.

@@ -37,13 +37,17 @@ void Member::begin(const Signature& call) {
   call_ = call;
 }
 
+void Member::step(std::span<const u8> message, Waiter& waiter) {
+  std::ranges::copy(message, steps_.outbox(message.size()));
+  steps_.step(call_, waiter);
+}
+
 nb::bytes Member::exchange(nb::bytes message) {
   const size_t bytes = message.size();
   if (bytes > kInlineBytes) throw nb::value_error("the message does not fit a slot");
-  std::memcpy(steps_.outbox(bytes), message.c_str(), bytes);
   {
     LazyGilRelease gil;
-    steps_.step(call_, gil);
+    step({static_cast<const u8*>(message.data()), bytes}, gil);
   }
   std::string all;
   for (u32 rank = 0; rank < block.size; ++rank)
@@ -112,10 +116,11 @@ void Member::run_job(const Job& job, const Arrays& arrays) {
   }
 }
 
-std::vector<size_t> Member::agree(const Arrays& arrays) {
+std::vector<u64> Member::agree(const Pieces& sends, const Pieces& receives) {
   LazyGilRelease gil;
-  agree_on_pieces({steps_, call_, gil, tuning_, {}, {}, {}}, arrays.sends, arrays.receives);
-  std::vector<size_t> all;
+  agree_on_pieces({steps_, call_, gil, tuning_, {}, {}, {}}, sends, receives);
+  std::vector<u64> all;
+  all.reserve(block.size * block.size);
   for (u32 from = 0; from < block.size; ++from)
     for (u32 to = 0; to < block.size; ++to) all.push_back(sent(steps_, from, to));
   return all;
@@ -124,14 +129,9 @@ std::vector<size_t> Member::agree(const Arrays& arrays) {
 void Member::transfer(const Message& message) {
   ++messages, ++submitted.count;
   host_bytes += message.bytes;
-  try {
-    LazyGilRelease gil;
-    if (message.bytes > kLongWorkBytes) gil.before_blocking();
-    mail->transfer(message, gil);
-  } catch (const std::exception&) {
-    abort("interrupted in the middle of a send or recv");
-    throw;
-  }
+  LazyGilRelease gil;
+  if (message.bytes > kLongWorkBytes) gil.before_blocking();
+  mail->transfer(message, gil);
 }
 
 void Member::fail(u32 kind, u64 culprits, const Signature& call, const std::string& text) {

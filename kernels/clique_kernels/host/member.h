@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include <memory>
+#include <span>
 #include <string>
 
 #include "codec.h"
@@ -37,7 +38,7 @@ class Borrowed {
 struct Arrays {
   const u8* source;
   u8* target;
-  Pieces sends, receives;
+  const Pieces &sends, &receives;
   bool scratch = false;  // the target is a private copy of the caller's array
 };
 
@@ -52,9 +53,13 @@ class Member {
                  u32 spins);
   void begin(const Signature& call);
   const Signature& call() const { return call_; }
+  // One step of the current call. Every rank's message can then be read until the next.
+  void step(std::span<const u8> message, Waiter& waiter);
+  const u8* inbox(u32 rank) const { return steps_.inbox(rank, 0); }
   nb::bytes exchange(nb::bytes message);
   void run(const Arrays& arrays);
-  std::vector<size_t> agree(const Arrays& arrays);
+  // One step that checks an all_to_all. Returns all ranks' `sends`, one after another.
+  std::vector<u64> agree(const Pieces& sends, const Pieces& receives);
   void transfer(const Message& message);
   void fail(u32 kind, u64 culprits, const Signature& call, const std::string& text);
   void abort(const std::string& reason) { fail(Failure::ABORTED, bit(block.rank), {}, reason); }
@@ -84,17 +89,11 @@ Loop find_loop(u8 dtype, u8 op);
 
 void bind_process(nb::module_& module);
 void bind_device(nb::module_& module);
-void bind_recipes(nb::module_& module);
-void bind_shortcuts(nb::module_& module);
+void bind_gpu(nb::module_& module);
+void bind_calls(nb::module_& module);
 void bind_codec(nb::module_& module);
 void bind_experts(nb::module_& module);
 
-// quick.cpp: whole calls on contiguous NumPy arrays. They return NotImplemented, having done
-// nothing, for whatever they do not recognise, bad arguments included.
-void register_name(nb::handle dtype_or_op, u8 code);
-nb::object quick_call(Member& member, u8 collective, nb::handle x, nb::handle out, nb::handle op,
-                      nb::handle root);
-nb::object quick_message(Member& member, u8 collective, nb::handle x, nb::handle peer,
-                         nb::handle tag);
+inline PyObject* halted_type;
 
 }  // namespace clique

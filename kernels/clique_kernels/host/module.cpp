@@ -5,7 +5,7 @@
 
 #include <system_error>
 
-#include "member.h"
+#include "engine.h"
 #include "rows.h"
 
 using namespace clique;
@@ -27,11 +27,8 @@ Signature signature(nb::bytes packed) { return unpack<Signature>(packed); }
 
 using Lengths = const std::vector<size_t>&;
 
-Arrays arrays(const Member& self, uintptr_t source, uintptr_t target, Lengths sends, Lengths receives) {
-  const auto pieces = [&](Lengths bytes) {
-    return Pieces(self.block.size, [&](u32 rank) { return rank < bytes.size() ? bytes[rank] : 0; });
-  };
-  return {reinterpret_cast<u8*>(source), reinterpret_cast<u8*>(target), pieces(sends), pieces(receives)};
+Pieces pieces(const Member& self, Lengths bytes) {
+  return Pieces(self.block.size, [&](u32 rank) { return rank < bytes.size() ? bytes[rank] : 0; });
 }
 
 Message message(nb::bytes call, uintptr_t address, size_t bytes) {
@@ -40,16 +37,13 @@ Message message(nb::bytes call, uintptr_t address, size_t bytes) {
 
 void raise_flag(void* flag) { store_release(*static_cast<u32*>(flag), 1); }
 
-PyObject* halted_type;
-
 void translate(const std::exception_ptr& thrown, void*) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Halted&) {
-    PyErr_SetNone(halted_type);
-  } catch (const std::system_error& error) {
-    errno = error.code().value();
-    PyErr_SetFromErrno(PyExc_OSError);
+    current_error().restore();
+  } catch (const std::system_error&) {
+    current_error().restore();
   }
 }
 
@@ -63,11 +57,10 @@ NB_MODULE(_host, module) {
 
   bind_process(module);
   bind_device(module);
-  bind_recipes(module);
-  bind_shortcuts(module);
+  bind_gpu(module);
+  bind_calls(module);
   bind_codec(module);
   bind_experts(module);
-  module.def("register_name", register_name);
   module.def("row_code", [](Lengths lengths) { return row_code<size_t>(lengths); });
   module.def("reduce_with", reduce_with);
   module.def("instruction_sets", [] {
@@ -92,13 +85,8 @@ NB_MODULE(_host, module) {
       .def("exchange", &Member::exchange)
       .def("run",
            [](Member& self, uintptr_t source, uintptr_t target, Lengths sends, Lengths receives, bool scratch) {
-             Arrays given = arrays(self, source, target, sends, receives);
-             given.scratch = scratch;
-             self.run(given);
-           })
-      .def("agree",
-           [](Member& self, Lengths sends, Lengths receives) {
-             return self.agree(arrays(self, 0, 0, sends, receives));
+             const auto data = [](uintptr_t address) { return reinterpret_cast<u8*>(address); };
+             self.run({data(source), data(target), pieces(self, sends), pieces(self, receives), scratch});
            })
       .def("transfer",
            [](Member& self, nb::bytes call, uintptr_t address, size_t bytes) {

@@ -9,9 +9,6 @@ namespace clique {
 
 namespace nb = nanobind;
 
-// What a call returns if it has done nothing, and leaves the work to Python.
-inline nb::object not_made() { return nb::borrow(Py_NotImplemented); }
-
 inline nb::tuple new_tuple(size_t length) {
   PyObject* const made = PyTuple_New(length);
   if (!made) throw nb::python_error();

@@ -1,4 +1,4 @@
-"""Methods that enter the extension first still behave as the Python functions that they wrap."""
+"""The data methods are the extension's, and still behave as Python functions."""
 
 import inspect
 import pickle
@@ -45,7 +45,20 @@ def test_a_plain_call_runs_no_python(comm, name):
     method, x = getattr(comm, name), data(0, 4)
     assert python_calls(lambda: method(x)) == []
     assert python_calls(lambda: method(x=x, stream=None, async_op=False)) == []
-    assert name in python_calls(lambda: method(x[::2]))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_nor_does_one_on_a_tensor_of_a_new_length(comm, name):
+    torch = pytest.importorskip("torch")
+    method = getattr(comm, name)
+    method(torch.ones(3))
+    x = torch.ones(5, 2)
+    assert python_calls(lambda: method(x)) in ([], ["empty"])
+
+
+def test_nor_does_one_with_counts(comm):
+    x = data(0, 4)
+    assert python_calls(lambda: comm.all_to_all(x, send_counts=[4], recv_counts=(4,))) == []
 
 
 @pytest.mark.parametrize("name", [*NAMES, "send", "recv", "barrier"])

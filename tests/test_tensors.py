@@ -1,4 +1,4 @@
-"""A call whose form has been seen before skips the checks, so the form must cover them all."""
+"""Calls on tensors: nothing that an earlier call has shown may be taken for granted."""
 
 import numpy as np
 import pytest
@@ -22,7 +22,7 @@ def tensor(rank, count, round):
     return torch.from_numpy(reference.data(rank, count, round=round))
 
 
-def test_every_call_is_right_on_new_tensors_of_a_known_form(ranks):
+def test_every_call_is_right_on_new_tensors(ranks):
     def rank(comm):
         me = comm.rank
         for count in (6, 60_000):
@@ -52,9 +52,8 @@ def test_every_call_is_right_on_new_tensors_of_a_known_form(ranks):
                         assert result is None
                     else:
                         reference.assert_same_bits(result.numpy(), want, f"call {index}")
-        return len(comm._dispatcher._repeats)
 
-    assert all(forms > 20 for forms in ranks.run(rank))
+    ranks.run(rank)
 
 
 def test_what_is_refused_the_first_time_is_refused_later_too(ranks):
@@ -83,7 +82,7 @@ def test_what_is_refused_the_first_time_is_refused_later_too(ranks):
     assert ranks.run(rank) == [[2, 1] * 9] * 2
 
 
-def test_known_forms_that_differ_are_a_mismatch(ranks):
+def test_calls_made_before_that_differ_are_a_mismatch(ranks):
     def rank(comm):
         tensors = [comm.all_reduce(tensor(comm.rank, count, 0)) for count in (3, 4)]
         with pytest.raises(clique.MismatchError, match="4 x float32"):
@@ -118,7 +117,7 @@ def test_every_argument_counts_at_every_call_whatever_its_type(ranks):
     ranks.run(rank)
 
 
-def test_tensor_of_a_known_form_whose_storage_has_shrunk_is_refused(ranks):
+def test_tensor_whose_storage_has_shrunk_is_refused(ranks):
     def rank(comm):
         import torch
 

@@ -1,0 +1,51 @@
+// How a call runs on the GPU. `_gpu/plan.py` fills the table from what all ranks share.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "layout.h"
+#include "shapes.h"
+
+namespace clique {
+
+enum class Algorithm {
+  kPush,
+  kOneShot,
+  kTwoShot,  // meets and moves in one kernel
+  kMove      // between two barriers
+};
+
+inline u64 divide_up(u64 whole, u64 part) { return (whole + part - 1) / part; }
+
+struct GpuPlan {
+  // `bytes` is the length of all the call's transfers together.
+  Algorithm algorithm(u8 collective, u64 bytes, bool captured) const {
+    if (!spins[captured] || bytes > two_shot_bytes) return Algorithm::kMove;
+    // One launch must hold all of a rank's moves.
+    if (collective == Collective::ALL_TO_ALL && groups.size() > MAX_MOVES) return Algorithm::kMove;
+    if (collective != Collective::ALL_REDUCE || bytes > std::max(push_bytes, one_shot_bytes)) return Algorithm::kTwoShot;
+    return bytes <= push_bytes ? Algorithm::kPush : Algorithm::kOneShot;
+  }
+
+  // The grid for a message. For a kernel that spins it is the same on every rank.
+  u32 blocks(Algorithm algorithm, u64 bytes) const {
+    if (algorithm == Algorithm::kPush) return std::max<u64>(divide_up(bytes, PUSH_BLOCK_BYTES), 1);
+    if (algorithm == Algorithm::kOneShot) return std::min<u64>(divide_up(bytes, THREADS * PACK_BYTES), spin_blocks);
+    const u64 most = algorithm == Algorithm::kTwoShot ? spin_blocks : 1 << 16;
+    return std::clamp<u64>(divide_up(bytes, TILE_BYTES), 1, most);
+  }
+
+  // The grid of a move whose last block meets the peers.
+  u32 meeting_blocks(u64 bytes) const {
+    const u32 tiles = blocks(Algorithm::kMove, bytes);
+    return std::min(tiles, tiles >= 8 * move_blocks ? long_move_blocks : move_blocks);
+  }
+
+  bool spins[2];  // eagerly, and in a graph. Otherwise rank 0 works for all
+  u64 push_bytes, one_shot_bytes, two_shot_bytes;  // the most for each
+  u32 spin_blocks, move_blocks, long_move_blocks;
+  std::vector<u64> groups;  // for each rank, those in its CUDA context, as a bit mask
+};
+
+}  // namespace clique
