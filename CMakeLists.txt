@@ -10,7 +10,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-set(HOST ${CMAKE_SOURCE_DIR}/kernels/clique_kernels/host)
+set(CSRC ${CMAKE_SOURCE_DIR}/kernels/clique_kernels/csrc)
 set(LAYOUT ${CMAKE_SOURCE_DIR}/proto/clique_proto/layout.py)
 add_custom_command(
   OUTPUT ${CMAKE_BINARY_DIR}/layout.h
@@ -23,11 +23,11 @@ add_custom_command(
           ${Python_EXECUTABLE} -BP ${SHAPES} ${CMAKE_BINARY_DIR}/shapes.h
   DEPENDS ${SHAPES} ${LAYOUT})
 add_custom_target(layout DEPENDS ${CMAKE_BINARY_DIR}/layout.h ${CMAKE_BINARY_DIR}/shapes.h)
-include_directories(${CMAKE_BINARY_DIR})
+include_directories(${CMAKE_BINARY_DIR} ${CSRC} ${CSRC}/..)
 add_compile_options(-O3 -Wall -Wextra -ffp-contract=off)
 
-file(GLOB SOURCES CONFIGURE_DEPENDS ${HOST}/*.cpp)
-set(LOOPS ${HOST}/loops.cpp ${HOST}/codec_loops.cpp)
+file(GLOB SOURCES CONFIGURE_DEPENDS ${CSRC}/*/*.cpp)
+set(LOOPS ${CSRC}/simd/loops.cpp ${CSRC}/simd/codec_loops.cpp)
 list(REMOVE_ITEM SOURCES ${LOOPS})
 nanobind_add_module(_host NOMINSIZE ${SOURCES})
 add_dependencies(_host layout)

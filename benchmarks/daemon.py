@@ -15,10 +15,10 @@ from contextlib import ExitStack, closing
 import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from clique_client._bootstrap.channel import open_channel
+from clique_client._bootstrap.daemon import Daemon
+from clique_client._bootstrap.lease import Lease
 from clique_client._cli.monitor import read_status
-from clique_client._setup.channel import open_channel
-from clique_client._setup.daemon import Daemon
-from clique_client._setup.lease import Lease
 from clique_proto.layout import block_bytes
 from clique_proto.v1.clique_pb2 import JoinRequest
 from clique_proto.v1.clique_pb2_grpc import CliqueStub

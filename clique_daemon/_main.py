@@ -9,9 +9,9 @@ from typing import Annotated
 
 import typer
 
-from clique_daemon._limits import Limits
-from clique_daemon._settings import Address, Settings
-from clique_daemon._systemd import set_up_logging
+from clique_daemon._servers.settings import Address, Settings
+from clique_daemon._servers.systemd import set_up_logging
+from clique_daemon._state.limits import Limits
 from clique_proto.lease import EXIT_TRY_AGAIN, SYSTEM_DIR
 
 # Plain text, because its errors go to logs, of which a rank reports the last line.
@@ -75,7 +75,7 @@ def cliqued(
     try:
         _claim(directory)
         on_ready = _detach() if detach else lambda: None
-        from clique_daemon._server import run  # gRPC must not be loaded before the fork
+        from clique_daemon._servers.server import run  # gRPC must not be loaded before the fork
 
         run(Settings(directory, idle_exit, stall_seconds, limits, health, metrics), on_ready)
     except OSError as error:

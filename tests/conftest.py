@@ -44,5 +44,5 @@ def shared_daemon():
     ):
         patch.setenv("CLIQUE_DIR", directory)
         # The fork server finds the modules that it preloads through this.
-        patch.setenv("PYTHONPATH", os.path.dirname(__file__), prepend=os.pathsep)
+        patch.setenv("PYTHONPATH", os.path.dirname(harness.__file__), prepend=os.pathsep)
         yield process

@@ -9,8 +9,8 @@ What this module exports is the whole public interface.
 """
 
 from clique_client import logfmt
-from clique_client._communicator import Communicator, init, unique_id
-from clique_client._errors import (
+from clique_client._communicator import Communicator
+from clique_client._core.errors import (
     AbortedError,
     CliqueError,
     CollectiveTimeoutError,
@@ -20,8 +20,9 @@ from clique_client._errors import (
     ResourceError,
     UnsupportedError,
 )
-from clique_client._experts import Dispatched, ExpertExchange
-from clique_client._work import Work
+from clique_client._core.work import Work
+from clique_client._init import init, unique_id
+from clique_client._ops.experts import Dispatched, ExpertExchange
 
 __all__ = [
     "AbortedError",

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -10,59 +9,20 @@ from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, NoReturn, Protocol, Self
 
-from clique_client import _arrays, _checks, _explain, _forming, _symmetric, _teams
-from clique_client._calls import Call
-from clique_client._codec import LogFMT10
-from clique_client._dispatcher import Dispatcher
-from clique_client._errors import CLOSED, FORKED, CliqueError, UnsupportedError
-from clique_client._methods import data_call
-from clique_client._refusals import Refusing, address_of_message, collective
-from clique_client._setup.launcher import find_place, give_back_default_name, new_name
+from clique_client import _arrays
+from clique_client._bootstrap import symmetric_heap
+from clique_client._calls import checks
+from clique_client._calls.call import Call
+from clique_client._calls.codec_options import LogFMT10
+from clique_client._calls.refusals import Refusing, address_of_message, collective
+from clique_client._core.errors import CLOSED, FORKED, CliqueError
+from clique_client._engine import explanation, forming, teams
+from clique_client._engine.dispatcher import Dispatcher
+from clique_client._engine.methods import data_call
 from clique_kernels._host import Engine, Halted
 from clique_proto.layout import Collective
 
 Counts = Sequence[int] | None
-
-
-def init(
-    name: str | None = None,
-    *,
-    rank: int | None = None,
-    size: int | None = None,
-    timeout: float = 600.0,
-) -> "Communicator":
-    """Join the clique of this user's ranks that give the same `name`, and wait for them all.
-
-    What is left out comes from `clique run`, torchrun, mpirun or srun. With no launcher it is a
-    clique of one. `timeout`, in seconds, bounds this wait and every later one.
-
-    The ranks may be on several nodes if the launcher gives `MASTER_ADDR` and `MASTER_PORT`, or if
-    `name` is from `unique_id(host=...)`.
-    """
-    seconds = _checks.seconds(timeout)
-    place = find_place(name, rank, size, os.environ)
-    if place.venue is None:
-        try:
-            return _forming.join_clique(Communicator, place, seconds)
-        except BaseException:
-            if name is None:
-                give_back_default_name(place)
-            raise
-    try:
-        from clique_client._nodes.meeting import meet_at
-    except ImportError as error:
-        text = f"ranks on several nodes need the extra torch of clique-daemon: {error}"
-        raise UnsupportedError(text) from error
-    return meet_at(place.venue, place, seconds)
-
-
-def unique_id(host: str | None = None) -> str:
-    """A name that no other job has. Make it on one rank and hand it to the others.
-
-    For ranks on several nodes, make it on rank 0's, and give as `host` the address at which the
-    others reach that node.
-    """
-    return new_name(host)
 
 
 class Communicator:
@@ -100,7 +60,7 @@ class Communicator:
 
     @timeout.setter
     def timeout(self, seconds: float) -> None:
-        self._timeout = _checks.seconds(seconds)
+        self._timeout = checks.seconds(seconds)
         self._set_timeout()
 
     @data_call
@@ -222,7 +182,7 @@ class Communicator:
         dispatcher = self._open()
         dispatcher.check()
         heap = dispatcher.heap
-        call, lengths, element = _symmetric.describe_empty(dispatcher.who, shape, dtype, device)
+        call, lengths, element = symmetric_heap.describe_empty(dispatcher.who, shape, dtype, device)
         on_gpu = call.device is not None
         allocate = dispatcher.gpu_for(call).allocate if on_gpu else heap.allocate_on_host
         region = dispatcher.control(call, lambda number: heap.add(allocate(number, call.sends[0])))
@@ -249,19 +209,19 @@ class Communicator:
 
         All ranks call it. One whose color is None or negative joins no team.
         """
-        return _teams.split(self._open(), color, key, Communicator)
+        return teams.split(self._open(), color, key, Communicator)
 
     @collective
     def split_strided(self, start: int, stride: int, size: int) -> "Communicator | None":
         """The team of `size` ranks `start`, `start + stride`, ..., or None for one outside it."""
-        return _teams.split_strided(self._open(), start, stride, size, Communicator)
+        return teams.split_strided(self._open(), start, stride, size, Communicator)
 
     def shrink(self) -> "Communicator":
         """After a failure, the survivors' new communicator, in their old order.
 
         Ranks that have died or closed, or that a timeout has named, are left out.
         """
-        return self._successor or _forming.sheltered(self._shrink)
+        return self._successor or forming.sheltered(self._shrink)
 
     def synchronize(self) -> None:
         """Wait for this rank's queued calls, and raise what has failed."""
@@ -279,7 +239,7 @@ class Communicator:
 
     def explain(self, x: object, collective: str = "all_reduce") -> str:
         """The path that a call on `x` takes, and why. Involves no other rank."""
-        return _explain.explain(self._open(), x, collective)
+        return explanation.explain(self._open(), x, collective)
 
     def stats(self) -> dict[str, Any]:
         """This rank's counters since it joined, and the memory that it holds."""
@@ -333,7 +293,7 @@ class Communicator:
                     self._unusable = failure
                     self.close()
 
-                self._successor = Communicator(_forming.shrink(dispatcher, leave))
+                self._successor = Communicator(forming.shrink(dispatcher, leave))
             return self._successor
 
     def _after_error(

@@ -226,7 +226,7 @@ class Streams:
 
     def __init__(self, entry_points: bytes, error_type: type[Exception], /) -> None: ...
     def count_markers_in(self, words: int, count: int, /) -> None:
-        """Give it zeroed 32-bit words of pinned memory, for good: see `markers.h`."""
+        """Give it zeroed 32-bit words of pinned memory, for good: see `gpu/markers.h`."""
     def selected(self) -> AbstractContextManager[None]: ...
     def mark(self, stream: int, /) -> Marker: ...
     def write_word(self, stream: int, address: int, value: int, /) -> None: ...
@@ -235,7 +235,7 @@ class Streams:
         self, function: int, blocks: int, threads: int, argument: bytes, stream: int, /
     ) -> None: ...
 
-class Flights:
+class InflightOps:
     """The eager GPU calls that may still be running. Each runs after the one before."""
 
     @property
@@ -250,12 +250,12 @@ class Flights:
         """Before a call: hold its stream for the last one."""
     def add(self, stream: int, ticket: int, signature: bytes, held: list[object], /) -> None: ...
     def sweep(self) -> list[tuple[int, bytes, list[object], tuple[object, int, bool] | None]]:
-        """Take off the calls that have finished. Each is a `Flight` of `_gpu/ledger.py`."""
+        """Take off the calls that have finished. Each is an `InflightOp` of `_gpu/inflight.py`."""
     def signature_of(self, ticket: int, /) -> bytes | None: ...
     def close(self) -> None: ...
 
 class Directory:
-    """`directory.h` describes it."""
+    """`gpu/directory.h` describes it."""
 
     @property
     def export_hits(self) -> int: ...
@@ -277,7 +277,7 @@ class Directory:
     ) -> int: ...
 
 class GpuPlan:
-    """`gpu_plan.h` describes it."""
+    """`gpu/gpu_plan.h` describes it."""
 
     def __init__(
         self,
@@ -292,7 +292,7 @@ class GpuPlan:
     def meeting_blocks(self, nbytes: int, /) -> int: ...
 
 class GpuQueue:
-    """`gpu_queue.h` and `device_barrier.h` describe it."""
+    """`gpu/gpu_queue.h` and `gpu/device_barrier.h` describe it."""
 
     calls: int
     captured_calls: int
@@ -304,7 +304,7 @@ class GpuQueue:
     @property
     def bytes(self) -> int: ...
     def __init__(
-        self, member: Member, flights: Flights, directory: Directory, handles: object, /
+        self, member: Member, flights: InflightOps, directory: Directory, handles: object, /
     ) -> None: ...
     def set_up(
         self,
@@ -322,7 +322,7 @@ class GpuQueue:
     def leave(self, ticket: int, stream: int, captured: bool, /) -> None: ...
 
 class Engine:
-    """What a `Method` submits to, as its instance's attribute `_engine`: see `engine.h`."""
+    """What a `Method` submits to, as its instance's `_engine`: see `bindings/engine.h`."""
 
     def __init__(self, owner: object, rank: int, size: int, member: Member | None, /) -> None: ...
 

@@ -9,7 +9,7 @@ from gpu_tools import architecture, placed
 @pytest.fixture(scope="session", autouse=True)
 def compiled_kernels():
     """Compiles in parallel what the ranks would otherwise compile one program at a time."""
-    from clique_client._numbers import OPS, code_of
+    from clique_client._core.dtypes import OPS, code_of
     from clique_kernels import compiler
     from clique_proto.layout import DType, Op
 

@@ -223,15 +223,15 @@ def test_counters_wrap_with_a_late_rank(ranks):
     names = {2**31 - 6: clique.unique_id(), 2**32 - 6: clique.unique_id()}
 
     def rank(number):
-        from clique_client import _session
+        from clique_client._bootstrap import session
 
         gpu.keep_busy(0)
         for first, name in names.items():
             with clique.init(name + "/before", rank=number, size=3) as everybody:
-                _session.FIRST_COUNT = first
+                session.FIRST_COUNT = first
                 comm = clique.init(name, rank=number, size=3, timeout=20)
                 everybody.barrier()
-                _session.FIRST_COUNT = 0
+                session.FIRST_COUNT = 0
                 everybody.barrier()
             with comm:
                 for round in range(8):

@@ -72,7 +72,7 @@ def test_closing_and_dying_give_back_gpu_memory_descriptors_and_threads():
         return total - free, len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
 
     def rank(number):
-        from clique_client._process import present
+        from clique_client._core.process_state import present
 
         for index, name in enumerate(names):
             with clique.init(name, rank=number, size=2) as comm:
@@ -127,7 +127,7 @@ def test_a_process_may_exit_the_moment_that_its_rank_has_left(tmp_path):
         import time
         import clique_client as clique
         import gpu_tools as gpu
-        from clique_client._process import present
+        from clique_client._core.process_state import present
 
         with clique.init() as comm:
             comm.all_reduce(gpu.mine(comm, gpu.COUNTS[3]))

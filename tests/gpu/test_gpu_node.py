@@ -8,9 +8,9 @@ import sys
 import pytest
 
 import gpu_tools as gpu
+from clique_client._bootstrap.daemon import Daemon
 from clique_client._cli import monitor, status_view
 from clique_client._cli.doctor.gpu import reaches
-from clique_client._setup.daemon import Daemon
 from harness import eventually
 
 pytestmark = pytest.mark.gpu

@@ -66,7 +66,7 @@ def test_capture_is_refused_and_a_death_is_named_on_the_other_node(cluster, carr
             refusal = caught(gpu.capture, comm, lambda: comm.all_reduce(x))
         assert isinstance(refusal, clique.UnsupportedError)
         if comm.rank == 3:
-            from clique_client._nodes.algorithms import Algorithms
+            from clique_client._multinode.algorithms import Algorithms
 
             calls.before_next(Algorithms, "_combine_nodes", harness.die)
         error = caught(lambda: [comm.all_reduce(x) for _ in range(2)])

@@ -235,7 +235,7 @@ def test_interrupt_at_points_all_through_gpu_calls_and_then_shrink(ranks):
         comm.recv(y, (comm.rank - 1) % 3), work.wait(), comm.synchronize()
 
     def rank(comm):
-        from clique_client._process import present
+        from clique_client._core.process_state import present
 
         for point in itertools.count(0, 41):
             x, y = (gpu.mine(comm, gpu.COUNTS[2]) for _ in range(2))

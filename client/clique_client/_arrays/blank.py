@@ -7,7 +7,7 @@ import numpy as np
 
 from clique_client import _arrays
 from clique_client._arrays.view import View
-from clique_client._numbers import name_of
+from clique_client._core.dtypes import name_of
 
 
 def is_tensor(view: View) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from clique_client._arrays.view import View
-from clique_client._numbers import to_dtype
+from clique_client._core.dtypes import to_dtype
 
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
 _READ_ONLY, _COPIED = 1, 2

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from clique_client._arrays.view import View
-from clique_client._numbers import code_of, to_dtype
+from clique_client._core.dtypes import code_of, to_dtype
 from clique_kernels import _host
 from clique_proto.layout import DType
 

@@ -11,7 +11,7 @@ from clique_client._cli.doctor.command import doctor
 from clique_client._cli.messages import CommandError, say
 from clique_client._cli.node import events, health, status
 from clique_client._cli.run import run
-from clique_client._errors import DaemonError, ResourceError
+from clique_client._core.errors import DaemonError, ResourceError
 
 _app = typer.Typer(
     help="Collectives for the processes of one machine, on the GPU or the host.",

@@ -9,11 +9,11 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 
+from clique_client._calls.failure_report import name_ranks
 from clique_client._cli.messages import say
 from clique_client._cli.mps import private_mps
 from clique_client._cli.sessions import Sessions
 from clique_client._cli.signals import caught, signal_name
-from clique_client._verdict import name_ranks
 
 DEFAULT_GRACE = 10.0
 

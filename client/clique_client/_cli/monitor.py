@@ -8,10 +8,10 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from clique_client._errors import DaemonError
-from clique_client._setup.channel import open_channel
-from clique_client._setup.daemon import Daemon
-from clique_client._setup.lease import RESTART_SECONDS, Lease
+from clique_client._bootstrap.channel import open_channel
+from clique_client._bootstrap.daemon import Daemon
+from clique_client._bootstrap.lease import RESTART_SECONDS, Lease
+from clique_client._core.errors import DaemonError
 from clique_proto.lease import EVENTS_SOCKET, SERVICE, socket_path
 from clique_proto.v1.clique_pb2_grpc import CliqueStub
 from clique_proto.v1.status_pb2 import StatusReply, StatusRequest

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
+from clique_client._bootstrap.daemon import Daemon
 from clique_client._cli.messages import CommandError, say
 from clique_client._cli.options import Directory, Json
-from clique_client._errors import DaemonError
-from clique_client._setup.daemon import Daemon
+from clique_client._core.errors import DaemonError
 
 _WATCH_SECONDS = 1.0
 

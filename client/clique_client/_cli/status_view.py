@@ -9,7 +9,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from clique_client._verdict import name_ranks
+from clique_client._calls.failure_report import name_ranks
 from clique_proto.v1.status_pb2 import CliqueStatus, RankStatus, StatusReply
 
 # In the order of the list: what needs attention comes last, next to the prompt.

@@ -6,17 +6,18 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from clique_client import _arrays, _torn
+from clique_client import _arrays
 from clique_client._arrays import View
-from clique_client._calls import Call
+from clique_client._bootstrap.session import Session
+from clique_client._calls import torn_inputs
+from clique_client._calls.call import Call
 from clique_client._gpu.executor import Executor
-from clique_client._gpu.ledger import Ledger
+from clique_client._gpu.inflight import Inflight
 from clique_client._gpu.outcome import InPlace, Outcome
 from clique_client._runtime.base import DeviceError, Runtime
-from clique_client._session import Session
 from clique_kernels import _host
 
-# Peers acknowledge at their janitor's next tick. One that is stopped never does, but its kernels
+# Peers acknowledge at their reclaimer's next tick. One that is stopped never does, but its kernels
 # have ended by then.
 _ACKNOWLEDGING_SECONDS = 0.3
 
@@ -29,7 +30,7 @@ class Aftermath:
         session: Session,
         runtime: Runtime,
         queue: _host.GpuQueue,
-        ledgers: Sequence[Ledger],
+        ledgers: Sequence[Inflight],
         executor: Callable[[], Executor | None],
         acknowledge: Callable[[], bool],
     ) -> None:
@@ -117,7 +118,7 @@ class Aftermath:
 
 
 def check_torn(runtime: Runtime, call: Call, stream: int, async_op: bool) -> None:
-    """`_torn.check`, in the order of the call's stream."""
+    """`torn_inputs.check`, in the order of the call's stream."""
 
     def read(address: int, nbytes: int) -> bytes:
         found = ctypes.create_string_buffer(nbytes)
@@ -126,7 +127,7 @@ def check_torn(runtime: Runtime, call: Call, stream: int, async_op: bool) -> Non
 
     with runtime.selected():
         if not runtime.capture(stream):
-            _torn.check(call, async_op, read)
+            torn_inputs.check(call, async_op, read)
 
 
 def _view_of(call: InPlace) -> View | None:

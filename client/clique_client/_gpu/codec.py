@@ -6,10 +6,10 @@ import struct
 
 import numpy as np
 
-from clique_client import _codec
 from clique_client._arrays import View
 from clique_client._arrays.blank import blank
-from clique_client._errors import UnsupportedError
+from clique_client._calls import codec_options
+from clique_client._core.errors import UnsupportedError
 from clique_client._gpu.markers import follow_producer
 from clique_client._runtime import cuda_driver
 from clique_client._runtime.base import DeviceError, Runtime
@@ -92,7 +92,7 @@ def _run(given: View, made: View, codec: int, encoding: bool) -> int:
         runtime.synchronize_stream(stream)
     cast = groups - chain.total()
     idle.append(chain)
-    return _codec.longest_message(count) - cast * _codec.SAVED_BYTES
+    return codec_options.longest_message(count) - cast * codec_options.SAVED_BYTES
 
 
 def _aligned_copy(view: View, model: View, runtime: Runtime, stream: int) -> View:

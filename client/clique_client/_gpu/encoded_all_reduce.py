@@ -4,9 +4,10 @@ to reach another's arrays."""
 import functools
 import struct
 
-from clique_client import _codec
 from clique_client._arrays import View
-from clique_client._gpu.stage import Procedure, Stage
+from clique_client._calls import codec_options
+from clique_client._calls.call import Procedure
+from clique_client._gpu.launch_context import LaunchContext
 from clique_kernels import compiler, shapes
 from clique_proto.layout import Op
 
@@ -20,10 +21,10 @@ def procedure(source: View, target: View, op: Op, codec: int) -> Procedure:
     )
 
 
-def _run(source: View, target: View, op: Op, codec: int, stage: Stage) -> None:
+def _run(source: View, target: View, op: Op, codec: int, stage: LaunchContext) -> None:
     meeting, spaces = stage.meeting, stage.spaces
     slots = spaces.staging(meeting.rank)
-    width = spaces.staging_bytes // (_SLOT_BYTES + _codec.META_BYTES) * _SLOT_BYTES
+    width = spaces.staging_bytes // (_SLOT_BYTES + codec_options.META_BYTES) * _SLOT_BYTES
     place = (spaces.staging(0) - spaces.base, width)
     divisor = meeting.size if op is Op.AVG else 1
     workers = meeting.size if stage.spins else 1

@@ -6,27 +6,27 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 
-from clique_client import _process
 from clique_client._arrays import View
-from clique_client._calls import Call
-from clique_client._codec import Counts
-from clique_client._courier import Errand
-from clique_client._errors import CliqueError, UnsupportedError
+from clique_client._bootstrap.session import Session
+from clique_client._bootstrap.side_by_side import map_side_by_side
+from clique_client._bootstrap.symmetric_heap import Region, SymmetricHeap, out_of_memory
+from clique_client._calls.call import Call
+from clique_client._calls.codec_options import Counts
+from clique_client._core import process_state
+from clique_client._core.errors import CliqueError, UnsupportedError
+from clique_client._core.threads import in_a_thread, start_thread
 from clique_client._gpu import frees
 from clique_client._gpu.aftermath import Aftermath, check_torn
 from clique_client._gpu.counters import GpuCounters
 from clique_client._gpu.executor import Executor
 from clique_client._gpu.handles import Handles
-from clique_client._gpu.ledger import Flight, Ledger
+from clique_client._gpu.inflight import Inflight, InflightOp
 from clique_client._gpu.markers import follow_producer
-from clique_client._gpu.messages import Messages
 from clique_client._gpu.outcome import InPlace
+from clique_client._gpu.p2p import Messages
 from clique_client._runtime.base import Capture, Runtime
 from clique_client._runtime.host import address_of
-from clique_client._session import Session
-from clique_client._side_by_side import map_side_by_side
-from clique_client._symmetric import Region, SymmetricHeap, out_of_memory
-from clique_client._threads import in_a_thread, start_thread
+from clique_client._shm.p2p_progress import P2pOp
 from clique_kernels._host import GpuQueue, Halted, Marker, ticket
 from clique_proto.layout import Collective, DType, Op, Signature
 
@@ -41,7 +41,7 @@ class GpuEngine:
         runtime: Runtime,
         heap: SymmetricHeap,
         windows: Sequence[int],
-        no_errands: Callable[[], bool],
+        no_p2p_ops: Callable[[], bool],
     ) -> None:
         self.device = runtime.device
         self._has_encoded = False
@@ -49,7 +49,7 @@ class GpuEngine:
         self._member = session.member
         self._runtime = runtime
         self._windows = windows
-        self._no_errands = no_errands
+        self._no_p2p_ops = no_p2p_ops
         self._counters = GpuCounters()
         self._executor: Executor | None = None
         self._messages: Messages | None = None
@@ -61,7 +61,7 @@ class GpuEngine:
         self._handles = Handles(session, runtime, heap, self._counters)
         self._cleanup.callback(self._handles.close)
         # Sends and receives are in no order with collectives, so they have a ledger of their own.
-        self._ledgers = [Ledger(runtime, session, self._control, index) for index in range(2)]
+        self._ledgers = [Inflight(runtime, session, self._control, index) for index in range(2)]
         self.queue = GpuQueue(
             session.member, self._ledgers[0].queued, self._handles.directory, self._handles
         )
@@ -77,12 +77,12 @@ class GpuEngine:
             session, runtime, self.queue, self._ledgers, lambda: self._executor, self._acknowledge
         )
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._janitor = start_thread(self._tend, "clique-janitor")
+        self._reclaimer = start_thread(self._tend, "clique-reclaimer")
         session.member.watch_device()
         session.usage.gpu[:] = runtime.uuid
 
     def load(self, dtype: int, op: int) -> dict[str, int]:
-        """This and the next three are for `host/gpu_queue.cpp`, which queues most collectives."""
+        """This and the next three are for `gpu/gpu_queue.cpp`, which queues most collectives."""
         return self._runtime.kernels(DType(dtype), Op(op)).functions
 
     def set_up(self) -> Executor:
@@ -98,7 +98,7 @@ class GpuEngine:
             )
         return self._executor
 
-    def open_graph(self, stream: int) -> Callable[[Flight], None]:
+    def open_graph(self, stream: int) -> Callable[[InflightOp], None]:
         """Start a captured call. The result ends it."""
         ledger, capture = self._ledgers[0], self._runtime.capture(stream)
         entry = ledger.open(stream, capture)
@@ -125,10 +125,10 @@ class GpuEngine:
     def forget_region(self, region: int) -> None:
         self._handles.directory.drop_region(region)
 
-    def errand(self, call: Call, stream: int) -> Errand:
-        """A send or recv, for the courier."""
+    def p2p_op(self, call: Call, stream: int) -> P2pOp:
+        """A send or recv, for the progress thread."""
         if messages := self._messages:
-            return messages.errand(call, stream)
+            return messages.p2p_op(call, stream)
         with self._lock, self._runtime.selected():
             self._messages = messages = self._messages or Messages(
                 self._session,
@@ -141,7 +141,7 @@ class GpuEngine:
                 self._cleanup,
                 lambda: self._executor is not None and not self._executor.fallback,
             )
-        return messages.errand(call, stream)
+        return messages.p2p_op(call, stream)
 
     def allocate(self, number: int, nbytes: int) -> Region | CliqueError:
         """Symmetric memory. Part of a call."""
@@ -208,7 +208,7 @@ class GpuEngine:
         """The process's end would take queued work with it. Every wait in that work is bounded."""
         self._exiting = True
         self._wake.put(None)
-        self._janitor.join()
+        self._reclaimer.join()
         if self.busy():
             with contextlib.suppress(CliqueError):
                 self._synchronize_device()
@@ -245,7 +245,7 @@ class GpuEngine:
             self._runtime.synchronize()
 
     def _tend(self) -> None:
-        """The janitor: it does what may wait for the GPU, and what is due when no call is made."""
+        """The reclaimer thread does what may wait for the GPU, or is due when no call is made."""
         with self._runtime.selected():
             while not self._exiting:
                 with contextlib.suppress(queue.Empty):
@@ -264,13 +264,13 @@ class GpuEngine:
                     self.aftermath.conclude()
                     self._cleanup.close()
                     self._executor = self._messages = self._on_closed = None
-                    _process.ending.add(threading.current_thread())
+                    process_state.ending.add(threading.current_thread())
                     on_closed()
                     return
                 self._handles.sweep()
 
     def _idle(self) -> bool:
-        return self._member.idle() and self._no_errands()
+        return self._member.idle() and self._no_p2p_ops()
 
     def _acknowledge(self) -> bool:
         """Sweeps. Returns whether the clique has failed, and no rank's GPU work is left."""

@@ -5,15 +5,15 @@ import ctypes
 import struct
 
 from clique_client._arrays import View
-from clique_client._codec import Counts
+from clique_client._bootstrap.session import Session
+from clique_client._calls.codec_options import Counts
 from clique_client._gpu.counters import GpuCounters
 from clique_client._gpu.handles import Handles
+from clique_client._gpu.launch_context import LaunchContext, read_tally
 from clique_client._gpu.outcome import Outcome, Progress
 from clique_client._gpu.plan import Algorithm, Meet, Placement, Seat
-from clique_client._gpu.stage import Stage, read_tally
 from clique_client._gpu.workspace import Workspaces
 from clique_client._runtime.base import Capability, Runtime
-from clique_client._session import Session
 from clique_kernels import shapes
 from clique_kernels._host import GpuQueue
 from clique_kernels.launch import Kernels, Meeting
@@ -73,10 +73,10 @@ class Executor:
 
     def stage(
         self, kernels: Kernels, ticket: int, captured: bool, stream: int, held: list[object]
-    ) -> Stage:
+    ) -> LaunchContext:
         spins = self._placement.meet(captured)[0] is Meet.SPIN
         place = (self._session, self._runtime, self._spaces, self._queue, spins)
-        return Stage(*place, kernels, self._meeting(ticket), stream, captured, held)
+        return LaunchContext(*place, kernels, self._meeting(ticket), stream, captured, held)
 
     def outcome(self, stream: int) -> Outcome:
         """After a failure, when this rank's streams have run what they were given."""

@@ -3,12 +3,12 @@
 import threading
 
 from clique_client._arrays import View
+from clique_client._bootstrap.session import Session
+from clique_client._bootstrap.symmetric_heap import SymmetricHeap
 from clique_client._gpu.counters import GpuCounters
 from clique_client._gpu.exports import Exports
 from clique_client._gpu.imports import Imports, Mapping
 from clique_client._runtime.base import Capability, Runtime
-from clique_client._session import Session
-from clique_client._symmetric import SymmetricHeap
 from clique_kernels._host import Directory
 from clique_proto.layout import RankBlock, rank_offset
 

@@ -69,7 +69,7 @@ class Imports:
                 del self._mappings[peer, row]
 
     def close_unused(self) -> None:
-        """This may wait for the GPU, so calls leave it to the janitor. It needs no lock."""
+        """This may wait for the GPU, so calls leave it to the reclaimer. It needs no lock."""
         with contextlib.suppress(IndexError):
             while True:
                 base, counters = self._unused.popleft()

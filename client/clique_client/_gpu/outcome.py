@@ -4,8 +4,8 @@ import ctypes
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from clique_client._calls.failure_report import TICKET_BIT
 from clique_client._gpu.plan import Meet
-from clique_client._verdict import TICKET_BIT
 from clique_kernels._host import ticket
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-from clique_client._errors import UnsupportedError
+from clique_client._core.errors import UnsupportedError
 from clique_client._runtime.base import Capability
 from clique_kernels import shapes
 from clique_kernels._host import GpuPlan
@@ -22,7 +22,7 @@ class Meet(enum.Enum):
 
 
 class Algorithm(enum.Enum):
-    """In the order of `host/gpu_plan.h`."""
+    """In the order of `gpu/gpu_plan.h`."""
 
     PUSH = "push"
     ONE_SHOT = "one-shot"

@@ -4,11 +4,11 @@ import contextlib
 import ctypes
 import functools
 
+from clique_client._bootstrap.session import Session
+from clique_client._bootstrap.side_by_side import map_side_by_side
 from clique_client._gpu.plan import MIB, Placement
 from clique_client._runtime.base import Runtime
 from clique_client._runtime.host import address_of
-from clique_client._session import Session
-from clique_client._side_by_side import map_side_by_side
 from clique_kernels import shapes
 from clique_proto.layout import MAX_RANKS
 

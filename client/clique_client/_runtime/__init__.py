@@ -3,7 +3,7 @@
 import functools
 from typing import TYPE_CHECKING
 
-from clique_client._errors import UnsupportedError
+from clique_client._core.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from clique_client._runtime.cuda import CudaDriver

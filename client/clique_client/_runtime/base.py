@@ -9,7 +9,7 @@ import enum
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from clique_client._errors import CliqueError, UnsupportedError
+from clique_client._core.errors import CliqueError, UnsupportedError
 from clique_proto.layout import DType, Op
 
 if TYPE_CHECKING:
@@ -162,7 +162,7 @@ class Runtime(abc.ABC):
         raise self._lacks(Capability.KERNELS)
 
     def native(self) -> "Streams":
-        """The extension's own way to the driver: see `device_api.h`."""
+        """The extension's own way to the driver: see `gpu/device_api.h`."""
         raise self._lacks(Capability.KERNELS)
 
     def write_word(self, stream: int, address: int, value: int) -> None:

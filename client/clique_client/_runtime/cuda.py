@@ -9,7 +9,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from clique_client._errors import UnsupportedError
+from clique_client._core.errors import UnsupportedError
 from clique_client._runtime.base import Capability, Capture, DeviceError, Driver, Runtime
 from clique_kernels import _host, compiler
 from clique_kernels.launch import Kernels
@@ -47,7 +47,7 @@ _ENTRY_POINTS = (
     b"cuStreamWaitValue64",
     b"cuStreamWaitValue32",
 )
-_ENTRY_POINTS_VERSION = 12000  # of CUDA, whose signatures `device_api.h` has
+_ENTRY_POINTS_VERSION = 12000  # of CUDA, whose signatures `gpu/device_api.h` has
 _COUNTED_STREAMS = 4096
 _HANDLE_BYTES = 64
 _OLDEST_ARCHITECTURE = 70  # the first with a memory model

@@ -11,9 +11,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from clique_client._limits import explained
+from clique_client._core.limits import explained
+from clique_client._core.threads import Task, Worker
 from clique_client._runtime.base import Capability, Capture, DeviceError, Driver, Runtime
-from clique_client._threads import Task, Worker
 
 _MAP_FIXED = 0x10
 _POPULATE_WRITE = 23

@@ -15,7 +15,7 @@ from torch.distributed import ReduceOp
 
 from clique_client._arrays.torch import require_memory
 from clique_client._communicator import Communicator
-from clique_client._errors import UnsupportedError
+from clique_client._core.errors import UnsupportedError
 
 Tensors = Sequence[Tensor]
 

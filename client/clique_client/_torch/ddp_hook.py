@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from clique_client._codec import LogFMT10
+from clique_client._calls.codec_options import LogFMT10
 from clique_client._communicator import Communicator
 from clique_client._torch.group import Group
 from clique_client._torch.runner import Runner

@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from clique_client import _checks
+from clique_client._calls import checks
+from clique_client._calls.refusals import Refusing, collective
 from clique_client._communicator import Communicator
-from clique_client._errors import UnsupportedError
-from clique_client._nodes.meeting import meet
-from clique_client._refusals import Refusing, collective
+from clique_client._core.errors import UnsupportedError
+from clique_client._multinode.meeting import meet
 from clique_client._torch import collectives
 from clique_client._torch.collectives import Tensors
 from clique_client._torch.runner import Runner
@@ -25,7 +25,7 @@ def create(settings: Any, options: object) -> "Group":
     """Each group is a clique of its own, since only its members are asked to make it."""
     if options is not None:
         raise UnsupportedError(f"the clique backend takes no pg_options, got {options!r}")
-    seconds = _checks.seconds(settings.timeout.total_seconds())
+    seconds = checks.seconds(settings.timeout.total_seconds())
     comm = meet(settings.store, settings.group_rank, settings.group_size, seconds)
     return Group(comm, settings.store)
 

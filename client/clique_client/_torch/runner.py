@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clique_client import _process
-from clique_client._backlog import Backlog
 from clique_client._communicator import Communicator
-from clique_client._errors import CLOSED, CliqueError
+from clique_client._core import process_state
+from clique_client._core.backlog import Backlog
+from clique_client._core.errors import CLOSED, CliqueError
 from clique_client._runtime import cuda_driver
 from clique_client._torch.work import Finished, InBackground, OnStream, timing_out_after
 from clique_kernels._host import count_submission
@@ -111,14 +111,14 @@ class Runner:
                 job()
             except CliqueError as error:
                 if not self._told and str(error) != CLOSED:
-                    _process.unreported.setdefault(self, copy.copy(error))
+                    process_state.unreported.setdefault(self, copy.copy(error))
                 raise
 
         return InBackground(outputs, self._comm, self._backlog.submit(run), self._note_told)
 
     def _note_told(self) -> None:
         self._told = True
-        _process.unreported.pop(self, None)
+        process_state.unreported.pop(self, None)
 
     def _make(self, function: Callable[..., None], arguments: Sequence[object]) -> None:
         with self._comm._refusing():

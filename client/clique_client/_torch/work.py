@@ -11,17 +11,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-import clique_client as clique
-from clique_client._threads import Task, in_a_thread
+from clique_client._communicator import Communicator
+from clique_client._core.errors import CliqueError
+from clique_client._core.threads import Task, in_a_thread
 from clique_kernels._host import Marker
 
 _POLL_SECONDS = 1e-3
-_timeouts: dict[clique.Communicator, list[float]] = {}  # the usual one, then those in force
+_timeouts: dict[Communicator, list[float]] = {}  # the usual one, then those in force
 _timeouts_lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def timing_out_after(comm: clique.Communicator, seconds: float) -> Iterator[None]:
+def timing_out_after(comm: Communicator, seconds: float) -> Iterator[None]:
     """A background call's block and its waiter's may end in either order."""
     with _timeouts_lock:
         usual, comm.timeout = comm.timeout, seconds
@@ -95,7 +96,7 @@ class OnStream(Finished):
     """A call that is queued on a side stream."""
 
     def __init__(
-        self, tensors: Sequence[Tensor], comm: clique.Communicator, stream: Any, end: Marker
+        self, tensors: Sequence[Tensor], comm: Communicator, stream: Any, end: Marker
     ) -> None:
         super().__init__(tensors)
         self._comm = comm
@@ -127,7 +128,7 @@ class InBackground(Finished):
     def __init__(
         self,
         tensors: Sequence[Tensor],
-        comm: clique.Communicator,
+        comm: Communicator,
         done: Task[None],
         on_raise: Callable[[], None],
     ) -> None:
@@ -143,7 +144,7 @@ class InBackground(Finished):
                 self._done.wait()
         try:
             self._done.result()
-        except clique.CliqueError:
+        except CliqueError:
             self._on_raise()
             raise
         return True
@@ -162,7 +163,7 @@ class Awaited(Finished):
     def __init__(
         self,
         tensors: Sequence[Tensor],
-        comm: clique.Communicator,
+        comm: Communicator,
         waits: Sequence[Callable[[], object]],
         source: int | None = None,
     ) -> None:

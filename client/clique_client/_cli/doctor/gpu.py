@@ -12,7 +12,7 @@ import numpy as np
 from clique_client._cli.doctor.finding import Finding
 from clique_client._cli.doctor.trial import sums_exactly
 from clique_client._cli.gpus import Driver, find_driver
-from clique_client._errors import DaemonError
+from clique_client._core.errors import DaemonError
 
 _OLDEST_DRIVER = 12000
 _EXCLUSIVE_PROCESS = 3  # CU_COMPUTEMODE_EXCLUSIVE_PROCESS

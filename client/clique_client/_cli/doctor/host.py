@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from clique_client._bootstrap.daemon import Daemon
 from clique_client._cli import monitor
 from clique_client._cli.doctor.finding import Finding
 from clique_client._cli.doctor.trial import sums_exactly
-from clique_client._errors import CliqueError, DaemonError
-from clique_client._setup.daemon import Daemon
+from clique_client._core.errors import CliqueError, DaemonError
 
 # A rank holds one for each clique and each peer, and more while it maps the peers' memory.
 _RANK_FILES = 1024

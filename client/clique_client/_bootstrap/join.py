@@ -1,0 +1,184 @@
+"""Asks the daemon for a clique."""
+
+import mmap
+import os
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import grpc
+
+from clique_client._bootstrap.channel import open_channel
+from clique_client._bootstrap.connection import Descriptor
+from clique_client._bootstrap.daemon import Daemon
+from clique_client._bootstrap.launcher import Place
+from clique_client._bootstrap.lease import RESTART_SECONDS, Check, Lease, nothing
+from clique_client._calls.failure_report import name_ranks
+from clique_client._core.errors import (
+    CliqueError,
+    CollectiveTimeoutError,
+    DaemonError,
+    MismatchError,
+    PeerLostError,
+)
+from clique_client._core.threads import NAP_SECONDS
+from clique_client._runtime.host import map_shared
+from clique_kernels._host import awake_seconds
+from clique_proto import layout
+from clique_proto.lease import printable
+from clique_proto.v1.clique_pb2 import Formed, JoinReply, JoinRequest, NotFormed, ShrinkRequest
+from clique_proto.v1.clique_pb2_grpc import CliqueStub
+from clique_proto.v1.lease_pb2 import Resume
+
+_ANSWER_SECONDS = 5
+# The last is what a new daemon says of its predecessor's token.
+_DAEMON_GONE = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.CANCELLED,
+    grpc.StatusCode.UNAUTHENTICATED,
+)
+
+
+@dataclass(frozen=True)
+class Membership:
+    lease: Lease
+    clique: int
+    processes: tuple[int, ...]  # equal for ranks that are threads of one process
+    control: mmap.mmap
+    pidfds: dict[int, Descriptor]  # until the watchdog has them
+    place: Place
+
+
+def join(
+    place: Place, timeout: float, check: Check = nothing, daemon: Daemon | None = None
+) -> Membership:
+    """`daemon` is one that this rank has met, which is given time to restart."""
+    patience = min(timeout, RESTART_SECONDS) if daemon else None
+    daemon = daemon or Daemon.find()
+
+    def attempt(lease: Lease, seconds: float, again: bool) -> Membership:
+        request = JoinRequest(
+            token=lease.token,
+            name=place.name,
+            rank=place.rank,
+            size=place.size,
+            timeout_seconds=seconds,
+            process=_process,
+            again=again,
+        )
+        reply = _call(lease, request, seconds, check)
+        if reply.HasField("not_formed"):
+            raise _to_error(reply.not_formed, f"clique '{printable(place.name)}' did not form:")
+        return _attach(lease, reply.formed, place, check)
+
+    return _with_lease(daemon, patience or daemon.patience, timeout, attempt, check)
+
+
+def regroup(old: Membership, timeout: float, check: Check = nothing) -> Membership:
+    """The new clique of a failed one's survivors.
+
+    `old` must stay open meanwhile. A rank that is left out gets `CollectiveTimeoutError`.
+    """
+    daemon, name = old.lease.daemon, old.place.name
+
+    def attempt(lease: Lease, seconds: float, _again: bool) -> Membership:
+        request = ShrinkRequest(token=lease.token, old_token=old.lease.token)
+        reply = _call(lease, request, seconds, check)
+        if reply.HasField("not_formed"):
+            raise _to_error(reply.not_formed, f"cannot shrink clique '{printable(name)}':")
+        survivors = list(reply.formed.survivors)
+        place = Place(name, survivors.index(old.place.rank), len(survivors))
+        return _attach(lease, reply.formed, place, check)
+
+    return _with_lease(daemon, min(timeout, RESTART_SECONDS), timeout, attempt, check)
+
+
+class _DaemonGoneError(Exception):
+    """Not an OSError, which a caller's `check` might raise."""
+
+
+def _with_lease(
+    daemon: Daemon,
+    patience: float,
+    timeout: float,
+    attempt: Callable[[Lease, float, bool], Membership],
+    check: Check,
+) -> Membership:
+    """Makes the attempt with a new lease, and again each time that the daemon restarts."""
+    deadline = awake_seconds() + timeout
+    seconds, again = timeout, False
+    while True:
+        lease = Lease(daemon, patience, max(seconds, _ANSWER_SECONDS), check)
+        try:
+            return attempt(lease, seconds, again)
+        except BaseException as error:
+            lease.close()
+            seconds = deadline - awake_seconds()
+            if not isinstance(error, _DaemonGoneError):
+                raise
+            if seconds <= 0:
+                raise daemon.unreachable(error) from None
+        patience, again = min(seconds, RESTART_SECONDS), True
+        check()
+        time.sleep(0.02)
+
+
+def _attach(lease: Lease, formed: Formed, place: Place, check: Check) -> Membership:
+    try:
+        block, pidfds = lease.attach(check)
+    except ConnectionError as error:
+        raise _DaemonGoneError(error) from None
+    control = map_shared(block.fd, layout.block_bytes(place.size))
+    resume = Resume(
+        clique=formed.clique, name=place.name, rank=place.rank, processes=formed.processes
+    )
+    lease.keep(resume, block)
+    return Membership(lease, formed.clique, tuple(formed.processes), control, pidfds, place)
+
+
+def _call(
+    lease: Lease, request: JoinRequest | ShrinkRequest, seconds: float, check: Check
+) -> JoinReply:
+    daemon, deadline = lease.daemon, awake_seconds() + seconds
+    # The channel is closed at once, which cancels the call: an open one makes a later fork unsafe.
+    with open_channel(daemon) as channel:
+        stub = CliqueStub(channel)
+        call = (stub.Join if isinstance(request, JoinRequest) else stub.Shrink).future(request)
+        while True:
+            try:
+                reply: JoinReply = call.result(NAP_SECONDS)
+                return reply
+            except grpc.FutureTimeoutError:
+                pass
+            except grpc.RpcError as error:
+                if error.code() in _DAEMON_GONE:
+                    raise _DaemonGoneError(error.details()) from None
+                raise DaemonError(
+                    f"joining through {daemon.directory} failed: {error.details()}"
+                ) from None
+            check()
+            if awake_seconds() > deadline + _ANSWER_SECONDS:
+                raise DaemonError(f"the daemon in {daemon.directory} does not answer")
+            if awake_seconds() > deadline:
+                lease.expire()  # again and again, since it may overtake the call
+
+
+def _to_error(outcome: NotFormed, start: str) -> CliqueError:
+    if outcome.cause in (NotFormed.TIMEOUT, NotFormed.LOST):
+        kind = CollectiveTimeoutError if outcome.cause == NotFormed.TIMEOUT else PeerLostError
+        return kind(f"{start} {name_ranks(outcome.ranks)} {outcome.message}", outcome.ranks)
+    if outcome.cause == NotFormed.MISMATCH:
+        return MismatchError(f"{start} {outcome.message}")
+    return DaemonError(f"{start} {outcome.message}")
+
+
+def _name_this_process() -> None:
+    """Process ids mean nothing between containers, so a process goes by a random number."""
+    global _process
+    _process = secrets.randbits(64)
+
+
+_process = 0
+_name_this_process()
+os.register_at_fork(after_in_child=_name_this_process)

@@ -1,0 +1,1 @@
+"""Calls as Python sees them: their description, checks and failures."""

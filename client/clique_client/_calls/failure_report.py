@@ -1,0 +1,105 @@
+"""Turns the control block's failure report into the exception that every rank raises."""
+
+from collections.abc import Callable, Sequence
+
+from clique_client._calls import codec_options
+from clique_client._core.errors import (
+    AbortedError,
+    CliqueError,
+    CollectiveTimeoutError,
+    MismatchError,
+    PeerLostError,
+)
+from clique_proto.layout import Collective, Device, DType, Failure, Op, Report, Signature, ranks_in
+
+TICKET_BIT = 1 << 31
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) != 1)} {', '.join(map(str, ranks))}"
+
+
+def describe(call: Signature) -> str:
+    if call.collective == Collective.REFUSED:
+        return f"call {call.call}, which it refused for its arguments"
+    name, details = Collective(call.collective).name.lower(), []
+    if name in ("send", "recv") and not call.dtype and call.call < 2**63:
+        return f"{name}(peer {call.root}, tag {call.call}), which it refused for its arguments"
+    if call.dtype:
+        kind = "another type" if call.dtype == DType.OTHER else DType(call.dtype).name.lower()
+        details.append(kind if name == "all_to_all" else f"{call.count} x {kind}")
+    if call.row and name not in ("send", "recv"):
+        details.append(f"rows of {_row_shape(call.row)}")
+    if call.op:
+        details.append(Op(call.op).name.lower())
+    if name in ("reduce", "broadcast", "gather", "scatter"):
+        details.append(f"root {call.root}")
+    if name in ("send", "recv"):
+        details.append(f"peer {call.root}, tag {call.call}")
+    if name == "free":
+        details.append(f"the memory from call {call.digest}")
+    elif name in ("dispatch", "combine"):
+        experts, max_tokens = call.digest >> 40, call.digest >> 16 & 0xFFFFFF
+        details.append(f"{experts} experts, max_tokens {max_tokens}, top_k {call.digest & 0xFFFF}")
+        if call.root:
+            details.append("fp8")
+    elif call.digest and not call.codec:
+        details.append(f"uneven counts or a type with digest {call.digest:016x}")
+    if call.codec:
+        details.append(codec_options.describe(call.codec))
+    details.append(Device(call.device).name.lower())
+    if call.captured:
+        details.append("in a graph")
+    text = f"{name}({', '.join(details)})"
+    if name not in ("send", "recv"):
+        return f"call {call.call}, {text}"
+    return text + f" after {call.row} that it refused for a peer or tag" * bool(call.row)
+
+
+def _row_shape(code: int) -> str:
+    """The reverse of `row_code` in rows.h."""
+    if code >> 63:
+        return f"a shape with digest {code:016x}"
+    lengths, length, shift = [], 0, 0
+    for byte in code.to_bytes(8, "little").rstrip(b"\0"):
+        length, shift = length | byte % 128 << shift, shift + 7
+        if byte < 128:
+            lengths.append(length - 1)
+            length = shift = 0
+    return f"shape {tuple(lengths)}"
+
+
+def to_error(report: Report, by_ticket: Callable[[int], Signature | None]) -> CliqueError:
+    """`by_ticket` looks up the calls that a report from GPU work knows only by their tickets."""
+
+    def call(signature: Signature) -> str:
+        from_gpu = signature.device == Device.CUDA and not signature.collective
+        if not from_gpu:
+            return describe(signature)
+        known = by_ticket(signature.call)
+        return describe(known) if known else f"a GPU call (ticket {signature.call:#x})"
+
+    culprits = ranks_in(report.ranks)
+    who = name_ranks(culprits)
+    if report.kind == Failure.LOST and (report.mine.collective or report.mine.device):
+        return PeerLostError(f"{who} left the clique before {call(report.mine)}", culprits)
+    if report.kind == Failure.LOST:
+        return PeerLostError(f"{who} died, or exited without closing", culprits)
+    if report.kind == Failure.TIMEOUT:
+        note = f"; {report.text.decode(errors='replace')}" if report.text else ""
+        message = report.mine.collective in (Collective.SEND, Collective.RECV)
+        verb = "held up" if message and report.mine.root not in culprits else "did not arrive at"
+        return CollectiveTimeoutError(
+            f"{who} {verb} {call(report.mine)}: "
+            f"rank {report.reporter} waited {report.waited_ns / 1e9:.3g} s{note}",
+            culprits,
+        )
+    if report.kind == Failure.MISMATCH and report.text:
+        return MismatchError(f"in {call(report.mine)}, {report.text.decode(errors='replace')}")
+    if report.kind == Failure.MISMATCH:
+        return MismatchError(
+            f"rank {report.reporter} made {call(report.mine)}, but {who} made {call(report.theirs)}"
+        )
+    if report.kind == Failure.ABORTED:
+        return AbortedError(f"{who} aborted the clique: {report.text.decode(errors='replace')}")
+    return AbortedError("the clique's control block has been overwritten")

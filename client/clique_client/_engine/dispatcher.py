@@ -1,0 +1,404 @@
+"""Owns a rank's engines, runs what the extension leaves to Python, and raises failures."""
+
+import copy
+import dataclasses
+import functools
+import os
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from clique_client import _arrays
+from clique_client._bootstrap.session import Session
+from clique_client._bootstrap.symmetric_heap import SymmetricHeap
+from clique_client._calls import checks, codec_options, failure_report, torn_inputs
+from clique_client._calls.call import Call, RankInfo
+from clique_client._core import process_state
+from clique_client._core.errors import CLOSED, FORKED, CliqueError
+from clique_client._core.limits import explained
+from clique_client._core.threads import Task, Worker
+from clique_client._core.work import Work
+from clique_client._gpu.counters import GpuCounters
+from clique_client._runtime import cuda_driver
+from clique_client._shm.engine import HostEngine
+from clique_client._shm.p2p_progress import P2pProgress
+from clique_kernels import _host
+from clique_kernels._host import Halted, Member
+from clique_proto.layout import Collective, Report, State
+
+if TYPE_CHECKING:
+    from clique_client._gpu.engine import GpuEngine
+
+T = TypeVar("T")
+
+# A forked child must not free its parent's CUDA objects, so it keeps them.
+_inherited: list[object] = []
+
+
+class Dispatcher:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.who = RankInfo(session.rank, session.size)
+        self.gpu: GpuEngine | None = None
+        self.heap = SymmetricHeap(session)
+        self.raised: CliqueError | None = None
+        self.on_fork: Callable[[], object] = lambda: None
+        self.drops_unmatched_calls_at_exit = True
+        self._member = session.member
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._p2p = P2pProgress(session, functools.partial(_abort, self._member))
+        self._worker = Worker()  # for collectives on the host with async_op
+        self._lost_a_call = False  # one of those did not finish
+        self._told = False  # the program knows that the clique has failed
+        self._key = object()  # in `_process.unreported`
+        self._closing = self._closed = False
+        process_state.present.add(self)
+
+    def start(self) -> None:
+        """The clique's first call."""
+        self.host = self.control(Call(Collective.INIT), lambda _: HostEngine(self.session))
+        self.session.usage.shared_bytes = self.host.shared_bytes
+
+    def submit(self, call: Call, stream: object, async_op: bool) -> Any:
+        """A collective that is queued or strided on the host, or brings its own procedure."""
+        handle = self.admit(call, stream, async_op)
+        if call.device is not None:
+            self._perform_next(self.gpu_for(call).run, call, handle)
+            if not async_op:
+                return call.result
+            return self.work_after(handle, lambda _: call.current_stream(), call.result)
+        if async_op:
+            return Work(functools.partial(self._await, _finished, self._queue(call)), call.result)
+        self._perform_next(self.host.run, call)
+        return call.result
+
+    def transfer(self, call: Call, stream: object, async_op: bool) -> Any:
+        """A send or recv that is queued, strided or on the GPU. These take no number or turn."""
+        handle = self.admit(call, stream, async_op)
+        if call.device is None and not async_op:
+            self._guard(self.host.transfer, call)
+            return call.result
+        if call.device is None:
+            p2p_op = self.host.p2p_op(call)
+        else:
+            p2p_op = self.gpu_for(call).p2p_op(call, handle)
+        self.session.posted += 1
+        if not async_op:
+            self._guard(self._p2p.deliver, call, p2p_op)(handle)
+            return call.result
+        request = self._guard(self._p2p.start, call, p2p_op)
+
+        def finish() -> None:
+            if follow := self._guard(self._p2p.wait, request):
+                follow(call.current_stream())
+
+        return Work(functools.partial(self._await, finish), call.result)
+
+    def control(self, call: Call, run: Callable[[int], T]) -> T:
+        """A call that moves no arrays: `run(number)` takes steps under its signature."""
+
+        def begin_and_run(number: int) -> T:
+            self._member.begin(call.signature(number))
+            result = run(number)
+            if self.gpu and call.collective is Collective.FREE:
+                self.gpu.forget_region(call.digest)
+            return result
+
+        return self._perform_next(begin_and_run)
+
+    def refuse(self, error: BaseException) -> None:
+        """In the place of a collective that raised before it had a number."""
+        if self._goes_on_after(error):
+            self._member.skip(self._member.take())
+
+    def refuse_message(
+        self, error: BaseException, kind: Collective, address: tuple[int, int] | None
+    ) -> None:
+        """Likewise for a send or recv, given its peer and tag if they are known."""
+        if not self._goes_on_after(error):
+            return
+        if address is None:
+            self._member.refuse_unaddressed()
+            return
+        call = Call(kind, root=address[0], tag=address[1])
+        self._guard(self._p2p.start, call, self.host.refusal(call))
+
+    def abort(self, reason: str) -> None:
+        self._told = True
+        self._member.abort(reason)
+
+    def admit(self, call: Call, stream: object, async_op: bool) -> int:
+        """The last checks. Returns the call's stream."""
+        handle = stream_for(call, stream)
+        if _host.any_torn():
+            if call.device is None:
+                torn_inputs.check(call, async_op)
+            else:
+                self.gpu_for(call).check_torn(call, handle, async_op)
+        return handle
+
+    def gpu_for(self, call: Call) -> "GpuEngine":
+        """Raises if the call must be refused."""
+        assert call.device is not None
+        gpu = self.gpu_on(call.device)
+        for view in (call.source, call.target):
+            if view and view.strides is not None:
+                checks.axes(view)
+        return gpu
+
+    def gpu_on(self, device: int) -> "GpuEngine":
+        if self.gpu is None:
+            runtime = cuda_driver().runtime(device)
+            from clique_client._gpu.engine import GpuEngine
+
+            with self._lock:
+                self.gpu = self.gpu or GpuEngine(
+                    self.session, runtime, self.heap, self.host.windows, self._p2p.idle
+                )
+        if device != self.gpu.device:
+            raise ValueError(
+                f"this rank's communicator is on cuda:{self.gpu.device}, "
+                f"and the call on cuda:{device}"
+            )
+        return self.gpu
+
+    def work_after(self, stream: int, current_stream: Callable[[int], int], result: T) -> Work[T]:
+        """For the GPU collective that this thread has just queued."""
+        assert self.gpu
+        gpu, end, number = self.gpu, self.gpu.mark(stream), _host.last_number()
+
+        def follow() -> None:
+            if self._member.halted() and gpu.aftermath.has_failed(number):
+                raise Halted
+            end.hold(current_stream(gpu.device))
+
+        return Work(functools.partial(self._await, follow), result)
+
+    def give_up(self, error: BaseException) -> None:
+        """In the middle of a call."""
+        if not (isinstance(error, Halted) or (self._closing and isinstance(error, CliqueError))):
+            _abort(self._member, explained(error))
+
+    def tell(self, error: BaseException) -> None:
+        """The program is about to get this from a call that was submitted."""
+        self._told |= self._member.halted()
+        if (named := explained(error)) is not error:
+            raise named from error
+
+    def check(self) -> None:
+        if self._member.halted():
+            raise self.failure()
+
+    def failure(self) -> CliqueError:
+        """For the program, which may then use its arrays again."""
+        if not self.raised:
+            if not (error := self._verdict()):
+                return CliqueError(CLOSED)
+            self._worker.drain()
+            if self.gpu:
+                self.gpu.aftermath.mark_torn_inputs()
+            self.raised, self._told = error, True
+            process_state.unreported.pop(self._key, None)
+        error = copy.copy(self.raised)  # the original would collect tracebacks, and their arrays
+        if self._member.tore or (self.gpu and self.gpu.aftermath.tore):
+            error.args = (f"{error}{torn_inputs.NOTE}",)
+        return error
+
+    def synchronize(self) -> None:
+        """A failure that comes after the last queued call has finished is the next call's. Raised
+        here, it would invite the program to make that one again, on its own result."""
+        was_sound = not self._member.halted()
+        self._worker.drain()
+        self._guard(self._p2p.drain)
+        if self.gpu:
+            self.gpu.synchronize()
+        if not was_sound or self._has_failed_calls():
+            self.check()
+
+    def raise_what_has_failed(self) -> None:
+        """Waits for the GPU, whose queued calls every peer has made, and for nothing else."""
+        if self.gpu and not self._told:
+            self.gpu.synchronize()
+        if not self._told and self._has_failed_calls():
+            raise self.failure()
+
+    def stats(self) -> dict[str, Any]:
+        member = self._member
+        counters = dataclasses.asdict(self.gpu.counters() if self.gpu else GpuCounters())
+        counters["calls"] = member.next_call() - self.session.first_count - 1
+        counters["messages"] = member.messages + self.session.posted
+        counters["bytes"] += member.host_bytes
+        counters["symmetric_calls"] += member.symmetric_calls
+        counters["shared_bytes"] += self.host.shared_bytes
+        counters["symmetric_bytes"] = self.heap.nbytes()
+        return counters | codec_options.stats(
+            member.tally, self.gpu.encoded() if self.gpu else None
+        )
+
+    def close(self) -> None:
+        """Never waits: what is still queued runs on, and the rank leaves after it.
+
+        Each step may be taken twice, so that it can be called again after an interrupt.
+        """
+        with self._lock:
+            if self._closed:
+                return
+            self._closing = True
+            if self._p2p.idle() and self._worker.idle():
+                self._stop_calling()
+            else:
+                self._worker.submit(self._drain_and_stop)
+            self._closed = True
+
+    def start_exit(self, uncaught: BaseException | None) -> None:
+        # A process that is ending on Ctrl-C or an error must not wait for a peer first.
+        interrupted = isinstance(uncaught, KeyboardInterrupt) and self.gpu and self.gpu.busy()
+        if uncaught is not None and (interrupted or not self._idle()):
+            self._told = True
+            _abort(self._member, uncaught)
+        if self.drops_unmatched_calls_at_exit:
+            self._member.start_exit()
+
+    def close_at_exit(self) -> None:
+        self._closing = True
+        self._worker.drain()
+        if self._member.state(self.who.rank) == State.ACTIVE:
+            self._drain_and_stop()
+        self._closed = True
+
+    def finish_at_exit(self) -> None:
+        if self.gpu:
+            self.gpu.drain_at_exit()
+        self._note_unreported()
+        self._member.advance_state(State.LEFT)
+
+    def disown(self) -> None:
+        self._member.disown()
+        self.on_fork()
+        if self.gpu:
+            _inherited.append(self.gpu)
+
+    def _goes_on_after(self, error: BaseException) -> bool:
+        if not isinstance(error, Exception):  # the program cannot know whether the call was made
+            self._told = True
+            _abort(self._member, error)
+        return not (self._closing or self._member.halted())
+
+    def _verdict(self) -> CliqueError | None:
+        if (report := self._member.verdict()) is None:
+            return None
+        by_ticket = self.gpu.signature_of if self.gpu else lambda _: None
+        return failure_report.to_error(Report.from_buffer_copy(report), by_ticket)
+
+    def _has_failed_calls(self) -> bool:
+        """Among those that were queued. A recv does not count: it may have been posted in case."""
+        lost = self._lost_a_call or self._p2p.lost_a_send
+        return self._member.halted() and (
+            lost or bool(self.gpu and self.gpu.aftermath.has_failed_calls())
+        )
+
+    def _note_unreported(self) -> None:
+        if not self._told and self._has_failed_calls() and (error := self._verdict()):
+            process_state.unreported[self._key] = error
+        if self._told:  # by now
+            process_state.unreported.pop(self._key, None)
+
+    def _idle(self) -> bool:
+        return self._member.idle() and self._p2p.idle()
+
+    def _drain_and_stop(self) -> None:
+        try:
+            self._p2p.drain()
+        except Halted:
+            sends = (each.call.collective is Collective.SEND for each in self._p2p.pending())
+            self._p2p.lost_a_send |= any(sends)
+        if (self._lost_a_call or self._p2p.lost_a_send) and not self._member.halted():
+            process_state.warn(
+                f"rank {self.who.rank} has dropped a queued call that no peer had made"
+            )
+        self._stop_calling()
+
+    def _stop_calling(self) -> None:
+        self._worker.stop()
+        self._member.advance_state(State.CLOSING)
+        if self.gpu:
+            self.gpu.close(self._leave)
+        else:
+            self._leave()
+
+    def _leave(self) -> None:
+        self._note_unreported()
+        self.session.leave()
+        process_state.present.discard(self)
+
+    def _queue(self, call: Call) -> Task[bool]:
+        def perform(number: int) -> bool:
+            try:
+                self._perform(number, self.host.run, call)
+            except BaseException:  # the clique has failed, and its report has the cause
+                self._lost_a_call = True
+                return False
+            return True
+
+        def number_and_enqueue() -> Task[bool]:
+            return self._worker.submit(functools.partial(perform, self._member.take()))
+
+        with self._lock:
+            if self._closing:
+                raise CliqueError(CLOSED)
+            return self._guard(number_and_enqueue)
+
+    def _await(self, finish: Callable[..., object], *arguments: object) -> None:
+        if os.getpid() != self._pid:
+            raise CliqueError(FORKED)
+        try:
+            finish(*arguments)
+        except Halted:
+            raise self.failure() from None
+
+    def _perform_next(self, run: Callable[..., T], *arguments: object) -> T:
+        # Attempted twice over: a signal's handler may raise just after `take`.
+        return self._guard(lambda: self._perform(self._member.take(), run, *arguments))
+
+    def _perform(self, number: int, run: Callable[..., T], *arguments: object) -> T:
+        try:
+            return self._attempt(run, number, *arguments)
+        finally:
+            self._member.finish(number)
+
+    def _guard(self, run: Callable[..., T], *arguments: object) -> T:
+        """`_attempt`, on a thread of the program's."""
+        try:
+            return self._attempt(run, *arguments)
+        except Halted:
+            raise self.failure() from None
+        except BaseException as error:
+            self.tell(error)
+            raise
+
+    def _attempt(self, run: Callable[..., T], *arguments: object) -> T:
+        try:
+            return run(*arguments)
+        except BaseException as error:
+            self.give_up(error)
+            raise
+
+
+def _finished(queued: Task[bool]) -> None:
+    if not queued.result():
+        raise Halted
+
+
+def _abort(member: Member, error: BaseException) -> None:
+    """The call is half made, so no later one could be paired."""
+    reason = f"{type(error).__name__} in the middle of a call: {error}"
+    member.abort(reason.encode(errors="replace").decode().removesuffix(": "))
+
+
+def stream_for(call: Call, stream: object) -> int:
+    if call.device is not None:
+        return call.current_stream() if stream is None else _arrays.stream_handle(stream)
+    if stream is not None:
+        raise ValueError("stream= is for GPU arrays, and this call is on the host")
+    return 0

@@ -1,5 +1,0 @@
-"""Dispatch and combine for mixture-of-experts layers."""
-
-from clique_client._experts.exchange import Dispatched, ExpertExchange
-
-__all__ = ["Dispatched", "ExpertExchange"]

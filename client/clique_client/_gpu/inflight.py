@@ -1,0 +1,128 @@
+"""What queued calls and live graphs still use, and the order of calls across streams."""
+
+import ctypes
+import threading
+import time
+from dataclasses import dataclass, field
+
+from clique_client._bootstrap.session import Session
+from clique_client._gpu.outcome import InPlace
+from clique_client._runtime.base import Capture, Runtime
+from clique_client._runtime.host import address_of
+from clique_kernels._host import InflightOps
+from clique_proto.layout import RankBlock, rank_offset
+
+# A call's ticket and signature, what it holds, and the rest of its `InPlace` if it has one.
+InflightOp = tuple[int, bytes, list[object], tuple[object, int, bool] | None]
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """An eager call, or all the calls of one graph."""
+
+    held: list[object] = field(default_factory=list)
+    calls: dict[int, bytes] = field(default_factory=dict)  # signatures, by ticket
+    event: int = 0  # of a graph, and of nothing else: recorded after its last call
+
+    def add(self, flight: InflightOp) -> "Entry":
+        ticket, signature, held, overwritten = flight
+        self.calls[ticket] = signature
+        self.held += [*held, InPlace(ticket, *overwritten)] if overwritten else held
+        return self
+
+
+# The driver sets these words when graphs are destroyed, which may be after everything else is.
+_flags: dict[int, ctypes.c_uint32] = {}
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_flags))
+
+
+class Inflight:
+    """Of one sequence of calls, each of which runs after the one before."""
+
+    def __init__(self, runtime: Runtime, session: Session, control: int, index: int) -> None:
+        """`control` is the device's address for the control block, and `index` picks the word of
+        it in which this sequence's kernels announce their end."""
+        self._runtime = runtime
+        self._member = session.member
+        self._lock = threading.RLock()
+        word = rank_offset(session.rank) + RankBlock.landed.offset + 8 * index
+        on_host = address_of(session.control) + word
+        with runtime.selected():
+            self.queued = InflightOps(runtime.native(), on_host, control + word)
+        self.graphs: dict[int, tuple[Entry, ctypes.c_uint32]] = {}
+        # After a failure a finished call proves nothing: a peer may still be writing its arrays.
+        self._quarantined: list[Entry] = []
+
+    def open(self, stream: int, capture: Capture | None) -> Entry:
+        """Start a call on a stream, behind the call before it, whichever stream that is on."""
+        runtime = self._runtime
+        with self._lock:
+            if capture is None:
+                self._sweep_calls()
+                self.queued.follow(stream)
+                return Entry()
+            if known := self.graphs.get(capture.id):
+                runtime.wait(stream, known[0].event)
+                return known[0]
+            flag = ctypes.c_uint32()
+            _flags[id(flag)] = flag
+            runtime.flag_when_destroyed(capture, ctypes.addressof(flag))
+            entry = Entry(event=runtime.create_event())
+            self.graphs[capture.id] = (entry, flag)
+            return entry
+
+    def commit(self, entry: Entry, stream: int, capture: Capture | None) -> None:
+        with self._lock:
+            if capture is None:
+                ((ticket, signature),) = entry.calls.items()
+                self.queued.add(stream, ticket, signature, entry.held)
+            else:
+                self._runtime.record(entry.event, stream)
+
+    def wait(self) -> None:
+        """For the eager calls made so far. It polls, since the driver's waits ignore Ctrl-C."""
+        made, start = self.queued.added, time.monotonic()
+        while self.queued.landed < made:
+            if (waited := time.monotonic() - start) > 1e-3:
+                time.sleep(min(waited / 16, 5e-3))
+            with self._lock:
+                self._sweep_calls()
+
+    def sweep(self) -> None:
+        with self._lock:
+            self._sweep_calls()
+            for number, (entry, flag) in list(self.graphs.items()):
+                if flag.value:
+                    del self.graphs[number], _flags[id(flag)]
+                    self._runtime.destroy_event(entry.event)
+                    if self._member.halted():
+                        self._quarantined.append(entry)
+
+    def in_doubt(self) -> list[Entry]:
+        """After a failure: the calls that had not been seen to finish, and the graphs."""
+        with self._lock:
+            return [*self._quarantined, *(entry for entry, _ in self.graphs.values())]
+
+    def lift_quarantine(self) -> None:
+        with self._lock:
+            for entry in self._quarantined:
+                entry.held.clear()
+
+    def settled(self) -> bool:
+        with self._lock:
+            return not (self.queued or self.graphs or any(e.held for e in self._quarantined))
+
+    def signature_of(self, ticket: int) -> bytes | None:
+        with self._lock:
+            entries = (*(entry for entry, _ in self.graphs.values()), *self._quarantined)
+            known = (entry.calls[ticket] for entry in entries if ticket in entry.calls)
+            return self.queued.signature_of(ticket) or next(known, None)
+
+    def close(self) -> None:
+        with self._lock:
+            self.queued.close()
+
+    def _sweep_calls(self) -> None:
+        finished = self.queued.sweep()
+        if self._member.halted():
+            self._quarantined += (Entry().add(flight) for flight in finished)

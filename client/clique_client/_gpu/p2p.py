@@ -1,0 +1,263 @@
+"""send and recv between GPUs.
+
+The two ranks match on the host, by mail, and each then queues its part on a side stream: the
+sender opens a gate, and the receiver copies from the sender's array and opens a gate in return.
+A wait at a gate is queued only after the mail has said that its opening is queued. So no order of
+posting can deadlock, whichever streams share a hardware queue.
+"""
+
+import contextlib
+import ctypes
+import itertools
+import struct
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from clique_client._arrays import View
+from clique_client._bootstrap.session import Session
+from clique_client._calls.call import Call, note_signature
+from clique_client._gpu.counters import GpuCounters
+from clique_client._gpu.handles import Handles
+from clique_client._gpu.inflight import Inflight
+from clique_client._gpu.markers import mark_after
+from clique_client._runtime.base import Capture, Runtime
+from clique_client._shm.p2p_progress import P2pOp
+from clique_client._shm.plan import WINDOW_BYTES
+from clique_kernels import shapes
+from clique_kernels._host import BUFFER_DESC_BYTES, Marker
+from clique_kernels.launch import Diverted, Kernels, Meeting
+from clique_proto import layout
+from clique_proto.layout import Collective, Lane, RankBlock, rank_offset
+
+_OFFER = struct.Struct(f"Q16s{BUFFER_DESC_BYTES}s")  # serial number, GPU, declaration
+_Offer = ctypes.c_char * _OFFER.size
+_Flag = ctypes.c_char * 1
+_FLAGS = [_Flag.from_buffer_copy(bytes([flag])) for flag in (False, True)]
+
+
+class _SideStream:
+    def __init__(self, runtime: Runtime) -> None:
+        self.handle = runtime.create_stream()
+        weakref.finalize(self, runtime.destroy_stream, self.handle).atexit = False
+
+
+@dataclass
+class _Transfer:
+    call: Call
+    view: View
+    signature: bytes
+    ready: Marker  # the caller's stream has reached the call
+    stream: int
+    held: list[object]
+    ticket: int = 0  # once it has work on the stream
+    heard: "ctypes.Array[ctypes.c_char]" = field(default_factory=_Flag)
+
+
+class Messages:
+    """Needs no collective set-up, since only two ranks take part."""
+
+    def __init__(
+        self,
+        session: Session,
+        runtime: Runtime,
+        handles: Handles,
+        ledger: Inflight,
+        control: int,
+        windows: Sequence[int],
+        counters: GpuCounters,
+        cleanup: contextlib.ExitStack,
+        peer_access_works: Callable[[], bool],
+    ) -> None:
+        self._session = session
+        self._runtime = runtime
+        self._handles = handles
+        self._ledger = ledger
+        self._control = control
+        self._windows = windows
+        self._pinned: dict[int, int] = {}
+        self._counters = counters
+        self._cleanup = cleanup
+        self._peer_access_works = peer_access_works
+        self._kernels = Diverted(runtime.common_kernels(), runtime.native().launch)
+        self._eager_stream = _SideStream(runtime)
+        self._graph_streams = weakref.WeakValueDictionary[int, _SideStream]()
+        self._serials = itertools.count()
+        self._senders: deque[int] = deque()  # the first has the gates and the window
+        self._words = runtime.allocate(shapes.WORDS_BYTES)
+        cleanup.callback(runtime.free, self._words)
+        runtime.fill(self._words, 0, shapes.WORDS_BYTES // 4, self._eager_stream.handle)
+        runtime.synchronize_stream(self._eager_stream.handle)
+
+    def p2p_op(self, call: Call, stream: int) -> P2pOp:
+        """Its result is a function that orders a stream after the transfer."""
+        runtime, view = self._runtime, call.source or call.target
+        assert view
+        with runtime.selected():
+            capture = runtime.capture(stream)
+            side = self._side_stream(capture)
+            ready = mark_after(runtime, stream, None if capture else view.producer)
+        signature = call.signature(call.tag, bool(capture))
+        transfer = _Transfer(call, view, signature, ready, side.handle, [view.owner, side])
+        try:
+            yield from (self._send if call.source else self._receive)(transfer)
+        finally:
+            if transfer.ticket:
+                with runtime.selected():
+                    entry = self._ledger.open(side.handle, capture)
+                    entry.held += transfer.held
+                    entry.calls[transfer.ticket] = signature
+                    self._ledger.commit(entry, side.handle, capture)
+        return runtime.native().mark(side.handle).hold
+
+    def _send(self, transfer: _Transfer) -> P2pOp:
+        session, runtime, view, stream = (
+            self._session,
+            self._runtime,
+            transfer.view,
+            transfer.stream,
+        )
+        peer, serial = transfer.call.root, next(self._serials)
+        with runtime.selected():
+            across = session.processes[peer] != session.processes[session.rank]
+            reachable = view.nbytes if view.strides is None else 0
+            declared = self._handles.directory.declare(
+                self._handles, view.address, reachable, across, transfer.held
+            )
+        _OFFER.pack_into(offer := _Offer(), 0, serial, runtime.uuid, declared)
+        yield self._post(transfer.signature, offer)
+        yield self._hear(peer, _reply_tag(serial), transfer)
+        (direct,), transfer.call.is_matched = transfer.heard.raw, True
+
+        self._senders.append(serial)
+        if len(self._senders) > 1:
+            yield self._hear(session.rank, _turn_tag(serial), transfer)
+        self._start(transfer, direct, _ticket(serial, peer, True))
+        for start, nbytes in _rounds(view.nbytes, direct):
+            with runtime.selected():
+                if not direct:
+                    window = self._window(session.rank)
+                    _copy(self._kernels, view, start, nbytes, window, False, stream)
+                gate = self._lane(peer, session.rank) + Lane.ready.offset
+                runtime.write_word(stream, gate, _ticket(serial, session.rank, False))
+            yield self._tell(peer, _ready_tag(serial))
+            yield self._hear(peer, _reply_tag(serial), transfer)
+            with runtime.selected():
+                gate = self._lane(session.rank, peer) + Lane.done.offset
+                self._wait(stream, gate, _ticket(serial, peer, True))
+                runtime.write_word(stream, gate, 0)
+        self._senders.popleft()
+        if self._senders:
+            yield self._tell(session.rank, _turn_tag(self._senders[0]))
+
+    def _receive(self, transfer: _Transfer) -> P2pOp:
+        session, runtime, view, stream = (
+            self._session,
+            self._runtime,
+            transfer.view,
+            transfer.stream,
+        )
+        peer = transfer.call.root
+        yield self._post(transfer.signature, offer := _Offer())
+        transfer.call.is_matched = True
+        serial, gpu, declared = _OFFER.unpack(offer)
+        source = self._reach(peer, gpu, declared, transfer.held)
+        yield self._tell(peer, _reply_tag(serial), bool(source))
+
+        ticket = _ticket(serial, peer, False)
+        meeting = Meeting(self._control, self._words, 0, session.rank, session.size, ticket)
+        launches: list[tuple[int, int, int, bytes, int]] = []
+        kernels = Diverted(self._kernels, lambda *launch: launches.append(launch))
+        for start, nbytes in _rounds(view.nbytes, bool(source)):
+            # The launches are made ready while the sender is still at work.
+            kernels.attend("accept", meeting, 1 << peer, stream)
+            _copy(kernels, view, start, nbytes, source or self._window(peer), True, stream)
+            if not start:
+                self._start(transfer, bool(source), ticket)
+            yield self._hear(peer, _ready_tag(serial), transfer)
+            with runtime.selected():
+                self._wait(stream, self._lane(session.rank, peer) + Lane.ready.offset, ticket)
+                while launches:
+                    runtime.native().launch(*launches.pop(0))
+                runtime.write_word(stream, self._lane(peer, session.rank) + Lane.done.offset, 1)
+            yield self._tell(peer, _reply_tag(serial))
+
+    def _start(self, transfer: _Transfer, direct: int, ticket: int) -> None:
+        transfer.ticket = ticket
+        transfer.ready.hold(transfer.stream)
+        self._counters.bytes += transfer.view.nbytes
+        self._counters.staged_calls += not direct and transfer.view.nbytes > 0
+
+    def _reach(self, peer: int, gpu: bytes, declared: bytes, held: list[object]) -> int:
+        processes = self._session.processes
+        same_gpu = gpu == self._runtime.uuid
+        if not (same_gpu or self._peer_access_works()):
+            return 0
+        same_context = same_gpu and processes[peer] == processes[self._session.rank]
+        with self._runtime.selected():
+            return self._handles.directory.reach(self._handles, peer, declared, same_context, held)
+
+    def _side_stream(self, capture: Capture | None) -> _SideStream:
+        if capture is None:
+            return self._eager_stream
+        known = self._graph_streams.get(capture.id)
+        return known or self._graph_streams.setdefault(capture.id, _SideStream(self._runtime))
+
+    def _window(self, rank: int) -> int:
+        if rank not in self._pinned:
+            with self._runtime.selected():
+                self._pinned[rank] = self._runtime.pin(self._windows[rank], WINDOW_BYTES)
+            self._cleanup.callback(self._runtime.unpin, self._windows[rank])
+        return self._pinned[rank]
+
+    def _lane(self, waiter: int, opener: int) -> int:
+        lanes = self._control + rank_offset(waiter) + RankBlock.lanes.offset
+        return lanes + opener * ctypes.sizeof(Lane)
+
+    def _wait(self, stream: int, gate: int, ticket: int) -> None:
+        """The watchdog times the wait, by the ticket that the stream shows meanwhile."""
+        shown = self._control + rank_offset(self._session.rank) + RankBlock.lane_wait.offset
+        self._runtime.write_word(stream, shown, ticket)
+        self._runtime.wait_for_any_bit(stream, gate)
+        self._runtime.write_word(stream, shown, 0)
+
+    def _post(self, signature: bytes, buffer: "ctypes.Array[ctypes.c_char]") -> int:
+        return self._session.member.post(signature, ctypes.addressof(buffer), len(buffer))
+
+    def _tell(self, peer: int, tag: int, flag: bool = True) -> int:
+        return self._post(note_signature(Collective.SEND, peer, tag), _FLAGS[flag])
+
+    def _hear(self, peer: int, tag: int, transfer: _Transfer) -> int:
+        return self._post(note_signature(Collective.RECV, peer, tag), transfer.heard)
+
+
+def _copy(
+    kernels: Kernels, view: View, start: int, nbytes: int, packed: int, unpack: bool, stream: int
+) -> None:
+    if nbytes:
+        kernels.strided(view.address, view.axes(), start, nbytes, packed, unpack, stream)
+
+
+def _rounds(nbytes: int, direct: int) -> list[tuple[int, int]]:
+    if direct or not nbytes:
+        return [(0, nbytes)]
+    return [(at, min(nbytes - at, WINDOW_BYTES)) for at in range(0, nbytes, WINDOW_BYTES)]
+
+
+def _ticket(serial: int, peer: int, sending: bool) -> int:
+    low = serial * 2 * layout.LANE_SENDING + sending * layout.LANE_SENDING + peer
+    return low % layout.LANE_TICKET_BIT | layout.LANE_TICKET_BIT
+
+
+# Users' tags are never negative.
+def _ready_tag(serial: int) -> int:
+    return -1 - 3 * serial
+
+
+def _reply_tag(serial: int) -> int:
+    return -2 - 3 * serial
+
+
+def _turn_tag(serial: int) -> int:
+    return -3 - 3 * serial

@@ -1,0 +1,50 @@
+"""How a rank gets its first communicator."""
+
+import os
+
+from clique_client._bootstrap.launcher import find_place, give_back_default_name, new_name
+from clique_client._calls import checks
+from clique_client._communicator import Communicator
+from clique_client._core.errors import UnsupportedError
+from clique_client._engine import forming
+
+
+def init(
+    name: str | None = None,
+    *,
+    rank: int | None = None,
+    size: int | None = None,
+    timeout: float = 600.0,
+) -> Communicator:
+    """Join the clique of this user's ranks that give the same `name`, and wait for them all.
+
+    What is left out comes from `clique run`, torchrun, mpirun or srun. With no launcher it is a
+    clique of one. `timeout`, in seconds, bounds this wait and every later one.
+
+    The ranks may be on several nodes if the launcher gives `MASTER_ADDR` and `MASTER_PORT`, or if
+    `name` is from `unique_id(host=...)`.
+    """
+    seconds = checks.seconds(timeout)
+    place = find_place(name, rank, size, os.environ)
+    if place.venue is None:
+        try:
+            return forming.join_clique(Communicator, place, seconds)
+        except BaseException:
+            if name is None:
+                give_back_default_name(place)
+            raise
+    try:
+        from clique_client._multinode.meeting import meet_at
+    except ImportError as error:
+        text = f"ranks on several nodes need the extra torch of clique-daemon: {error}"
+        raise UnsupportedError(text) from error
+    return meet_at(place.venue, place, seconds)
+
+
+def unique_id(host: str | None = None) -> str:
+    """A name that no other job has. Make it on one rank and hand it to the others.
+
+    For ranks on several nodes, make it on rank 0's, and give as `host` the address at which the
+    others reach that node.
+    """
+    return new_name(host)

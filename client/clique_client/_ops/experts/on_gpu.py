@@ -1,0 +1,83 @@
+"""Queues an exchange's kernels. Each rank runs its own, and they touch no peer's arrays."""
+
+import contextlib
+
+from clique_client._arrays import View
+from clique_client._bootstrap.side_by_side import map_side_by_side
+from clique_client._bootstrap.symmetric_heap import out_of_memory
+from clique_client._gpu import frees
+from clique_client._gpu.launch_context import LaunchContext
+from clique_client._ops.experts.parts import Buffers, Outputs, Routing, agree, pack_matrix
+from clique_client._runtime.host import address_of
+from clique_kernels import exchange, shapes
+from clique_kernels.exchange import Layout
+
+_BLOCK_BYTES = shapes.CODEC_THREADS * shapes.PACK_BYTES
+
+
+class OnGpu:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._buffers: Buffers | None = None
+
+    def dispatch(self, x: View, ids: View, outputs: Outputs, stage: LaunchContext) -> None:
+        layout = self._layout
+        agree(stage.session, self._buffers.name if self._buffers else -1, "exchanges")
+        buffers = self._buffers = self._buffers or self._allocate(stage)
+        stage.held.append(buffers.owner)
+        outputs.routing.name = stage.meeting.ticket
+        for view in (ids, outputs.counts, outputs.routing.rows):
+            stage.use(view)
+        row_bytes = 0
+        for view in filter(None, (outputs.tokens, outputs.scales)):
+            stage.use(view, large=True)
+            row_bytes += view.shape[-1] * view.dtype.itemsize
+        argument = buffers.argument + pack_matrix(ids) + outputs.pack(stage.contiguous(x))
+        stage.launch("post_tokens", layout.max_tokens, argument)
+        stage.barrier()
+        stage.launch("route", layout.local_experts, argument)
+        stage.launch("collect", layout.all_tokens * -(-row_bytes // _BLOCK_BYTES), argument)
+
+    def combine(
+        self, y: View, weights: View, routing: Routing, out: View, codec: int, stage: LaunchContext
+    ) -> None:
+        layout = self._layout
+        agree(stage.session, routing.name, "dispatches")
+        assert self._buffers
+        stage.held += (self._buffers.owner, routing.rows.owner)
+        stage.use(weights)
+        stage.use(y, large=True)
+        arrays = (stage.contiguous(y), routing.rows.address, out.address)
+        rest = exchange.COMBINE.pack(*arrays, routing.tokens, codec)
+        argument = self._buffers.argument + pack_matrix(weights) + rest
+        stage.launch("post_answers", layout.all_tokens * layout.top_k, argument)
+        stage.barrier()
+        teams = max(routing.tokens * layout.groups, 1)
+        stage.launch("weigh", -(-teams // shapes.CODEC_TEAMS), argument)
+
+    def _allocate(self, stage: LaunchContext) -> Buffers:
+        """In GPU memory; or in host memory, where the ranks cannot reach each other's GPUs."""
+        session, runtime, nbytes = stage.session, stage.runtime, self._layout.nbytes
+        with contextlib.ExitStack() as cleanup:
+            if stage.spaces.fallback:
+                stride = nbytes
+                memory = session.share_memory(session.size * stride)
+                cleanup.callback(memory.close)
+                base = runtime.pin(address_of(memory), len(memory))
+                cleanup.callback(runtime.unpin, address_of(memory))
+            else:
+                stride = -(-nbytes // runtime.granularity()) * runtime.granularity()
+                mapped = map_side_by_side(session, runtime, stride, cleanup)
+                if isinstance(mapped, str):
+                    raise out_of_memory(nbytes, mapped)
+                base = mapped
+            # Not on the call's stream: a graph would clear the header at every replay.
+            stream = runtime.create_stream()
+            try:
+                runtime.fill(base + session.rank * stride, 0, exchange.HEADER_BYTES // 4, stream)
+                runtime.synchronize_stream(stream)
+            finally:
+                runtime.destroy_stream(stream)
+            session.exchange(b"")
+            lifetime = frees.Lifetime(runtime, cleanup.pop_all())
+        return Buffers(stage.meeting.ticket, self._layout.pack(base, stride), lifetime)

@@ -1,0 +1,1 @@
+"""Calls on host arrays, through shared memory."""

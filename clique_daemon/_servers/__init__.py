@@ -1,0 +1,1 @@
+"""The servers that put sockets around the daemon's state."""

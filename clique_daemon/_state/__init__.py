@@ -1,0 +1,1 @@
+"""The daemon's state and rules, as plain objects without sockets."""

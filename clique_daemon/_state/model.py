@@ -1,0 +1,151 @@
+"""What the daemon keeps: users, their leases and their cliques."""
+
+import logging
+import secrets
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from clique_daemon._state import reading
+from clique_daemon._state.control import ControlBlock
+from clique_daemon._state.events import Event, Kind, Listener
+from clique_daemon._state.handles import HandleCache
+from clique_proto.layout import Failure, Report
+from clique_proto.lease import printable
+from clique_proto.v1.clique_pb2 import JoinReply, JoinRequest
+
+if TYPE_CHECKING:
+    from clique_daemon._state.regroup import Regrouping
+
+Answer = Callable[[JoinReply], object]
+log = logging.getLogger(__name__)
+_FAILURES = {Failure.TIMEOUT.value: Kind.TIMEOUT, Failure.MISMATCH.value: Kind.MISMATCH}
+
+
+class RefusedError(Exception):
+    """A request that breaks the protocol. Nothing has changed."""
+
+
+class UnknownTokenError(RefusedError):
+    """The lease has ended, or was with an earlier daemon."""
+
+
+@dataclass(eq=False)
+class Lease:
+    """One rank's connection. It is joining, regrouping, in a clique, or none of these."""
+
+    user: "User"
+    pidfd: int | None
+    pid: int
+    token: bytes = field(default_factory=lambda: secrets.token_bytes(16))
+    rank: int = 0
+    joining: bytes | None = None
+    regrouping: "Regrouping | None" = None
+    clique: "Clique | None" = None
+
+
+@dataclass(eq=False)
+class Clique:
+    user: "User"
+    id: int
+    name: bytes
+    processes: list[int]
+    control: ControlBlock
+    members: dict[int, Lease] = field(default_factory=dict)
+    pids: dict[int, int] = field(default_factory=dict)  # kept after a member has gone
+    regrouping: "Regrouping | None" = None
+    since: float = field(default_factory=time.monotonic)
+    # What the listeners have been told, so that they hear of each thing once.
+    lost: set[int] = field(default_factory=set)
+    failure_told: bool = False
+    stalled: bool = False
+    # What earlier looks at the block saw, in ns: when a wait at a gate was first seen, and for each
+    # rank its `stuck`, its `spun_ms` and when that last moved.
+    gpu_waits: dict[tuple[int, ...], int] = field(default_factory=dict)
+    spins: dict[int, tuple[int, int, float]] = field(default_factory=dict)
+
+    def seat(self, rank: int, lease: Lease) -> None:
+        lease.rank, lease.clique = rank, self
+        self.members[rank], self.pids[rank] = lease, lease.pid
+
+    def is_vacant(self, rank: int) -> bool:
+        return rank not in self.members and self.control.is_untouched(rank)
+
+    def bury(self, rank: int) -> None:
+        """The rank has closed or died. The control block says which."""
+        try:
+            died = self.control.bury(rank)
+            self.tell_failure()
+        except OSError as error:
+            log.warning("the control block of clique %016x is unusable: %s", self.id, error)
+        else:
+            if died:
+                self._tell_lost(rank)
+
+    def tell_failure(self) -> Report | None:
+        verdict = self.control.verdict()
+        if verdict is not None and not self.failure_told:
+            self.failure_told = True
+            culprits = reading.culprits(verdict, self.control.size)
+            if verdict.kind == Failure.LOST:
+                for rank in culprits:
+                    self._tell_lost(rank)
+            else:
+                message = reading.describe_failure(verdict, self.control.size)
+                self.tell(_FAILURES.get(verdict.kind, Kind.ABORTED), message, culprits)
+        return verdict
+
+    def tell(self, kind: Kind, message: str, ranks: Iterable[int] = ()) -> None:
+        self.user.tell(kind, self.id, self.name, message, ranks)
+
+    def _tell_lost(self, rank: int) -> None:
+        if rank not in self.lost:
+            self.lost.add(rank)
+            pid = f" (pid {self.pids[rank]})" if self.pids.get(rank) else ""
+            self.tell(Kind.RANK_LOST, f"rank {rank}{pid} died or left early", [rank])
+
+
+@dataclass
+class Joiner:
+    lease: Lease
+    request: JoinRequest
+    answer: Answer
+    since: float = field(default_factory=time.monotonic)
+
+
+@dataclass(eq=False)
+class User:
+    """Names, cliques and handles mean something only among the ranks of one user."""
+
+    uid: int
+    most_cliques: int
+    listeners: list[Listener]
+    leases: int = 0
+    forming: dict[bytes, dict[int, Joiner]] = field(default_factory=dict)
+    cliques: dict[int, Clique] = field(default_factory=dict)
+    handles: HandleCache = field(default_factory=HandleCache)
+
+    def why_no_more(self) -> str | None:
+        if len(self.cliques) + len(self.forming) < self.most_cliques:
+            return None
+        return f"a user may have at most {self.most_cliques} cliques (cliqued --max-cliques)"
+
+    def tell(
+        self, kind: Kind, clique: int, name: bytes, message: str, ranks: Iterable[int]
+    ) -> None:
+        event = Event(kind, self.uid, clique, printable(name), tuple(ranks), message)
+        for listener in self.listeners:
+            listener(event)
+
+    def found(self, id_: int, name: bytes, processes: list[int], leases: list[Lease]) -> Clique:
+        """A new clique of these leases. Raises OSError if there is no room for it."""
+        clique = self.adopt(id_, name, processes, ControlBlock.create(len(leases)))
+        for rank, lease in enumerate(leases):
+            clique.seat(rank, lease)
+        clique.tell(Kind.FORMED, f"size {len(leases)}")
+        return clique
+
+    def adopt(self, id_: int, name: bytes, processes: list[int], control: ControlBlock) -> Clique:
+        self.cliques[id_] = Clique(self, id_, name, processes, control)
+        return self.cliques[id_]

@@ -1,0 +1,107 @@
+#include "bindings/engine.h"
+
+#include <system_error>
+
+#include "core/torn.h"
+
+namespace clique {
+
+Engine::Engine(nb::object owner, u32 rank, u32 size, nb::object member)
+    : owner_(owner), member_owner_(member), member_(nb::cast<Member*>(member)), rank_(rank), size_(size) {}
+
+nb::object Engine::submit(const Traits& traits, const Arguments& given) {
+  if (!member_ || member_->block.halted()) owner_.attr("check")();
+  CallDesc call(traits, rank_, size_, given);
+  const int async_op = PyObject_IsTrue(given[kAsyncOp].ptr());
+  if (async_op < 0) throw nb::python_error();
+  if (is_pythons(call, given, async_op))
+    return owner_.attr(call.is_message() ? "transfer" : "submit")(call.to_python(), given[kStream], bool(async_op));
+  if (TornArrays::any()) check_torn(call, given[kStream], async_op);
+  if (call.on_gpu()) return queue_on_gpu(call, given[kStream], async_op);
+  run_on_host(call);
+  return nb::borrow(call.result);
+}
+
+// Python runs the threads of queued host calls, packs strided host arrays, matches GPU messages and
+// queues the codec's kernels.
+bool Engine::is_pythons(const CallDesc& call, const Arguments& given, bool async_op) const {
+  if (!member_) return true;
+  if (call.on_gpu()) return call.is_message() || call.signature.codec;
+  return async_op || !call.all_packed() || !given[kStream].is_none();
+}
+
+void Engine::run_on_host(const CallDesc& call) {
+  const auto data = [](const Array* array) { return reinterpret_cast<u8*>(array ? array->address : 0); };
+  if (call.is_message())
+    return or_abort([&] { member_->transfer({call.signature, data(call.any_array()), call.any_array()->bytes()}); });
+  in_turn(call.signature, [&](const Signature&) { member_->run({data(call.source), data(call.target), call.sends, call.receives}); });
+}
+
+nb::object Engine::queue_on_gpu(CallDesc& call, nb::handle given_stream, bool async_op) {
+  if (call.device != device_) {
+    gpu_engine_ = owner_.attr("gpu_on")(call.device);  // it refuses a second device
+    gpu_queue_owner_ = gpu_engine_.attr("queue");
+    gpu_queue_ = nb::cast<GpuQueue*>(gpu_queue_owner_), device_ = call.device;
+  }
+  const Array* const array = call.any_array();
+  const nb::object find_stream = array ? array->stream_finder() : glue("default_stream");
+  const u64 stream = nb::cast<u64>(given_stream.is_none() ? find_stream(device_) : glue("stream_handle")(given_stream));
+  {
+    const Selection selection(gpu_queue_->api);
+    GpuCall queued(*gpu_queue_, gpu_engine_, call, stream);
+    call.signature.captured = queued.captured;
+    in_turn(call.signature, [&](const Signature& signature) { queued.run(signature); });
+  }
+  if (!async_op) return nb::borrow(call.result);
+  return owner_.attr("work_after")(stream, find_stream, call.result);
+}
+
+void Engine::check_torn(const CallDesc& call, nb::handle stream, bool async_op) const {
+  for (const Array* array : {call.source, async_op ? call.target : nullptr})
+    if (array && (!array->packed || !TornArrays::find(array->address, array->address + array->bytes()).empty()))
+      return void(owner_.attr("admit")(call.to_python(), stream, async_op));
+}
+
+// Gives the call the next number, and runs `body` with its finished signature.
+template <class Body>
+void Engine::in_turn(Signature call, Body body) {
+  call.call = member_->turns.take();
+  struct Finish {
+    OpSequencer& turns;
+    u64 call;
+    ~Finish() { turns.finish(call); }
+  } finish{member_->turns, call.call};
+  or_abort([&] { member_->begin(call), body(call); });
+}
+
+// After a call that is half made, no later one could be paired.
+template <class Body>
+void Engine::or_abort(Body body) {
+  try {
+    body();
+  } catch (const std::exception&) {
+    const nb::python_error error = current_error();
+    owner_.attr("give_up")(error.value());
+    throw error;
+  }
+}
+
+nb::python_error current_error() {
+  try {
+    throw;
+  } catch (const nb::python_error& error) {
+    return error;
+  } catch (const Halted&) {
+    PyErr_SetNone(halted_type);
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::system_error& error) {
+    errno = error.code().value();
+    PyErr_SetFromErrno(PyExc_OSError);
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return {};
+}
+
+}  // namespace clique

@@ -1,0 +1,60 @@
+#include "core/gate_timer.h"
+
+#include "core/clock.h"
+
+namespace clique {
+
+void GateTimer::tick() {
+  store_release(block_.me.awake_ms, awake_ns() / 1'000'000 | 1);
+  block_.check_lives();
+  if (block_.halted()) return block_.force_gates();
+  check_gates();
+  check_lane();
+}
+
+// A graph's replay runs no host code, so the only signs of a stream that waits are in the
+// control block: its rank has arrived, and the count of rounds stands still.
+void GateTimer::check_gates() {
+  const u64 round = load_acquire(block_.header.rounds), now = awake_ns();
+  const u32 ticket = load_acquire(block_.me.arrive.passed);
+  if (!ticket || round != round_ || !since_ns_) {
+    round_ = round;
+    since_ns_ = ticket ? now : 0;
+    return;
+  }
+  u64 absent = 0, gone = 0;
+  for (u32 rank = 0; rank < block_.size; ++rank) {
+    if (load_acquire(block_.ranks[rank].arrive.passed)) continue;
+    absent |= bit(rank);
+    if (load_acquire(block_.ranks[rank].state) >= State::LEFT) gone |= bit(rank);
+  }
+  // With everybody there, it is rank 0 that has not queued the work.
+  give_up_after(now - since_ns_, ticket, absent ? absent : bit(0), gone);
+}
+
+// The stream overwrites the word whenever it moves on, and so wipes out the mark.
+void GateTimer::check_lane() {
+  const u32 word = load_acquire(block_.me.lane_wait), peer = word % kMaxRanks % block_.size;
+  if (!word) return;
+  const Lane& lane = block_.me.lanes[peer];
+  const bool gone = load_acquire(block_.ranks[peer].state) >= State::LEFT;
+  if (!(word & kLaneSeen) || load_acquire((word & kLaneSending ? lane.done : lane.ready).passed)) {
+    replace(block_.me.lane_wait, word, word | kLaneSeen);
+    lane_since_ns_ = awake_ns();
+  } else if (load_acquire(block_.me.lane_wait) == word) {
+    give_up_after(awake_ns() - lane_since_ns_, word & ~kLaneSeen, bit(peer), gone ? bit(peer) : 0);
+  }
+}
+
+// A rank that has gone gets one tick, in which what it did last comes into view.
+void GateTimer::give_up_after(u64 waited_ns, u32 ticket, u64 absent, u64 gone) {
+  if (waited_ns < (gone ? kTickMs * 1'000'000ull : load_acquire(block_.me.timeout_ns))) return;
+  Signature call{};
+  call.call = ticket;
+  call.device = Device::CUDA;
+  Report report = gone ? blame(Failure::LOST, gone, call) : blame(Failure::TIMEOUT, absent, call);
+  report.waited_ns = waited_ns;
+  block_.fail(report);
+}
+
+}  // namespace clique

@@ -1,0 +1,27 @@
+// Enforces the timeout on a rank's streams that wait at gates, which have none of their own.
+#pragma once
+
+#include "core/block.h"
+
+namespace clique {
+
+class GateTimer {
+ public:
+  static constexpr int kTickMs = 10;
+
+  explicit GateTimer(Block& block) : block_(block) {}
+
+  // Call every kTickMs. It also gives the rank's spinning kernels the time.
+  void tick();
+
+ private:
+  void check_gates();
+  void check_lane();
+  void give_up_after(u64 waited_ns, u32 ticket, u64 absent, u64 gone);
+
+  Block& block_;
+  u64 round_ = 0, since_ns_ = 0;  // the round at which this rank's stream was first seen waiting
+  u64 lane_since_ns_ = 0;
+};
+
+}  // namespace clique

@@ -1,0 +1,51 @@
+// The ways in which ranks' streams meet before and after the kernels that move data. When `enter`
+// has run, every rank's arrays are ready. When `leave` has, no peer uses them any more.
+#pragma once
+
+#include "gpu/device_api.h"
+#include "gpu/kernel_arguments.h"
+#include "shm/member.h"
+
+namespace clique {
+
+// What the ranks settle in their first GPU collective.
+struct GpuSetup {
+  u64 staging(u32 rank) const { return reinterpret_cast<u64>(comm.workspaces) + rank * comm.stride + staging_offset; }
+
+  GpuPlan plan;
+  DeviceComm comm;  // without a ticket
+  u64 staging_offset, staging_bytes;
+  bool through_host;  // peers reach none of this rank's arrays
+  bool announces;     // a kernel may say when it is done, since streams can wait for a word
+  std::vector<u64> events;  // one of each rank's
+  u64 meet, admit, dismiss, strided;  // kernels
+};
+
+// Of one call. It needs no GIL.
+class DeviceBarrier {
+ public:
+  DeviceBarrier(const GpuSetup& setup, const DeviceApi& api, Member& member, Waiter& waiter, u32 ticket,
+                u64 stream, bool captured);
+
+  void enter() const;
+  void leave() const;
+
+  DeviceComm comm;
+  const bool spins;  // one block of each rank's does. Otherwise rank 0 works for all
+
+ private:
+  void launch(u64 kernel, u64 at_gates) const;
+  void meet_on_host() const { member_.step({}, waiter_); }
+  u64 group_of(u32 rank) const { return on_host_ ? setup_.plan.groups[rank] : bit(rank); }
+  u64 block_of(u32 rank) const;
+
+  const GpuSetup& setup_;
+  const DeviceApi& api_;
+  Member& member_;
+  Waiter& waiter_;
+  const u64 stream_;
+  bool on_host_ = false;
+  u64 at_gates_ = 0;  // the first rank of each group but rank 0's
+};
+
+}  // namespace clique

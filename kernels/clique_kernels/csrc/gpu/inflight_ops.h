@@ -1,0 +1,124 @@
+// The eager GPU calls that may still be running, oldest first. Each runs after the one before,
+// whichever streams they are on. The GIL guards the members, and one thread at a time adds calls.
+#pragma once
+
+#include <algorithm>
+#include <deque>
+#include <utility>
+#include <vector>
+
+#include "gpu/device_api.h"
+#include "core/gil.h"
+
+namespace clique {
+
+struct InflightOp {
+  // As `InflightOps.sweep` gives it in `_host.pyi`.
+  nb::tuple to_python() const {
+    nb::list all;
+    for (const nb::object& each : held) all.append(each);
+    const nb::object in_place = overwritten.is_valid() ? nb::object(nb::make_tuple(overwritten, address, in_rounds)) : nb::none();
+    return nb::make_tuple(ticket, nb::bytes(&signature, sizeof signature), all, in_place);
+  }
+
+  u32 ticket = 0;
+  Signature signature{};
+  std::vector<nb::object> held{}; // what the call uses
+  u64 event = 0;                 // recorded after it, unless its last kernel announces its end
+  nb::object overwritten{};        // an input, which was at this address
+  u64 address = 0;
+  bool in_rounds = false;  // through staging, which is copied back whatever has happened
+};
+
+// Call n, counted from 1, announces its end by storing n in a word of pinned memory.
+struct LandingWord {
+  const u64* on_host;
+  u64 on_device;
+};
+
+class InflightOps {
+ public:
+  InflightOps(DeviceApi api, LandingWord word) : api(std::move(api)), word_(word) {
+    any_event_ = without_gil([&] { return this->api.create_event(); });
+    spare_events_.push_back(any_event_);
+  }
+
+  // Holds the stream for the last call.
+  void follow(u64 stream) {
+    followed_id_ = api.stream_id(stream);
+    if (queue.empty() || followed_id_ == last_stream_id_) return;
+    const u64 event = queue.back().event, serial = added();
+    without_gil([&] {
+      if (event) api.wait(stream, event);
+      else api.wait_for_count(stream, word_.on_device, serial);
+    });
+  }
+
+  // Notes a call that has been queued, whether wholly or not, and records an event after it.
+  void add(InflightOp&& flight, u64 stream) {
+    if (spare_events_.empty()) spare_events_.push_back(without_gil([&] { return api.create_event(); }));
+    const u64 event = flight.event = spare_events_.back();
+    spare_events_.pop_back();
+    try {
+      without_gil([&] { api.record(event, stream); });
+    } catch (...) {
+      push(std::move(flight));
+      throw;
+    }
+    push(std::move(flight));
+  }
+
+  // Without an event, the call's last kernel must have the serial number `added() + 1`.
+  void push(InflightOp&& flight) {
+    last_stream_id_ = followed_id_;
+    queue.push_back(std::move(flight));
+  }
+
+  u64 added() const { return landed + queue.size(); }
+
+  // How many of the first `among` calls have finished. They do so in order.
+  u64 count_finished(u64 among) {
+    u64 finished = std::clamp(load_acquire(*word_.on_host), landed, std::max(among, landed));
+    while (finished < among) {
+      const u64 middle = (finished + among) / 2, event = queue[middle - landed].event;
+      if (event && without_gil([&] { return api.done(event); })) finished = middle + 1;
+      else among = middle;
+      finished = std::max(finished, landed);  // another thread may have swept meanwhile
+    }
+    return finished;
+  }
+
+  // In a context that has broken, no kernel will announce anything.
+  bool stranded() const {
+    return !queue.empty() && without_gil([this, event = any_event_] { return api.broken(event); });
+  }
+
+  // Takes the first `count` calls off. Letting go of what they hold can run any Python code.
+  std::vector<InflightOp> land(u64 count) {
+    std::vector<InflightOp> flights;
+    for (; landed < count; ++landed) {
+      if (queue.front().event) spare_events_.push_back(queue.front().event);
+      flights.push_back(std::move(queue.front()));
+      queue.pop_front();
+    }
+    return flights;
+  }
+
+  void close() {
+    const std::vector<u64> events = std::exchange(spare_events_, {});
+    without_gil([&] {
+      for (u64 event : events) api.destroy_event(event);
+    });
+  }
+
+  const DeviceApi api;
+  std::deque<InflightOp> queue;
+  u64 landed = 0;
+
+ private:
+  const LandingWord word_;
+  std::vector<u64> spare_events_;
+  u64 any_event_ = 0, followed_id_ = 0, last_stream_id_ = 0;
+};
+
+}  // namespace clique

@@ -1,0 +1,422 @@
+"""Cliques whose ranks have different daemons."""
+
+import os
+import random
+import signal
+import socket
+import threading
+import time
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import calls
+import clique_client as clique
+import harness
+import nodes
+import reference
+import torch_ranks
+from calls import blamed
+from clique_client._bootstrap.launcher import Venue, find_place
+from clique_client._multinode.layout import Layout
+from harness import caught, eventually
+from mix import OnHost
+
+pytestmark = torch_ranks.needs_torch
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with nodes.started(3) as started:
+        yield started
+
+
+def ones():
+    return np.ones(1000, "float32")
+
+
+def check_sound(comm):
+    total = comm.all_reduce(np.full(1000, comm.rank + 1))
+    assert (total == comm.size * (comm.size + 1) // 2).all()
+
+
+@given(st.text("abcd", min_size=1, max_size=12), st.integers(0, 100_000))
+def test_pieces_cover_an_array_and_every_node_handles_them_in_order(labels, count):
+    layout = Layout(labels)
+    pieces = [piece for piece in layout.spread(count) if piece.length]
+    assert [0, *(p.stop for p in pieces)] == [*(p.start for p in pieces), count]
+    for node, ranks in enumerate(layout.nodes):
+        assert [piece for seat in layout.by_seat(pieces, node) for piece in seat] == pieces
+        assert all(layout.agent(rank, node) == rank for rank in ranks)
+
+
+@pytest.mark.parametrize("layout", ["aabb", "abaab", "abc"])
+def test_mix_of_calls_and_teams_has_the_bits_of_the_documented_order(cluster, layout):
+    def body(comm):
+        nodes.MixAcrossNodes(comm, layout, OnHost(), layout).run(250)
+        nodes.check_special_values(comm, layout, OnHost())
+        return nodes.check_codec(comm, layout, OnHost())
+
+    assert len(set(cluster.run(layout, body))) == 1
+
+
+def test_bits_do_not_depend_on_the_size_and_only_pieces_cross(cluster):
+    def body(comm):
+        count = 4_300_000  # more than one round
+        x, before = reference.data(comm.rank, count), comm.stats()
+        whole = comm.all_reduce(x.copy())
+        sent = comm.stats()["network_bytes"] - before["network_bytes"]
+        assert 0.499 < sent / x.nbytes < 0.501
+        reference.assert_same_bits(comm.all_reduce(x[-77:].copy()), whole[-77:])
+        reference.assert_same_bits(comm.all_gather(comm.reduce_scatter(x[:1000])), whole[:1000])
+        assert "2 nodes (2, 2 ranks); between nodes: Gloo" in comm.explain(x)
+        return comm.stats()["calls"] - before["calls"], comm.stats()["nodes"]
+
+    assert cluster.run("aabb", body) == [(4, 2)] * 4
+
+
+def test_symmetric_memory_reaches_only_the_own_node(cluster):
+    def body(comm):
+        x, y = comm.empty(4, "int32"), comm.empty(4, "int32")
+        x[:] = comm.rank
+        comm.barrier()
+        for rank, node in enumerate("abab"):
+            if node == "abab"[comm.rank]:
+                assert (comm.peer(x, rank) == rank).all()
+            else:
+                with pytest.raises(clique.UnsupportedError, match=f"rank {rank} is on another"):
+                    comm.peer(x, rank)
+        assert isinstance(caught(comm.empty, 1 << 50, "uint8"), MemoryError)
+        with pytest.raises(clique.UnsupportedError, match="one node"):
+            clique.ExpertExchange(comm, num_experts=4, hidden=128, max_tokens=4, top_k=1)
+        comm.free(comm.empty(1, "int8"))
+        return caught(comm.free, x if comm.rank % 2 else y)
+
+    assert blamed(cluster.run("abab", body)) == (clique.MismatchError,)
+
+
+def test_backend_makes_every_call_and_trains_like_gloo(cluster):
+    def body():
+        import torch.distributed as dist
+
+        import torch_calls
+        import torch_training
+
+        assert dist.group.WORLD._comm.stats()["nodes"] == 2
+        torch_calls.check_all("cpu")
+        torch_training.check_all("cpu")
+
+    cluster.in_group("aabb", body)
+
+
+@pytest.mark.parametrize("served", [False, True])
+def test_init_meets_where_the_launcher_says_again_and_again(cluster, served):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+
+    def env(rank):
+        own = {"RANK": str(rank), "LOCAL_WORLD_SIZE": "221"[rank]}
+        return launcher | own | cluster.env("aab")(rank)
+
+    def body(rank):
+        import torch.distributed as dist
+
+        if served and rank == 0:  # as by torchrun
+            fd = socket.create_server(("127.0.0.1", port)).detach()
+            options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": fd}
+            body.store = dist.TCPStore("127.0.0.1", port, **options)
+        held = []
+        for _ in range(3):
+            with clique.init(timeout=60) as comm:
+                check_sound(comm)
+                assert (comm.rank, comm.stats()["nodes"]) == (rank, 2)
+            del comm
+            eventually(lambda: threading.active_count() == 1)
+            held.append([name for name in harness.holdings() if "clique" in name])
+        return held
+
+    assert torch_ranks.run(3, body, env=env) == [[[]] * 3] * 3
+
+
+def test_only_a_job_that_may_be_spread_needs_a_store():
+    def venue(size=None, **variables):
+        env = {"RANK": "0", "WORLD_SIZE": "100", "MASTER_PORT": "7", **variables}
+        return find_place("job", None, size, env).venue
+
+    assert venue(MASTER_ADDR="head", LOCAL_WORLD_SIZE="4") == Venue("head", 7, "job", False)
+    assert venue(100, MASTER_ADDR="head") == Venue("head", 7, "job", False)
+    assert venue(4, MASTER_ADDR="head", LOCAL_WORLD_SIZE="4") is None
+    assert venue(MASTER_ADDR="head", WORLD_SIZE="4", LOCAL_WORLD_SIZE="4") is None
+    assert venue(MASTER_ADDR="localhost", WORLD_SIZE="4") is None
+    with pytest.raises(ValueError, match="other nodes can reach"):
+        clique.unique_id(host="0.0.0.0")
+    with pytest.raises(TypeError, match="host must be a string"):
+        clique.unique_id(host=1)
+
+
+def test_id_with_an_address_serves_one_node_too(cluster):
+    assert cluster.run("aa", lambda comm: "nodes" in comm.stats()) == [False, False]
+
+
+@pytest.mark.parametrize("present", [0, 1])
+def test_init_names_the_rank_that_never_comes(present):
+    name = clique.unique_id(host="127.0.0.1")
+    errors = torch_ranks.run(
+        1, lambda _: caught(clique.init, name, rank=present, size=2, timeout=0.3)
+    )
+    assert blamed(errors) == (clique.CollectiveTimeoutError, 1 - present)
+
+
+def test_node_without_a_daemon_fails_every_rank_with_the_cause(tmp_path):
+    name = clique.unique_id(host="127.0.0.1")
+    errors = torch_ranks.run(
+        2,
+        lambda rank: caught(clique.init, name, rank=rank, size=2, timeout=60),
+        env=lambda rank: {"CLIQUE_DIR": str(tmp_path)} if rank else {},
+    )
+    assert blamed(errors) == (clique.DaemonError,)
+    assert all(f"no daemon answers in {tmp_path}" in str(error) for error in errors)
+
+
+@pytest.mark.parametrize(
+    ("layout", "victim", "when"),
+    [("aabb", 3, "before"), ("aabb", 0, "during"), ("aab", 2, "before"), ("aab", 2, "during")],
+)
+def test_death_is_named_on_every_node_and_the_survivors_go_on(cluster, layout, victim, when):
+    def body(comm):
+        from clique_client._multinode.algorithms import Algorithms
+
+        if comm.rank == victim:
+            if when == "before":
+                harness.die()
+            calls.before_next(Algorithms, "_combine_nodes", harness.die)
+        error = caught(lambda: [comm.all_reduce(ones()) for _ in range(2)])
+        assert caught(comm.barrier).ranks == [victim]
+        with comm.shrink() as survivors:
+            check_sound(survivors)
+            return error, calls.members(survivors, comm.rank)
+
+    results = cluster.run(layout, body, timeout=600, deaths=[victim])
+    del results[victim]
+    assert blamed([error for error, _ in results]) == (clique.PeerLostError, victim)
+    assert [ranks for _, ranks in results] == [sorted({*range(len(layout))} - {victim})] * len(
+        results
+    )
+
+
+def test_forked_child_neither_uses_the_clique_nor_hides_its_parents_death(cluster, tmp_path):
+    def body(comm):
+        if comm.rank == 1:
+            if os.fork() == 0:
+                try:
+                    (tmp_path / "child").write_text(str(caught(comm.barrier)))
+                    eventually((tmp_path / "noticed").exists, 60)
+                finally:
+                    os._exit(0)
+            eventually((tmp_path / "child").exists)
+        check_sound(comm)
+        if comm.rank == 1:
+            harness.die()
+        error = caught(comm.recv, ones(), 1)
+        (tmp_path / "noticed").touch()
+        return error
+
+    error, _ = cluster.run("ab", body, timeout=30, deaths=[1])
+    assert blamed([error]) == (clique.PeerLostError, 1)
+    assert "forked" in (tmp_path / "child").read_text()
+
+
+@pytest.mark.parametrize("how", ["absent", "stopped"])
+def test_timeout_names_the_late_rank_not_those_that_wait_for_it(cluster, how, tmp_path):
+    def body(comm):
+        pids = calls.members(comm, os.getpid())
+        if comm.rank == 3:
+            if how == "stopped":
+                (tmp_path / "stopping").touch()
+                os.kill(os.getpid(), signal.SIGSTOP)
+            eventually((tmp_path / "shrunk").exists, 60)
+            eventually(lambda: comm._span.watch.error)
+            return caught(comm.all_reduce, ones()), caught(comm.shrink)
+        if how == "stopped":
+            eventually((tmp_path / "stopping").exists)
+        comm.timeout = 0.3 if comm.rank == 1 else 60
+        error = caught(comm.all_reduce, ones())
+        comm.timeout = 60
+        with comm.shrink() as survivors:
+            check_sound(survivors)
+            assert survivors.size == 3
+        (tmp_path / "shrunk").touch()
+        if comm.rank == 0:
+            os.kill(pids[3], signal.SIGCONT)
+        return (error,)
+
+    errors = [error for errors in cluster.run("aabb", body) for error in errors]
+    assert blamed(errors) == (clique.CollectiveTimeoutError, 3)
+    assert "all_reduce(1000 x float32" in str(errors[0])
+
+
+def test_slow_rank_passes_and_leaving_harms_only_those_that_wait(cluster):
+    def body(comm):
+        time.sleep(0.7 * (comm.rank == 2))
+        x = comm.broadcast(reference.data(comm.rank, 3_000_000), 2)
+        reference.assert_same_bits(x, reference.data(2, 3_000_000))
+        return None if comm.rank == 2 else caught(comm.barrier)
+
+    *errors, _ = cluster.run("abb", body)
+    assert blamed(errors) == (clique.PeerLostError, 2)
+    assert all("left the clique before" in str(error) for error in errors)
+
+
+MISMATCHES = {
+    "count": (lambda c, odd: c.all_reduce(ones()[odd:]), "999 x float32"),
+    "op": (lambda c, odd: c.all_reduce(ones(), "avg" if odd else "sum"), "avg"),
+    "collective": (lambda c, odd: c.barrier() if odd else c.all_reduce(ones()), "barrier"),
+    "empty": (lambda c, odd: c.all_reduce(ones()[: 1 - odd]), "(0 x float32"),
+    "root": (lambda c, odd: c.broadcast(ones(), odd), "root 1"),
+    "codec": (
+        lambda c, odd: c.all_reduce(
+            ones().astype(reference.BFLOAT16), codec="logfmt10" if odd else None
+        ),
+        "logfmt10",
+    ),
+    "refused": (
+        lambda c, odd: (odd and caught(c.all_reduce, ones(), "?"), c.all_reduce(ones())),
+        "refused",
+    ),
+    "counts": (
+        lambda c, odd: c.all_to_all(ones()[:3], recv_counts=[1 + odd, 1, 1]),
+        "rank 0 sends 4 B to rank 2",
+    ),
+    "team": (lambda c, odd: c.split_strided(odd, 1, 2), "gave (1, 1, 2)"),
+    "far message": (
+        lambda c, odd: c.send(ones(), 0) if odd else c.recv(ones()[1:], 2),
+        "rank 2 made send(1000 x float32, peer 0",
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("layout", "kind"),
+    [*(("aab", kind) for kind in MISMATCHES), ("abb", "op"), ("abb", "collective")],
+)
+def test_mismatch_is_raised_on_every_rank_of_every_node(cluster, layout, kind):
+    make, text = MISMATCHES[kind]
+
+    def body(comm):
+        assert isinstance(caught(comm.all_reduce, ones(), "?"), ValueError)  # all go on
+        comm.barrier()
+        return caught(lambda: (make(comm, int(comm.rank == 2)), comm.barrier()))
+
+    errors = cluster.run(layout, body)
+    assert blamed(errors) == (clique.MismatchError,)
+    assert all(text in str(error) for error in errors), errors
+
+
+def test_mismatch_inside_a_node_names_ranks_of_the_whole_clique(cluster):
+    def body(comm):
+        message = [comm.barrier, lambda: comm.send(ones(), 2), lambda: comm.recv(ones()[1:], 1)]
+        return caught(lambda: (message[comm.rank](), comm.barrier()))
+
+    for error in cluster.run("abb", body):
+        assert isinstance(error, clique.MismatchError)
+        assert "rank 1 made send" in str(error) and "rank 2 made recv" in str(error)
+
+
+def test_ctrl_c_ends_a_wait_and_aborts_the_other_nodes(cluster, tmp_path):
+    def body(comm):
+        if comm.rank == 0:
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+            return caught(comm.all_reduce, ones())
+        return caught(comm.recv, ones(), 0)
+
+    interrupt, error = cluster.run("ab", body)
+    assert isinstance(interrupt, KeyboardInterrupt)
+    assert isinstance(error, clique.AbortedError) and "rank 0" in str(error)
+
+
+def test_processes_that_never_close_exit_cleanly_after_their_last_call(cluster):
+    from concurrent.futures import ThreadPoolExecutor
+
+    source = """
+        import sys, numpy as np, clique_client as clique
+
+        comm = clique.init(sys.argv[1], rank=int(sys.argv[2]), size=2, timeout=50)
+        if comm.rank:
+            print(comm.all_reduce(np.ones(1 << 20)).sum(), comm.recv(np.ones(1), 0))
+        else:
+            comm.all_reduce(np.ones(1 << 20), async_op=True)
+            comm.send(np.zeros(1), 1, async_op=True)
+    """
+    name = clique.unique_id(host="127.0.0.1")
+    with ThreadPoolExecutor() as pool:
+        env = cluster.env("ab")
+        done = list(pool.map(lambda r: harness.script(source, name, r, env=env(r)), range(2)))
+    outcomes = [(each.returncode, each.stdout, each.stderr) for each in done]
+    assert outcomes == [(0, "", ""), (0, "2097152.0 [0.]\n", "")]
+
+
+def test_death_in_the_middle_of_a_transfer_ends_the_waits_for_it(cluster):
+    """Gloo forgets a transfer whose first bytes have moved, and never ends its wait."""
+
+    def body(comm):
+        x = np.ones(64 << 20, "uint8")
+        comm.broadcast(x)
+        comm.barrier()
+        if comm.rank == victim:
+            threading.Timer(0.1, harness.die).start()
+        error = caught(lambda: [comm.broadcast(x) for _ in range(10_000)])
+        with comm.shrink() as survivors:
+            check_sound(survivors)
+        return error
+
+    for victim in (0, 1):
+        errors = cluster.run("ab", body, timeout=600, deaths=[victim], seconds=20)
+        assert blamed([errors[1 - victim]]) == (clique.PeerLostError, victim)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_death_at_any_moment_is_named_and_survived(cluster, seed):
+    choice = random.Random(seed).choice
+    layout, count = choice(["aabb", "abc", "aab"]), choice([10, 50_000, 3_000_000])
+    victim, delay = choice(range(len(layout))), choice(range(50)) / 1000
+    collective = choice(["all_reduce", "all_gather"])
+
+    def body(comm):
+        x, call = np.zeros(count, "float32"), getattr(comm, collective)
+        check_sound(comm)
+
+        def work():
+            comm.barrier()
+            if comm.rank == victim:
+                threading.Timer(delay, harness.die).start()
+            while True:
+                call(x)
+
+        error = caught(work)
+        with comm.shrink() as survivors:
+            check_sound(survivors)
+        return error
+
+    errors = cluster.run(layout, body, timeout=600, deaths=[victim], seconds=30)
+    del errors[victim]
+    assert blamed(errors) == (clique.PeerLostError, victim)
+
+
+def test_timeout_spares_a_rank_that_is_itself_waiting_for_the_culprit(cluster):
+    def body(comm):
+        comm.barrier()
+        comm.timeout = 0.5 if comm.rank == 2 else 30
+        if comm.rank == 1:
+            eventually(lambda: comm._span.watch.error, 30)
+            return None
+        error = caught(comm.recv, ones(), 1) if comm.rank == 0 else caught(comm.barrier)
+        comm.timeout = 30
+        with comm.shrink() as survivors:
+            assert survivors.size == 2
+        return error
+
+    first, _, third = cluster.run("abc", body)
+    assert blamed([first, third]) == (clique.CollectiveTimeoutError, 1)
