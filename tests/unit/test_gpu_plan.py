@@ -1,11 +1,14 @@
 """The GPU's planning is pure, so it is tested without one."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from clique_client import UnsupportedError
+from clique_client._cli.doctor.gpu import pcie_link
 from clique_client._gpu.outcome import InPlace, Outcome, Progress
 from clique_client._gpu.plan import Algorithm, Meet, Placement, Seat
 from clique_client._runtime.base import Capability
@@ -133,3 +136,24 @@ def test_outcome_tells_finished_torn_and_untouched_calls_apart_across_a_wrap(fir
     assert fates([(at, 0, before), (0, 0, 0)], Meet.GATES, True) == (failed, [at])
     assert fates([(before, 0, before), (0, 0, 0)], Meet.GATES, True) == (failed, [])
     assert fates([(before, at, 0), (0, 0, 0)], Meet.EVENTS) == (failed, [])
+
+
+@pytest.mark.parametrize("nbytes", [1 << 20, 8 << 20, 1 << 30])
+def test_between_gpus_a_call_leaves_most_multiprocessors_to_the_job(nbytes):
+    apart, together = placement([0, 1], [0, 1]).table, placement([0, 1], [0, 0], MPS).table
+    two_shot = list(Algorithm).index(Algorithm.TWO_SHOT)
+    assert apart.meeting_blocks(nbytes) == apart.blocks(two_shot, nbytes) == 36
+    assert together.meeting_blocks(nbytes) > 36
+
+
+@pytest.mark.parametrize(
+    ("other", "link"),
+    [
+        ("pci0000:17/0000:17:01.0/0000:18:00.0/0000:19:10.0/0000:1b:00.0", "a PCIe switch"),
+        ("pci0000:17/0000:17:02.0/0000:1c:00.0", "PCIe through the CPU"),
+        ("pci0000:97/0000:97:01.0/0000:98:00.0", "PCIe through the CPU"),
+    ],
+)
+def test_doctor_tells_pcie_links_apart(other, link):
+    first = Path("/sys/devices/pci0000:17/0000:17:01.0/0000:18:00.0/0000:19:08.0/0000:1a:00.0")
+    assert pcie_link(first, Path("/sys/devices", other)) == link

@@ -15,7 +15,7 @@ from clique_client._calls.codec_options import Counts
 from clique_client._core import process_state
 from clique_client._core.errors import CliqueError, UnsupportedError
 from clique_client._core.threads import in_a_thread, start_thread
-from clique_client._gpu import frees
+from clique_client._gpu import frees, peer_access
 from clique_client._gpu.aftermath import Aftermath, check_torn
 from clique_client._gpu.counters import GpuCounters
 from clique_client._gpu.executor import Executor
@@ -43,6 +43,7 @@ class GpuEngine:
         windows: Sequence[int],
         no_p2p_ops: Callable[[], bool],
     ) -> None:
+        self._allows_peer_access = peer_access.is_allowed()
         self.device = runtime.device
         self._has_encoded = False
         self._session = session
@@ -95,6 +96,7 @@ class GpuEngine:
                 self._control,
                 self._counters,
                 self._cleanup,
+                self._allows_peer_access,
             )
         return self._executor
 
@@ -139,7 +141,7 @@ class GpuEngine:
                 self._windows,
                 self._counters,
                 self._cleanup,
-                lambda: self._executor is not None and not self._executor.fallback,
+                self._allows_peer_access,
             )
         return messages.p2p_op(call, stream)
 

@@ -7,6 +7,7 @@ import struct
 from clique_client._arrays import View
 from clique_client._bootstrap.session import Session
 from clique_client._calls.codec_options import Counts
+from clique_client._gpu import peer_access
 from clique_client._gpu.counters import GpuCounters
 from clique_client._gpu.handles import Handles
 from clique_client._gpu.launch_context import LaunchContext, read_tally
@@ -32,6 +33,7 @@ class Executor:
         control: int,
         counters: GpuCounters,
         cleanup: contextlib.ExitStack,
+        allows_peer_access: bool,
     ) -> None:
         """Part of the clique's first GPU collective. What it acquires goes on `cleanup`."""
         self._session = session
@@ -54,10 +56,12 @@ class Executor:
         )
         self._spaces = spaces = Workspaces(session, runtime, placement)
         cleanup.callback(spaces.close)
-        spaces.create()
+        spaces.create(None if allows_peer_access or placement.one_gpu else peer_access.TURNED_OFF)
         self.fallback = spaces.fallback
         if spaces.fallback:
             counters.shared_bytes, counters.host_fallback = spaces.stride, 1
+            if session.rank == 0:
+                peer_access.warn_of_fallback(spaces.fallback)
         else:
             counters.device_bytes += spaces.stride
         queue.set_up(

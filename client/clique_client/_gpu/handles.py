@@ -17,6 +17,7 @@ class Handles:
     def __init__(
         self, session: Session, runtime: Runtime, heap: SymmetricHeap, counters: GpuCounters
     ) -> None:
+        self._rank, self._processes = session.rank, session.processes
         self._runtime = runtime
         self._heap = heap
         tables = [
@@ -40,9 +41,11 @@ class Handles:
         with self._lock:
             self.exports.announce(buffer, opened)
 
-    def open(self, owner: int, row: int, buffer: int) -> Mapping | None:
+    def open(self, owner: int, row: int, buffer: int, base: int) -> Mapping | None:
+        """`base` is the allocation's address for its owner."""
+        own_base = base if self._processes[owner] == self._processes[self._rank] else 0
         with self._lock:
-            return self._imports.find(owner, row, buffer) if self._exporting else None
+            return self._imports.find(owner, row, buffer, own_base) if self._exporting else None
 
     def why_staged(self, view: View, across: bool) -> str | None:
         if view.strides is not None:

@@ -45,8 +45,9 @@ class Imports:
         self._mappings: dict[tuple[int, int], Mapping] = {}
         self._unused = _unused[runtime.device]
 
-    def find(self, peer: int, row: int, buffer: int) -> Mapping | None:
-        """The mapping of a row that the peer has declared, or None if it cannot be opened."""
+    def find(self, peer: int, row: int, buffer: int, own_base: int) -> Mapping | None:
+        """The mapping of a row that the peer has declared, or None if it cannot be opened.
+        `own_base` is its address if the peer is a thread of this process, on another GPU."""
         mapping = self._mappings.get((peer, row))
         if mapping and mapping.buffer == buffer:
             return mapping
@@ -55,7 +56,7 @@ class Imports:
         handle = bytes(self._tables[peer][row].handle)
         mapping = _open.get((self._runtime.device, handle))
         if not (mapping and mapping.buffer == buffer) and not (
-            mapping := self._map(buffer, handle)
+            mapping := self._reach(buffer, own_base) if own_base else self._map(buffer, handle)
         ):
             return None
         self._mappings[peer, row] = mapping
@@ -80,6 +81,12 @@ class Imports:
         self._directory.clear()
         self._mappings.clear()
         self.close_unused()
+
+    def _reach(self, buffer: int, base: int) -> Mapping | None:
+        try:
+            return Mapping(buffer, self._runtime.reach_own(base))
+        except DeviceError:
+            return None
 
     def _map(self, buffer: int, handle: bytes) -> Mapping | None:
         try:

@@ -12,7 +12,7 @@ import itertools
 import struct
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from clique_client._arrays import View
@@ -22,6 +22,7 @@ from clique_client._gpu.counters import GpuCounters
 from clique_client._gpu.handles import Handles
 from clique_client._gpu.inflight import Inflight
 from clique_client._gpu.markers import mark_after
+from clique_client._gpu.peer_access import Probe
 from clique_client._runtime.base import Capture, Runtime
 from clique_client._shm.p2p_progress import P2pOp
 from clique_client._shm.plan import WINDOW_BYTES
@@ -31,7 +32,8 @@ from clique_kernels.launch import Diverted, Kernels, Meeting
 from clique_proto import layout
 from clique_proto.layout import Collective, Lane, RankBlock, rank_offset
 
-_OFFER = struct.Struct(f"Q16s{BUFFER_DESC_BYTES}s")  # serial number, GPU, declaration
+# A serial number, the GPU, the array's `BufferDesc`, and the `Probe`'s offer.
+_OFFER = struct.Struct(f"Q16s{BUFFER_DESC_BYTES}sQ64s")
 _Offer = ctypes.c_char * _OFFER.size
 _Flag = ctypes.c_char * 1
 _FLAGS = [_Flag.from_buffer_copy(bytes([flag])) for flag in (False, True)]
@@ -68,7 +70,7 @@ class Messages:
         windows: Sequence[int],
         counters: GpuCounters,
         cleanup: contextlib.ExitStack,
-        peer_access_works: Callable[[], bool],
+        peer_access_is_allowed: bool,
     ) -> None:
         self._session = session
         self._runtime = runtime
@@ -79,7 +81,7 @@ class Messages:
         self._pinned: dict[int, int] = {}
         self._counters = counters
         self._cleanup = cleanup
-        self._peer_access_works = peer_access_works
+        self._probe = Probe(runtime, peer_access_is_allowed, cleanup)
         self._kernels = Diverted(runtime.common_kernels(), runtime.native().launch)
         self._eager_stream = _SideStream(runtime)
         self._graph_streams = weakref.WeakValueDictionary[int, _SideStream]()
@@ -120,12 +122,12 @@ class Messages:
         )
         peer, serial = transfer.call.root, next(self._serials)
         with runtime.selected():
-            across = session.processes[peer] != session.processes[session.rank]
+            across = self._is_in_another_context(peer)
             reachable = view.nbytes if view.strides is None else 0
             declared = self._handles.directory.declare(
                 self._handles, view.address, reachable, across, transfer.held
             )
-        _OFFER.pack_into(offer := _Offer(), 0, serial, runtime.uuid, declared)
+        _OFFER.pack_into(offer := _Offer(), 0, serial, runtime.uuid, declared, *self._probe.offer)
         yield self._post(transfer.signature, offer)
         yield self._hear(peer, _reply_tag(serial), transfer)
         (direct,), transfer.call.is_matched = transfer.heard.raw, True
@@ -161,8 +163,7 @@ class Messages:
         peer = transfer.call.root
         yield self._post(transfer.signature, offer := _Offer())
         transfer.call.is_matched = True
-        serial, gpu, declared = _OFFER.unpack(offer)
-        source = self._reach(peer, gpu, declared, transfer.held)
+        serial, source = self._accept(peer, offer.raw, transfer.held)
         yield self._tell(peer, _reply_tag(serial), bool(source))
 
         ticket = _ticket(serial, peer, False)
@@ -189,14 +190,24 @@ class Messages:
         self._counters.bytes += transfer.view.nbytes
         self._counters.staged_calls += not direct and transfer.view.nbytes > 0
 
-    def _reach(self, peer: int, gpu: bytes, declared: bytes, held: list[object]) -> int:
-        processes = self._session.processes
+    def _accept(self, peer: int, offer: bytes, held: list[object]) -> tuple[int, int]:
+        """The message's serial number, and this rank's address for it, or 0 if it has none."""
+        serial, gpu, declared, word, handle = _OFFER.unpack(offer)
+        processes, handles = self._session.processes, self._handles
         same_gpu = gpu == self._runtime.uuid
-        if not (same_gpu or self._peer_access_works()):
-            return 0
-        same_context = same_gpu and processes[peer] == processes[self._session.rank]
+        same_process = processes[peer] == processes[self._session.rank]
         with self._runtime.selected():
-            return self._handles.directory.reach(self._handles, peer, declared, same_context, held)
+            if not same_gpu and self._probe.complaint(peer, word, handle, same_process):
+                return serial, 0
+            same_context = same_gpu and same_process
+            return serial, handles.directory.reach(handles, peer, declared, same_context, held)
+
+    def _is_in_another_context(self, peer: int) -> bool:
+        """A thread that has used no GPU yet is taken to share this one: at worst, that stages."""
+        session = self._session
+        gpu = bytes(RankBlock.from_buffer(session.control, rank_offset(peer)).usage.gpu)
+        other_gpu = any(gpu) and gpu != self._runtime.uuid
+        return other_gpu or session.processes[peer] != session.processes[session.rank]
 
     def _side_stream(self, capture: Capture | None) -> _SideStream:
         if capture is None:

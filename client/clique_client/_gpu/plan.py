@@ -13,6 +13,9 @@ from clique_proto.layout import Collective
 
 KIB = 1 << 10
 MIB = 1 << 20
+# Between GPUs the link is the limit, and a larger grid would only keep the job's own kernels from
+# overlapping. This is vLLM's figure for NVLink, and was not measured here.
+_LINK_BLOCKS = 36
 
 
 class Meet(enum.Enum):
@@ -70,7 +73,7 @@ class Placement:
         """The largest grid that may spin. All ranks' together leave half of a GPU free, for the
         kernels that a late rank has to run before it can arrive."""
         share = min(seat.multiprocessors // (2 * self._sharers[seat.gpu]) for seat in self.seats)
-        return max(min(share, shapes.MAX_BLOCKS), 1)
+        return max(min(share, shapes.MAX_BLOCKS if self.one_gpu else _LINK_BLOCKS), 1)
 
     @cached_property
     def push_blocks(self) -> int:
@@ -124,11 +127,12 @@ class Placement:
         # fill the rank's share of its GPU. A long move gains 1 to 3 % from a second wave, which
         # evens out the first's ends.
         share = max(min(2 * s.multiprocessors // self._sharers[s.gpu] for s in self.seats), 1)
+        moves = (share, 2 * share) if self.one_gpu else (min(share, _LINK_BLOCKS),) * 2
         masks = {rank: sum(1 << peer for peer in group) for group in self.groups for rank in group}
         return GpuPlan(
             (eager, captured),
             (self.limits.push, self.limits.one_shot, self.limits.two_shot),
-            (self.spin_blocks, share, 2 * share),
+            (self.spin_blocks, *moves),
             [masks[rank] for rank in range(len(self.seats))],
         )
 

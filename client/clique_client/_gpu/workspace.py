@@ -29,11 +29,16 @@ class Workspaces:
         self.base = self.stride = self.staging_bytes = 0
         self.fallback: str | None = None  # why they are in host memory
 
-    def create(self) -> None:
-        """Part of the clique's first GPU call. `close` undoes as much as was done."""
+    def create(self, objection: str | None) -> None:
+        """Part of the clique's first GPU call. `close` undoes as much as was done. `objection` is
+        this rank's reason, if it has one, against using peers' GPU memory."""
         stream = self._runtime.create_stream()
         try:
-            self.fallback = self._map_device_memory(stream) or self._probe(stream)
+            self.fallback = (
+                self._session.first_complaint(objection)
+                or self._map_device_memory(stream)
+                or self._probe(stream)
+            )
             if self.fallback:
                 self._cleanup.close()
                 self._map_host_memory(stream)

@@ -225,6 +225,10 @@ class Runtime(abc.ABC):
     def open_handle(self, data: bytes) -> int:
         raise self._lacks(Capability.HANDLES)
 
+    def reach_own(self, address: int) -> int:
+        """In the place of `open_handle`, for this process's allocation on any device."""
+        raise self._lacks(Capability.HANDLES)
+
     def close_handle(self, address: int) -> None:
         raise self._lacks(Capability.HANDLES)
 

@@ -352,5 +352,13 @@ class CudaRuntime(Runtime):
         flags = int(cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
         return int(_call(cu.cuIpcOpenMemHandle, handle, flags))
 
+    def reach_own(self, address: int) -> int:
+        owner = _call(cu.cuPointerGetAttribute, _Pointer.CU_POINTER_ATTRIBUTE_CONTEXT, address)
+        if int(owner) != int(_call(cu.cuCtxGetCurrent)):
+            (status,) = cu.cuCtxEnablePeerAccess(owner, 0)
+            if status and status != cu.CUresult.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED:
+                raise DeviceError(f"cuCtxEnablePeerAccess failed with {status.name}")
+        return address
+
     def close_handle(self, address: int) -> None:
         cu.cuIpcCloseMemHandle(address)

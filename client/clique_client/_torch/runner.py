@@ -69,6 +69,7 @@ class Runner:
                 job()
 
         def queue_and_finish() -> None:
+            torch.cuda.set_device(device)  # or the background thread makes a context on GPU 0
             queue()
             stream.synchronize()
 

@@ -200,6 +200,7 @@ class Awaited(Finished):
 
     def _wait_to_the_end(self) -> None:
         if device := next((tensor.device for tensor in self.tensors if tensor.is_cuda), None):
+            torch.cuda.set_device(device)  # or this new thread would make a context on GPU 0
             with torch.cuda.stream(stream := torch.cuda.Stream(device)):
                 self.wait()
             stream.synchronize()

@@ -11,6 +11,8 @@ extern "C" __global__ void meet(const __grid_constant__ Attendance call) {
   const u32 epoch = next_barrier_epoch(meeting);
   // A kernel before this one may have skipped its part, so peers must not be told that it is done.
   if (__syncthreads_or(meeting.stopped())) return meeting.abandon();
+  // It may have written peers' memory, which over a link only a release orders before the flag.
+  if (!meeting.one_gpu) __threadfence_system();
   barrier<Purpose::kBeforePeerWrites>(meeting, epoch);
 }
 

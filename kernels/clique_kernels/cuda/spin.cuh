@@ -109,7 +109,7 @@ __device__ inline bool barrier(const Meeting& meeting, u32 epoch, u32 seat = blo
   if (peer < meeting.size && peer != meeting.rank) {
     const u64 word = u64(epoch) << 32 | meeting.ticket;
     u64* const theirs = &meeting.space(peer).flags[epoch & 1][seat][meeting.rank];
-    // What earlier kernels of the stream wrote is visible already, and needs no release.
+    // What earlier kernels of the stream wrote on this GPU is visible already, and needs no release.
     if (purpose == Purpose::kAfterWrites) store_release(theirs, word, meeting.one_gpu);
     else store_relaxed(theirs, word);
     Patience patience(seat);

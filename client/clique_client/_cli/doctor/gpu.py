@@ -3,8 +3,11 @@
 import dataclasses
 import itertools
 import json
+import os
+import re
 import shutil
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,8 @@ from clique_client._core.errors import DaemonError
 
 _OLDEST_DRIVER = 12000
 _EXCLUSIVE_PROCESS = 3  # CU_COMPUTEMODE_EXCLUSIVE_PROCESS
+_PCI_ADDRESS = re.compile(r"[0-9a-f]+:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
+_THROUGH_THE_CPU = "PCIe through the CPU"
 _WORDS = 1 << 16
 _ADD_INDEX = """
 extern "C" __global__ void add_index(unsigned* words) {
@@ -95,7 +100,31 @@ def _peer_access(cupy: Any, count: int) -> Finding:
     if lacking := [pair for pair in pairs if pair not in claimed]:
         remedy = "give a job GPUs that `nvidia-smi topo -p2p r` shows as OK with each other"
         return Finding("peer access", "warning", f"none for {_arrows(lacking)}", remedy)
-    return Finding("peer access", "ok", f"all {count} GPUs read and write each other's memory")
+    links: dict[str, list[tuple[int, int]]] = {}
+    for pair in itertools.combinations(range(count), 2):
+        links.setdefault(_link(cupy, *pair), []).append(pair)
+    detail = f"all {count} GPUs read and write each other's memory: "
+    detail += "; ".join(f"{link} for {_arrows(pairs)}" for link, pairs in links.items())
+    if _THROUGH_THE_CPU in links:
+        remedy = "some CPUs are slow at it: compare `clique bench` with CLIQUE_PEER_ACCESS=0"
+        return Finding("peer access", "warning", detail, remedy)
+    return Finding("peer access", "ok", detail)
+
+
+def _link(cupy: Any, *devices: int) -> str:
+    from cuda.bindings import driver as bindings
+
+    atomics = bindings.CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
+    if _value(bindings.cuDeviceGetP2PAttribute(atomics, *devices)):  # which PCIe lacks
+        return "NVLink"
+    names = (cupy.cuda.Device(device).pci_bus_id.lower() for device in devices)
+    return pcie_link(*(Path("/sys/bus/pci/devices", name).resolve() for name in names))
+
+
+def pcie_link(first: Path, second: Path) -> str:
+    """Of two devices' paths in sysfs. Behind one switch they share a root port."""
+    shared = Path(os.path.commonpath([first, second]))
+    return "a PCIe switch" if _PCI_ADDRESS.fullmatch(shared.name) else _THROUGH_THE_CPU
 
 
 def reaches(cupy: Any, device: int, owner: int) -> bool:

@@ -37,7 +37,7 @@ u64 Directory::reach(nb::handle handles, u32 owner, const BufferDesc& buffer, He
   const std::tuple key(owner, buffer.key, buffer.row);
   auto found = imports_.find(key);
   if (found == imports_.end()) {
-    const nb::object mapping = handles.attr("open")(owner, buffer.row, buffer.key);
+    const nb::object mapping = handles.attr("open")(owner, buffer.row, buffer.key, buffer.address - buffer.offset);
     if (mapping.is_none()) return 0;
     const u64 base = nb::cast<u64>(mapping.attr("base"));
     found = imports_.try_emplace(key, Entry{base, 0, buffer.row, mapping}).first;

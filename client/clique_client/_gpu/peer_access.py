@@ -1,0 +1,68 @@
+"""Whether one GPU may use another's memory."""
+
+import contextlib
+import ctypes
+import os
+
+from clique_client._core import process_state
+from clique_client._runtime.base import DeviceError, Runtime
+
+SETTING = "CLIQUE_PEER_ACCESS"
+TURNED_OFF = f"{SETTING} is 0"
+_MARK = 0xC11C_0E55
+_warned: list[str] = []
+
+
+def is_allowed() -> bool:
+    if (value := os.environ.get(SETTING) or "1") not in ("0", "1"):
+        raise ValueError(f"{SETTING} must be 0 or 1, got {value!r}")
+    return value == "1"
+
+
+def warn_of_fallback(why: str) -> None:
+    """Once in a process, and not if the user has asked for it."""
+    if TURNED_OFF not in why and not _warned:
+        _warned.append(why)
+        process_state.warn(f"GPU data goes through host memory, which is slow: {why}")
+
+
+class Probe:
+    """For sends and receives, which have no collective set-up. A driver may grant peer access that
+    does not work, so a receiver first reads a known word from a sender that is on another GPU."""
+
+    def __init__(self, runtime: Runtime, allowed: bool, cleanup: contextlib.ExitStack) -> None:
+        self._runtime = runtime
+        self._allowed = allowed
+        self._cleanup = cleanup
+        self._complaints: dict[int, str | None] = {}
+        self._stream = runtime.create_stream()
+        cleanup.callback(runtime.destroy_stream, self._stream)
+        self._words = runtime.allocate(8)  # the mark, and room for a peer's
+        cleanup.callback(runtime.free, self._words)
+        runtime.fill(self._words, _MARK, 1, self._stream)
+        runtime.synchronize_stream(self._stream)
+        exported = runtime.export(self._words) if allowed else None
+        self.offer = (self._words, exported[1] if exported else b"")
+
+    def complaint(self, peer: int, address: int, handle: bytes, same_process: bool) -> str | None:
+        """Why this rank cannot read the memory of the peer that has made this offer."""
+        if peer not in self._complaints:
+            found = self._complaints[peer] = self._try(peer, address, handle, same_process)
+            if found:
+                warn_of_fallback(found)
+        return self._complaints[peer]
+
+    def _try(self, peer: int, address: int, handle: bytes, same_process: bool) -> str | None:
+        runtime, copy, word = self._runtime, self._words + 4, ctypes.c_uint32()
+        if not (self._allowed and any(handle)):
+            return TURNED_OFF
+        try:
+            theirs = runtime.reach_own(address) if same_process else runtime.open_handle(handle)
+        except DeviceError as error:
+            return f"there is no peer access to rank {peer}: {error}"
+        if not same_process:
+            self._cleanup.callback(runtime.close_handle, theirs)
+        runtime.fill(copy, 0, 1, self._stream)
+        runtime.common_kernels().strided(theirs, [(4, 1)], 0, 4, copy, False, self._stream)
+        runtime.copy(ctypes.addressof(word), copy, 4, self._stream)
+        return None if word.value == _MARK else f"peer access to rank {peer} does not work"
