@@ -124,12 +124,20 @@ class Bench:
         name = f"host time of a call whose peers are {_LATE_SECONDS} s late"
         return Reading(name, statistics.median(samples), "ms", 1, "")
 
-    def messages(self) -> Reading:
-        comm, x = self.comm, self.values(_COUNT)
+    def message(self, x: torch.Tensor) -> Step:
+        """From each even rank to the next."""
+        comm = self.comm
         peer, call = comm.rank ^ 1, comm.recv if comm.rank % 2 else comm.send
-        (each,) = self.times([lambda: peer < comm.size and call(x, peer)], 50, queued=True)
-        if peer < comm.size and not torch.equal(x, self.values(_COUNT, comm.rank & ~1)):
-            raise SystemExit(f"rank {comm.rank}: a wrong message")
+        return lambda: peer < comm.size and call(x, peer)
+
+    def check_message(self, x: torch.Tensor) -> None:
+        if not torch.equal(x, self.values(len(x), self.comm.rank & ~1)):
+            raise SystemExit(f"rank {self.comm.rank}: a wrong message")
+
+    def messages(self) -> Reading:
+        x = self.values(_COUNT)
+        (each,) = self.times([self.message(x)], 50, queued=True)
+        self.check_message(x)
         return Reading("host time of a send or recv", each, "µs", 15, "")
 
     def allocators(self, staged_limit: float) -> list[Reading]:
@@ -150,6 +158,11 @@ class Bench:
             steps = [functools.partial(self.comm.all_reduce, x, "max") for x in arrays]
             readings.append(self.ratio(f"{name}, over a plain tensor", steps, 10, limit))
             self.check(arrays[0])
+        x = expandable["64 MiB"].copy_(self.values(counts["64 MiB"]))
+        steps = [self.message(x), self.message(plain["64 MiB"])]
+        name = "expandable segments, a send of 64 MiB, over a plain tensor"
+        readings.append(self.ratio(name, steps, 10, 1.15))
+        self.check_message(x)
         return readings
 
 

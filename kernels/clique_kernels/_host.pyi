@@ -265,7 +265,8 @@ class Directory:
     def clear(self) -> None: ...
     def declare(
         self, handles: object, address: int, nbytes: int, across: bool, held: list[object], /
-    ) -> bytes: ...
+    ) -> bytes:
+        """A `BufferDesc`, or nothing if the memory cannot be shared."""
     def reach(
         self,
         handles: object,

@@ -99,9 +99,10 @@ def test_failure_between_two_rounds_of_a_staged_call_marks_its_input(ranks):
         error = harness.caught(lambda: (comm.all_reduce(x), comm.synchronize(), comm.barrier()))
         assert "begun to overwrite" in str(error)
         with comm.shrink() as survivors:
-            assert "not been filled" in str(harness.caught(survivors.all_reduce, x))
-            x.fill(1)
-            assert (survivors.all_reduce(x) == 3).all()
+            start = x[:1000]
+            assert "not been filled" in str(harness.caught(survivors.all_reduce, start))
+            start.fill(1)
+            assert (survivors.all_reduce(start) == 3).all()
 
     ranks.run(rank)
 

@@ -166,3 +166,30 @@ def test_an_array_of_over_four_gibibytes(ranks):
         return np.array([comm.stats()["device_bytes"], comm.stats()["shared_bytes"]])
 
     assert all((held <= [64 << 20, 16 << 20]).all() for held in ranks.run(rank))
+
+
+@pytest.mark.parametrize("room", [True, False], ids=["on the GPU", "on the host if that is full"])
+def test_messages_that_cannot_be_exported_are_staged(ranks, room):
+    def rank(comm):
+        from clique_client._runtime.cuda import CudaRuntime
+
+        peer, real = 1 - comm.rank, CudaRuntime.allocate
+        counts = (5, 9_000_001, COUNT)  # the second takes several rounds
+        sent = [
+            refill(comm, unpooled(n, allocator=gpu.cupy().cuda.malloc_async), 0) for n in counts
+        ]
+        with pytest.MonkeyPatch.context() as patch:
+            if not room:
+                patch.setattr(
+                    CudaRuntime, "allocate", lambda self, n: real(self, n << 20 * (n > 1e6))
+                )
+            works = [comm.send(x, peer, async_op=True) for x in sent]
+            for count in counts:
+                x = comm.recv(unpooled(count), peer)
+                reference.assert_same_bits(gpu.download(x), reference.data(peer, count))
+            for work in works:
+                work.wait()
+        gpu.cupy().cuda.runtime.deviceSynchronize()
+        return comm.stats()["device_bytes"]
+
+    assert ranks.run(rank) == [room * (32 << 20)] * 2

@@ -173,7 +173,11 @@ class GpuEngine:
             if collective in (Collective.SEND, Collective.RECV):
                 why = self._handles.why_staged(view, len(set(self._session.processes)) > 1)
                 staged = why and collective is Collective.SEND
-                how = f"through host memory, because {why}" if staged else "from the sender's array"
+                how = (
+                    f"from the sender's staging, because {why}"
+                    if staged
+                    else "from the sender's array"
+                )
                 return f"side streams meet at gates, and the receiver copies {how}"
             return self._executor.explain(collective, view) if self._executor else None
 

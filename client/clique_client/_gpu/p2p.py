@@ -4,12 +4,16 @@ The two ranks match on the host, by mail, and each then queues its part on a sid
 sender opens a gate, and the receiver copies from the sender's array and opens a gate in return.
 A wait at a gate is queued only after the mail has said that its opening is queued. So no order of
 posting can deadlock, whichever streams share a hardware queue.
+
+An array that cannot be shared goes in rounds through its sender's staging. If the receiver cannot
+reach the sender's GPU, the rounds go through the sender's window in host memory.
 """
 
 import contextlib
 import ctypes
 import itertools
 import struct
+import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -23,7 +27,7 @@ from clique_client._gpu.handles import Handles
 from clique_client._gpu.inflight import Inflight
 from clique_client._gpu.markers import mark_after
 from clique_client._gpu.peer_access import Probe
-from clique_client._runtime.base import Capture, Runtime
+from clique_client._runtime.base import Capture, DeviceError, Runtime
 from clique_client._shm.p2p_progress import P2pOp
 from clique_client._shm.plan import WINDOW_BYTES
 from clique_kernels import shapes
@@ -32,8 +36,9 @@ from clique_kernels.launch import Diverted, Kernels, Meeting
 from clique_proto import layout
 from clique_proto.layout import Collective, Lane, RankBlock, rank_offset
 
-# A serial number, the GPU, the array's `BufferDesc`, and the `Probe`'s offer.
-_OFFER = struct.Struct(f"Q16s{BUFFER_DESC_BYTES}sQ64s")
+# A serial number, the GPU, a `BufferDesc`, whether that is of staging, and the `Probe`'s offer.
+_OFFER = struct.Struct(f"Q16s{BUFFER_DESC_BYTES}s?Q64s")
+_STAGING_BYTES = 32 << 20
 _Offer = ctypes.c_char * _OFFER.size
 _Flag = ctypes.c_char * 1
 _FLAGS = [_Flag.from_buffer_copy(bytes([flag])) for flag in (False, True)]
@@ -78,6 +83,8 @@ class Messages:
         self._ledger = ledger
         self._control = control
         self._windows = windows
+        self._staging = 0  # made when it is first needed
+        self._lock = threading.Lock()
         self._pinned: dict[int, int] = {}
         self._counters = counters
         self._cleanup = cleanup
@@ -86,7 +93,7 @@ class Messages:
         self._eager_stream = _SideStream(runtime)
         self._graph_streams = weakref.WeakValueDictionary[int, _SideStream]()
         self._serials = itertools.count()
-        self._senders: deque[int] = deque()  # the first has the gates and the window
+        self._senders: deque[int] = deque()  # the first has the gates, the staging and the window
         self._words = runtime.allocate(shapes.WORDS_BYTES)
         cleanup.callback(runtime.free, self._words)
         runtime.fill(self._words, 0, shapes.WORDS_BYTES // 4, self._eager_stream.handle)
@@ -114,33 +121,27 @@ class Messages:
         return runtime.native().mark(side.handle).hold
 
     def _send(self, transfer: _Transfer) -> P2pOp:
-        session, runtime, view, stream = (
-            self._session,
-            self._runtime,
-            transfer.view,
-            transfer.stream,
-        )
+        session, runtime = self._session, self._runtime
+        view, stream = transfer.view, transfer.stream
         peer, serial = transfer.call.root, next(self._serials)
         with runtime.selected():
-            across = self._is_in_another_context(peer)
-            reachable = view.nbytes if view.strides is None else 0
-            declared = self._handles.directory.declare(
-                self._handles, view.address, reachable, across, transfer.held
-            )
-        _OFFER.pack_into(offer := _Offer(), 0, serial, runtime.uuid, declared, *self._probe.offer)
+            declared, staged = self._declare(transfer)
+        offer = _Offer()
+        _OFFER.pack_into(offer, 0, serial, runtime.uuid, declared, staged, *self._probe.offer)
         yield self._post(transfer.signature, offer)
         yield self._hear(peer, _reply_tag(serial), transfer)
-        (direct,), transfer.call.is_matched = transfer.heard.raw, True
+        (reached,), transfer.call.is_matched = transfer.heard.raw, True
+        direct = reached and not staged
 
         self._senders.append(serial)
         if len(self._senders) > 1:
             yield self._hear(session.rank, _turn_tag(serial), transfer)
         self._start(transfer, direct, _ticket(serial, peer, True))
-        for start, nbytes in _rounds(view.nbytes, direct):
+        for start, nbytes in _rounds(view.nbytes, reached, staged):
             with runtime.selected():
                 if not direct:
-                    window = self._window(session.rank)
-                    _copy(self._kernels, view, start, nbytes, window, False, stream)
+                    packed = self._staging if reached else self._window(session.rank)
+                    _copy(self._kernels, view, start, nbytes, packed, False, stream)
                 gate = self._lane(peer, session.rank) + Lane.ready.offset
                 runtime.write_word(stream, gate, _ticket(serial, session.rank, False))
             yield self._tell(peer, _ready_tag(serial))
@@ -163,19 +164,19 @@ class Messages:
         peer = transfer.call.root
         yield self._post(transfer.signature, offer := _Offer())
         transfer.call.is_matched = True
-        serial, source = self._accept(peer, offer.raw, transfer.held)
+        serial, source, staged = self._accept(peer, offer.raw, transfer.held)
         yield self._tell(peer, _reply_tag(serial), bool(source))
 
         ticket = _ticket(serial, peer, False)
         meeting = Meeting(self._control, self._words, 0, session.rank, session.size, ticket)
         launches: list[tuple[int, int, int, bytes, int]] = []
         kernels = Diverted(self._kernels, lambda *launch: launches.append(launch))
-        for start, nbytes in _rounds(view.nbytes, bool(source)):
+        for start, nbytes in _rounds(view.nbytes, source, staged):
             # The launches are made ready while the sender is still at work.
             kernels.attend("accept", meeting, 1 << peer, stream)
             _copy(kernels, view, start, nbytes, source or self._window(peer), True, stream)
             if not start:
-                self._start(transfer, bool(source), ticket)
+                self._start(transfer, source and not staged, ticket)
             yield self._hear(peer, _ready_tag(serial), transfer)
             with runtime.selected():
                 self._wait(stream, self._lane(session.rank, peer) + Lane.ready.offset, ticket)
@@ -190,17 +191,34 @@ class Messages:
         self._counters.bytes += transfer.view.nbytes
         self._counters.staged_calls += not direct and transfer.view.nbytes > 0
 
-    def _accept(self, peer: int, offer: bytes, held: list[object]) -> tuple[int, int]:
-        """The message's serial number, and this rank's address for it, or 0 if it has none."""
-        serial, gpu, declared, word, handle = _OFFER.unpack(offer)
+    def _declare(self, transfer: _Transfer) -> tuple[bytes, bool]:
+        """What the receiver is to read, and whether that is staging."""
+        view, handles, held = transfer.view, self._handles, transfer.held
+        across = self._is_in_another_context(transfer.call.root)
+        run = view.nbytes if view.strides is None else 0
+        declared = handles.directory.declare(handles, view.address, run, across, held)
+        if declared or not view.nbytes:
+            return declared, False
+        with self._lock, contextlib.suppress(DeviceError):  # with no room, the window will do
+            if not self._staging:
+                self._staging = self._runtime.allocate(_STAGING_BYTES)
+                self._cleanup.callback(self._runtime.free, self._staging)
+                self._counters.device_bytes += _STAGING_BYTES
+        run = _STAGING_BYTES if self._staging else 0
+        return handles.directory.declare(handles, self._staging, run, across, held), True
+
+    def _accept(self, peer: int, offer: bytes, held: list[object]) -> tuple[int, int, bool]:
+        """The serial number; this rank's address for the data, or 0; and whether it is staged."""
+        serial, gpu, declared, staged, word, handle = _OFFER.unpack(offer)
         processes, handles = self._session.processes, self._handles
         same_gpu = gpu == self._runtime.uuid
         same_process = processes[peer] == processes[self._session.rank]
         with self._runtime.selected():
             if not same_gpu and self._probe.complaint(peer, word, handle, same_process):
-                return serial, 0
+                return serial, 0, staged
             same_context = same_gpu and same_process
-            return serial, handles.directory.reach(handles, peer, declared, same_context, held)
+            source = handles.directory.reach(handles, peer, declared, same_context, held)
+        return serial, source, staged
 
     def _is_in_another_context(self, peer: int) -> bool:
         """A thread that has used no GPU yet is taken to share this one: at worst, that stages."""
@@ -250,10 +268,11 @@ def _copy(
         kernels.strided(view.address, view.axes(), start, nbytes, packed, unpack, stream)
 
 
-def _rounds(nbytes: int, direct: int) -> list[tuple[int, int]]:
-    if direct or not nbytes:
+def _rounds(nbytes: int, reached: int, staged: bool) -> list[tuple[int, int]]:
+    if (reached and not staged) or not nbytes:
         return [(0, nbytes)]
-    return [(at, min(nbytes - at, WINDOW_BYTES)) for at in range(0, nbytes, WINDOW_BYTES)]
+    width = _STAGING_BYTES if reached else WINDOW_BYTES
+    return [(at, min(nbytes - at, width)) for at in range(0, nbytes, width)]
 
 
 def _ticket(serial: int, peer: int, sending: bool) -> int:

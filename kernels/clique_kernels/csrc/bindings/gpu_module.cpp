@@ -60,7 +60,7 @@ void bind_directory(nb::module_& module) {
              Held held;
              const BufferDesc buffer = self.declare(handles, address, bytes, across, held);
              extend(list, held);
-             return nb::bytes(&buffer, sizeof buffer);
+             return nb::bytes(&buffer, buffer.address ? sizeof buffer : 0);
            })
       .def("reach",
            [](Directory& self, nb::handle handles, u32 owner, nb::bytes declared, bool same_context, nb::list list) {
