@@ -238,6 +238,7 @@ class Streams:
 class InflightOps:
     """The eager GPU calls that may still be running. Each runs after the one before."""
 
+    replays_event: int
     @property
     def added(self) -> int: ...
     @property

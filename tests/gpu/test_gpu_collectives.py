@@ -300,3 +300,34 @@ def test_a_blocking_message_times_out_on_its_peer(ranks):
         assert raised.value.ranks == [1]
 
     ranks.run(rank)
+
+
+@pytest.mark.parametrize("count", [999, 1_200_000])
+def test_replays_and_eager_calls_on_any_streams_run_in_the_order_made(ranks, count):
+    def rank(comm):
+        streams, own = [gpu.new_stream() for _ in range(3)], random.Random(comm.rank)
+        arrays = [gpu.mine(comm, count) for _ in streams]
+        outs = [outputs(comm, x) for x in arrays]
+        gpu.keep_busy(0), gpu.download(arrays[0])
+        calls = [lambda i=i: every_call(comm, arrays[i], outs[i]) for i in range(3)]
+        for index in range(2):
+            with streams[index]:
+                calls[index] = gpu.capture(comm, calls[index]).launch
+        for round in range(12):
+            order = random.Random(round).sample(range(3), 3)
+            for index in order:
+                with streams[index]:
+                    gpu.write(arrays[index], reference.data(comm.rank, count, round=round + index))
+            comm.barrier()
+            for index in order:
+                with streams[index]:
+                    gpu.keep_busy(own.random() * 2e-3)
+                    calls[index]()
+            for index in order:
+                with streams[index]:
+                    check(comm, outs[index], count, round + index)
+        comm.barrier()
+
+    if ranks.kind == "threads":
+        pytest.skip("the ranks' streams would outnumber the hardware queues")
+    ranks.run(rank)

@@ -26,7 +26,8 @@ DRIVERS = {"host": HostDriver, "cuda": cuda_driver}
 OPTIONAL = {
     Capability.KERNELS: "common_kernels kernels",
     Capability.GATES: "write_word wait_for_any_bit",
-    Capability.GRAPHS: "begin_capture end_capture replay flag_when_destroyed destroy_graph",
+    Capability.GRAPHS: "begin_capture end_capture replay wait_in_replays record_in_replays "
+    "flag_when_destroyed destroy_graph",
     Capability.ORDERED_ALLOCATION: "allocate_async free_async",
     Capability.DESCRIPTORS: "granularity allocate_shareable reserve unreserve map unmap",
     Capability.HANDLES: "buffer_id export open_handle close_handle",
@@ -332,6 +333,31 @@ def test_graph_runs_nothing_until_it_is_replayed_on_new_data(bench, runtime):
         runtime.replay(graph, on)
         runtime.synchronize_stream(on)
         assert target.tolist() == [6, *source[1:]]
+
+
+@conformance(Capability.GRAPHS)
+def test_an_event_orders_a_replay_between_work_on_other_streams(bench, runtime):
+    before, stream, after = bench.stream(), bench.stream(), bench.stream()
+    event, memory, replayed, last = bench.event(), bench.memory(), bench.pinned(), bench.pinned()
+    runtime.begin_capture(stream)
+    runtime.wait_in_replays(stream, event)
+    runtime.copy_async(replayed.ctypes.data, memory, BYTES, stream)
+    record = runtime.record_in_replays(stream, event, None)
+    runtime.fill(memory, 2, WORDS, stream)
+    runtime.record_in_replays(stream, event, record)
+    graph = bench.owned(runtime.end_capture(stream), runtime.destroy_graph)
+    runtime.replay(graph, stream)
+    runtime.synchronize()
+    with bench.holding(before):
+        runtime.fill(memory, 1, WORDS, before)
+        runtime.record(event, before)
+        runtime.replay(graph, stream)
+        runtime.wait(after, event)
+        runtime.copy_async(last.ctypes.data, memory, BYTES, after)
+        time.sleep(0.02)
+        assert not last.any()
+    runtime.synchronize_stream(after)
+    assert (replayed == 1).all() and (last == 2).all()
 
 
 @conformance(Capability.GRAPHS)

@@ -23,6 +23,7 @@ class Entry:
     held: list[object] = field(default_factory=list)
     calls: dict[int, bytes] = field(default_factory=dict)  # signatures, by ticket
     event: int = 0  # of a graph, and of nothing else: recorded after its last call
+    record: object = None  # likewise: where its replays record the sequence's event
 
     def add(self, flight: InflightOp) -> "Entry":
         ticket, signature, held, overwritten = flight
@@ -37,7 +38,11 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(_flags))
 
 
 class Inflight:
-    """Of one sequence of calls, each of which runs after the one before."""
+    """Of one sequence of calls, each of which runs after the one before.
+
+    A replay runs no host code. So while there are graphs, each of them and each eager call waits
+    for one event and then records it.
+    """
 
     def __init__(self, runtime: Runtime, session: Session, control: int, index: int) -> None:
         """`control` is the device's address for the control block, and `index` picks the word of
@@ -49,6 +54,7 @@ class Inflight:
         on_host = address_of(session.control) + word
         with runtime.selected():
             self.queued = InflightOps(runtime.native(), on_host, control + word)
+            self._event = runtime.create_event()
         self.graphs: dict[int, tuple[Entry, ctypes.c_uint32]] = {}
         # After a failure a finished call proves nothing: a peer may still be writing its arrays.
         self._quarantined: list[Entry] = []
@@ -64,6 +70,9 @@ class Inflight:
             if known := self.graphs.get(capture.id):
                 runtime.wait(stream, known[0].event)
                 return known[0]
+            if not self.graphs:
+                self._start_ordering_replays()
+            runtime.wait_in_replays(stream, self._event)
             flag = ctypes.c_uint32()
             _flags[id(flag)] = flag
             runtime.flag_when_destroyed(capture, ctypes.addressof(flag))
@@ -78,6 +87,7 @@ class Inflight:
                 self.queued.add(stream, ticket, signature, entry.held)
             else:
                 self._runtime.record(entry.event, stream)
+                entry.record = self._runtime.record_in_replays(stream, self._event, entry.record)
 
     def wait(self) -> None:
         """For the eager calls made so far. It polls, since the driver's waits ignore Ctrl-C."""
@@ -97,6 +107,8 @@ class Inflight:
                     self._runtime.destroy_event(entry.event)
                     if self._member.halted():
                         self._quarantined.append(entry)
+            if not self.graphs:
+                self.queued.replays_event = 0
 
     def in_doubt(self) -> list[Entry]:
         """After a failure: the calls that had not been seen to finish, and the graphs."""
@@ -121,6 +133,16 @@ class Inflight:
     def close(self) -> None:
         with self._lock:
             self.queued.close()
+            self._runtime.destroy_event(self._event)
+
+    def _start_ordering_replays(self) -> None:
+        stream = self._runtime.create_stream()
+        try:
+            self.queued.follow(stream)
+            self._runtime.record(self._event, stream)
+        finally:
+            self._runtime.destroy_stream(stream)
+        self.queued.replays_event = self._event
 
     def _sweep_calls(self) -> None:
         finished = self.queued.sweep()

@@ -57,6 +57,7 @@ class _Transfer:
     signature: bytes
     ready: Marker  # the caller's stream has reached the call
     stream: int
+    capture: Capture | None
     held: list[object]
     ticket: int = 0  # once it has work on the stream
     heard: "ctypes.Array[ctypes.c_char]" = field(default_factory=_Flag)
@@ -108,7 +109,7 @@ class Messages:
             side = self._side_stream(capture)
             ready = mark_after(runtime, stream, None if capture else view.producer)
         signature = call.signature(call.tag, bool(capture))
-        transfer = _Transfer(call, view, signature, ready, side.handle, [view.owner, side])
+        transfer = _Transfer(call, view, signature, ready, side.handle, capture, [view.owner, side])
         try:
             yield from (self._send if call.source else self._receive)(transfer)
         finally:
@@ -188,6 +189,8 @@ class Messages:
     def _start(self, transfer: _Transfer, direct: int, ticket: int) -> None:
         transfer.ticket = ticket
         transfer.ready.hold(transfer.stream)
+        with self._runtime.selected():
+            self._ledger.open(transfer.stream, transfer.capture)
         self._counters.bytes += transfer.view.nbytes
         self._counters.staged_calls += not direct and transfer.view.nbytes > 0
 

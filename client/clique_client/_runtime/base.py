@@ -186,6 +186,15 @@ class Runtime(abc.ABC):
     def replay(self, graph: int, stream: int) -> None:
         raise self._lacks(Capability.GRAPHS)
 
+    def wait_in_replays(self, stream: int, event: int) -> None:
+        """In a capture: each replay waits here for the record that is latest at its launch."""
+        raise self._lacks(Capability.GRAPHS)
+
+    def record_in_replays(self, stream: int, event: int, earlier: object) -> object:
+        """In a capture: each replay records the event here, which counts from its launch. The
+        result, given as `earlier` later in the capture, moves the record there."""
+        raise self._lacks(Capability.GRAPHS)
+
     def flag_when_destroyed(self, capture: Capture, address: int) -> None:
         """Set a 32-bit host word once the graph is destroyed and its replays have run."""
         raise self._lacks(Capability.GRAPHS)

@@ -20,6 +20,9 @@ _Pointer = cu.CUpointer_attribute
 _FD = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _BUFFER_ID = [_Pointer.CU_POINTER_ATTRIBUTE_BUFFER_ID]
+# CUDA 13 has given the second versions the plain names.
+_ADD_EDGES = getattr(cu, "cuGraphAddDependencies_v2", cu.cuGraphAddDependencies)
+_REMOVE_EDGES = getattr(cu, "cuGraphRemoveDependencies_v2", cu.cuGraphRemoveDependencies)
 _CAPABILITIES = {
     Capability.GATES: ("CAN_USE_64_BIT_STREAM_MEM_OPS",),
     Capability.ORDERED_ALLOCATION: ("MEMORY_POOLS_SUPPORTED",),
@@ -240,6 +243,22 @@ class CudaRuntime(Runtime):
 
     def destroy_graph(self, graph: int) -> None:
         _call(cu.cuGraphExecDestroy, graph)
+
+    def wait_in_replays(self, stream: int, event: int) -> None:
+        external = int(cu.CUevent_wait_flags.CU_EVENT_WAIT_EXTERNAL)
+        _call(cu.cuStreamWaitEvent, stream, event, external)
+
+    def record_in_replays(self, stream: int, event: int, earlier: Any) -> object:
+        """The node is a leaf, so that no kernel waits for it."""
+        status, _, _, graph, tips, *_ = cu.cuStreamGetCaptureInfo(stream)
+        if status or not int(graph):
+            raise DeviceError("the stream's capture has already failed")
+        node, old = earlier or (_call(cu.cuGraphAddEventRecordNode, graph, None, 0, event), [])
+        tips = [cu.CUgraphNode(int(tip)) for tip in tips]  # the driver's array does not last
+        for change, nodes in ((_REMOVE_EDGES, old), (_ADD_EDGES, tips)):
+            if nodes:
+                _call(change, graph, nodes, [node] * len(nodes), None, len(nodes))
+        return node, tips
 
     def flag_when_destroyed(self, capture: Capture, address: int) -> None:
         no_sync = int(cu.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)

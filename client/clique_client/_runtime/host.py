@@ -37,6 +37,8 @@ class _Graph:
     id: int
     steps: list[Callable[[], object]] = field(default_factory=list)
     flags: list[int] = field(default_factory=list)
+    waits: set[int] = field(default_factory=set)  # events, before all the steps
+    records: set[int] = field(default_factory=set)  # and after them
     last_replay: Task[object] | None = None
 
 
@@ -168,7 +170,18 @@ class HostRuntime(Runtime):
 
     def replay(self, graph: int, stream: int) -> None:
         found = self._graphs[graph]
+        for event in found.waits:
+            self.wait(stream, event)
         found.last_replay = self.launch(lambda: [step() for step in found.steps], stream)
+        for event in found.records:
+            self.record(event, stream)
+
+    def wait_in_replays(self, stream: int, event: int) -> None:
+        self._captures[stream].waits.add(event)
+
+    def record_in_replays(self, stream: int, event: int, earlier: object) -> object:
+        self._captures[stream].records.add(event)
+        return event
 
     def flag_when_destroyed(self, capture: Capture, address: int) -> None:
         capture.graph.flags.append(address)

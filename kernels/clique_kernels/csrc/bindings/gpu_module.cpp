@@ -45,6 +45,7 @@ void bind_flights(nb::module_& module) {
            })
       .def("close", &InflightOps::close)
       .def_prop_ro("added", &InflightOps::added)
+      .def_rw("replays_event", &InflightOps::replays_event)
       .def_ro("landed", &InflightOps::landed);
 }
 

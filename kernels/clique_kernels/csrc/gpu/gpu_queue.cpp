@@ -251,7 +251,7 @@ u64 GpuCall::take_serial(const DeviceBarrier& barrier) {
 
 void GpuCall::commit(nb::handle graph) {
   if (graph.is_valid()) graph(flight_.to_python());
-  else if (announced_) queue_.flights.push(std::move(flight_));
+  else if (announced_) queue_.flights.push(std::move(flight_)), queue_.flights.lead_replays(stream_);
   else queue_.flights.add(std::move(flight_), stream_);
 }
 

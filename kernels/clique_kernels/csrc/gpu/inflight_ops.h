@@ -46,6 +46,7 @@ class InflightOps {
   // Holds the stream for the last call.
   void follow(u64 stream) {
     followed_id_ = api.stream_id(stream);
+    if (const u64 event = replays_event) return without_gil([&] { api.wait(stream, event); });
     if (queue.empty() || followed_id_ == last_stream_id_) return;
     const u64 event = queue.back().event, serial = added();
     without_gil([&] {
@@ -66,6 +67,12 @@ class InflightOps {
       throw;
     }
     push(std::move(flight));
+    lead_replays(stream);
+  }
+
+  // Holds the replays that are launched from now on for the stream.
+  void lead_replays(u64 stream) const {
+    if (const u64 event = replays_event) without_gil([&] { api.record(event, stream); });
   }
 
   // Without an event, the call's last kernel must have the serial number `added() + 1`.
@@ -114,6 +121,7 @@ class InflightOps {
   const DeviceApi api;
   std::deque<InflightOp> queue;
   u64 landed = 0;
+  u64 replays_event = 0;  // while there are graphs: every call and replay waits for it, and records it
 
  private:
   const LandingWord word_;
