@@ -32,6 +32,9 @@ list(REMOVE_ITEM SOURCES ${LOOPS})
 nanobind_add_module(_host NOMINSIZE ${SOURCES})
 add_dependencies(_host layout)
 target_link_libraries(_host PRIVATE Python::NumPy Threads::Threads)
+# See bindings/python_calls.cpp.
+target_link_options(_host PRIVATE
+  LINKER:--wrap=PyObject_Vectorcall,--wrap=PyObject_VectorcallMethod,--wrap=PyObject_GetAttr)
 
 # The loops are compiled once for each instruction set; instruction_sets.cpp picks one at run time.
 function(add_loops name)

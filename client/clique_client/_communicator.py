@@ -19,7 +19,7 @@ from clique_client._core.errors import CLOSED, FORKED, CliqueError
 from clique_client._engine import explanation, forming, teams
 from clique_client._engine.dispatcher import Dispatcher
 from clique_client._engine.methods import data_call
-from clique_kernels._host import Engine, Halted
+from clique_kernels._host import Engine
 from clique_proto.layout import Collective
 
 Counts = Sequence[int] | None
@@ -300,8 +300,6 @@ class Communicator:
         self, error: BaseException, was_submitted: bool, kind: int, given: Mapping[str, object]
     ) -> None:
         """Of a data call. It is raised next, unless this raises a better one."""
-        if isinstance(error, Halted):
-            raise self._open().failure()
         if was_submitted:
             if dispatcher := self._dispatcher:
                 dispatcher.tell(error)

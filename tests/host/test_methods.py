@@ -3,6 +3,7 @@
 import inspect
 import pickle
 import sys
+import threading
 import weakref
 from unittest import mock
 
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 import clique_client as clique
+import harness
 from reference import data
 
 NAMES = [
@@ -105,3 +107,55 @@ def test_arguments_bind_as_in_python(comm):
     assert comm.all_reduce(x, **{"".join(["o", "ut"]): out}) is out
     assert clique.Communicator.all_reduce(self=comm, x=x) is x
     np.testing.assert_array_equal(out, x)
+
+
+def test_records_with_padding_gather_in_place_and_into_an_equal_type():
+    padded = np.dtype([("a", "u1"), ("b", "f8")], align=True)
+
+    def rank(comm):
+        out = np.zeros(4, padded)
+        own = out[2 * comm.rank :][:2]
+        own["b"] = comm.rank + 1
+        comm.all_gather(own, out=out)
+        records = comm.all_gather(own, out=np.zeros(4, padded).view(np.recarray))
+        return out["b"].tolist(), records.b.tolist()
+
+    assert harness.run(2, rank) == [([1, 1, 2, 2],) * 2] * 2
+
+
+def test_a_waiting_call_learns_why_another_thread_aborted_though_that_closed_too():
+    def rank(comm):
+        if comm.rank == 1:
+            harness.eventually(comm._dispatcher.session.member.halted)
+            return None
+        threading.Timer(0.05, lambda: (comm.abort("stuck"), comm.close())).start()
+        return repr(harness.caught(comm.all_reduce, data(0, 4)))
+
+    assert harness.run(2, rank)[0] == "AbortedError('rank 0 aborted the clique: stuck')"
+
+
+def test_a_daemon_thread_in_python_inside_a_call_sleeps_when_the_process_exits():
+    """If it were unwound, the extension would let go of objects without the GIL."""
+    done = harness.script("""
+        import os, sys, threading, time
+        import clique_client as clique
+
+        class Slow:
+            @property
+            def __cuda_array_interface__(self):
+                inside.set()
+                while True:
+                    time.sleep(0.001)
+
+        class Last:
+            def __del__(self, sleep=time.sleep, access=os.access, write=os.write):
+                sleep(0.1)
+                write(1, b"asleep" if access(self.task, 0) else b"unwound")
+
+        inside, comm = threading.Event(), clique.init()
+        thread = threading.Thread(target=comm.all_gather, args=(Slow(),), daemon=True)
+        thread.start(), inside.wait()
+        sys.last = Last()
+        sys.last.task = f"/proc/self/task/{thread.native_id}"
+        """)
+    assert (done.returncode, done.stdout) == (0, "asleep"), done.stderr

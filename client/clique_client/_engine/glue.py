@@ -36,7 +36,8 @@ def fields(array: object) -> tuple[object, ...]:
         int(code),
         digest(str(dtype)) if is_other else 0,
         _HOST if view.device is None else view.device,
-        view.strides is None and not (is_other and view.device is None and dtypes.has_gaps(dtype)),
+        view.strides is None,
+        is_other and view.device is None and dtypes.has_gaps(dtype),
         view.producer,
     )
 

@@ -10,6 +10,18 @@ Engine::Engine(nb::object owner, u32 rank, u32 size, nb::object member)
     : owner_(owner), member_owner_(member), member_(nb::cast<Member*>(member)), rank_(rank), size_(size) {}
 
 nb::object Engine::submit(const Traits& traits, const Arguments& given) {
+  try {
+    return check_and_run(traits, given);
+  } catch (const Halted&) {
+  } catch (const nb::python_error& error) {
+    if (!error.matches(halted_type)) throw;
+  }
+  const nb::object failure = owner_.attr("failure")();
+  PyErr_SetObject(failure.type().ptr(), failure.ptr());
+  throw nb::python_error();
+}
+
+nb::object Engine::check_and_run(const Traits& traits, const Arguments& given) {
   if (!member_ || member_->block.halted()) owner_.attr("check")();
   CallDesc call(traits, rank_, size_, given);
   const int async_op = PyObject_IsTrue(given[kAsyncOp].ptr());

@@ -15,6 +15,7 @@ class Engine {
   nb::object submit(const Traits& traits, const Arguments& given);
 
  private:
+  nb::object check_and_run(const Traits& traits, const Arguments& given);
   bool is_pythons(const CallDesc& call, const Arguments& given, bool async_op) const;
   void run_on_host(const CallDesc& call);
   nb::object queue_on_gpu(CallDesc& call, nb::handle stream, bool async_op);

@@ -94,13 +94,10 @@ PyTypeObject* method_type;
 
 const Method& method_of(PyObject* object) { return *reinterpret_cast<MethodObject*>(object)->method; }
 
-// The unwinding by which an exiting interpreter ends a thread must pass through.
 template <class Body>
 PyObject* or_null(Body body, auto on_error) {
   try {
     return body().release().ptr();
-  } catch (const Halted&) {
-    on_error(current_error());
   } catch (const std::exception&) {
     on_error(current_error());
   }

@@ -156,8 +156,9 @@ void Array::read_view() {
   if (!read_shape(fields[1])) refuse(PyExc_ValueError, "an array may have at most {} axes", kMostAxes);
   address = nb::cast<u64>(fields[2]), itemsize = nb::cast<u64>(fields[3]);
   dtype = nb::cast<u8>(fields[4]), digest = nb::cast<u64>(fields[5]);
-  device = nb::cast<int>(fields[6]), packed = nb::cast<bool>(fields[7]);
-  if (!fields[8].is_none()) producer = nb::cast<u64>(fields[8]);
+  device = nb::cast<int>(fields[6]), contiguous = nb::cast<bool>(fields[7]);
+  packed = contiguous && !nb::cast<bool>(fields[8]);
+  if (!fields[9].is_none()) producer = nb::cast<u64>(fields[9]);
   plainly_writable_ = false;
 }
 

@@ -55,7 +55,8 @@ class Array {
   u8 dtype = DType::NONE;
   u64 digest = 0;  // of a type that is OTHER
   int device = -1;
-  bool packed = true;           // its elements' bytes, in order, with no others between
+  bool contiguous = true;
+  bool packed = true;           // contiguous, and with no gaps between a record's fields
   std::optional<u64> producer;  // a stream that may still be writing it
 
  private:

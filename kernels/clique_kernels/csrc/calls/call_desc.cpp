@@ -183,13 +183,13 @@ void CallDesc::take_output(nb::handle out, std::optional<u64> rows, std::optiona
     return;
   }
   out_.require_writable("out");
-  if (out_.dtype != x_.dtype || out_.digest != x_.digest)
+  if (out_.dtype != x_.dtype || (x_.dtype == DType::OTHER && out_.view().attr("dtype").not_equal(x_.view().attr("dtype"))))
     refuse(PyExc_TypeError, "out has type {}, but x has {}", out_.view().attr("dtype"), x_.view().attr("dtype"));
   if (!std::ranges::equal(out_.shape(), shape))
     refuse(PyExc_ValueError, "out has shape {}, but the result has {}", to_tuple(out_.shape()), to_tuple(shape));
   if (out_.device != device) refuse(PyExc_ValueError, "out and x are on different devices");
   if ((same_ = own_offset == 0 && out_.same_elements(x_))) return;
-  const bool at_own_part = x_.packed && out_.packed && own_offset == i64(out_.address - x_.address);
+  const bool at_own_part = x_.contiguous && out_.contiguous && own_offset == i64(out_.address - x_.address);
   if (!at_own_part && out_.overlaps(x_))
     refuse(PyExc_ValueError, "out overlaps x without being the same elements, or this rank's part");
 }
