@@ -1,0 +1,241 @@
+"""A GPU without MPS, for the engine's bookkeeping: streams are threads, and memory is memfds.
+
+It runs none of the CUDA sources, and so proves nothing about them.
+"""
+
+import ctypes
+import functools
+import mmap
+import os
+import struct
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections import Counter
+from ctypes import c_int, c_uint32, c_uint64
+from types import SimpleNamespace
+
+import numpy as np
+
+import stand_in_kernels as kernels
+from clique_client._runtime.base import Capability, DeviceError
+from clique_client._runtime.host import HostDriver, HostRuntime
+from clique_kernels import _host, compiler
+from clique_proto.layout import Op
+
+_HANDLE = struct.Struct("3Q40x")
+_NOT_READY, _ANY_BIT = 600, 2
+
+
+def _fatally(function, *arguments):
+    """Streams and C callbacks have nobody to raise to."""
+    try:
+        return function(*arguments) or 0
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+
+
+def _store(kind, address, value):
+    kind.from_address(address).value = value
+
+
+class Gpu(HostRuntime):
+    uuid = b"a stand-in's GPU"
+    capabilities = (
+        Capability.KERNELS
+        | Capability.GATES
+        | Capability.GRAPHS
+        | Capability.DESCRIPTORS
+        | Capability.HANDLES
+    )
+
+    def __init__(self):
+        super().__init__()
+        self.opened = {}  # the lengths of peers' allocations, by address
+        self.opens_handles = True
+        self.looks = Counter()  # calls of `buffer_id`, by address
+        self._pages = {}  # the allocation that each is in
+        self._freed = {}  # addresses, by length
+        self._freeing = threading.RLock()
+        self._awaited = {}  # the last condition that each stream has waited for
+        self._functions = {}
+        self._callbacks = [
+            ctypes.CFUNCTYPE(c_int, *(c_uint64 if each == "Q" else c_uint32 for each in kinds))(
+                functools.partial(_fatally, function)
+            )
+            for kinds, function in self._entry_points()
+        ]
+        table = [ctypes.cast(each, ctypes.c_void_p).value for each in self._callbacks]
+        self._native = _host.Streams(struct.pack(f"{len(table) + 1}Q", *table, 0), DeviceError)
+        self._native.count_markers_in(self.allocate_pinned(4 * 4096), 4096)
+        self.synchronize_stream(0)  # or ranks that are threads would race to make it
+
+    def _entry_points(self):
+        """In the order of `gpu/device_api.h`. The one context, 0, is always current."""
+        return [
+            *[("Q", lambda _: 0)] * 4,
+            ("QQ", lambda stream, out: _store(c_int, out, bool(self.capture(stream)))),
+            ("QQ", lambda stream, out: _store(c_uint64, out, stream + 1)),
+            ("QIQ", lambda out, _, address: _store(c_uint64, out, self.buffer_id(address))),
+            ("QI", lambda out, _: _store(c_uint64, out, self.create_event())),
+            ("Q", self.destroy_event),
+            ("QQ", self.record),
+            ("Q", lambda event: 0 if self.done(event) else _NOT_READY),
+            ("QQ", self.wait),
+            ("QIIIIIIIQQ", self._launch_kernel),
+            ("QQI", self.write_word),
+            ("QQQI", functools.partial(self._wait_for_word, c_uint64)),
+            ("QQII", functools.partial(self._wait_for_word, c_uint32)),
+        ]
+
+    def native(self):
+        return self._native
+
+    def common_kernels(self):
+        return self._load(compiler.COMMON, kernels.COMMON)
+
+    def kernels(self, dtype, op):
+        arithmetic = ("uint8", "or") if op is Op.NONE else (dtype.name.lower(), op.name.lower())
+        move = (kernels.Moves, functools.partial(kernels.move, *arithmetic))
+        return self._load(compiler.reduction(dtype, op), {"move": move})
+
+    def _load(self, program, known):
+        from clique_kernels.launch import Diverted
+
+        numbers = {name: next(self._numbers) for name in program.kernels}
+        self._functions |= {numbers[name]: kernel for name, kernel in known.items()}
+        return Diverted(SimpleNamespace(functions=numbers), self._native.launch)
+
+    def _launch_kernel(self, function, *rest):
+        *_, stream, arguments = rest
+        kind, run = self._functions[function]
+        call = kind.from_buffer_copy(kind.from_address(c_uint64.from_address(arguments).value))
+        self.launch(lambda: _fatally(run, call), stream)
+
+    def record(self, event, stream):
+        if not self.capture(stream):  # a graph here has one stream, and so is in order
+            super().record(event, stream)
+
+    def wait(self, stream, event):
+        if reached := self._events[event].reached:
+            self._wait_until(stream, lambda: reached.done, reached.wait)
+
+    def write_word(self, stream, address, value):
+        self.launch(lambda: _store(c_uint32, address, value), stream)
+
+    def wait_for_any_bit(self, stream, address):
+        self._native.wait_for_any_bit(stream, address)
+
+    def _wait_for_word(self, kind, stream, address, value, flags):
+        word = kind.from_address(address)
+        test = (lambda: word.value & value) if flags == _ANY_BIT else (lambda: word.value >= value)
+        self._wait_until(stream, test, lambda: time.sleep(2e-4))
+
+    def _wait_until(self, stream, condition, pause):
+        def wait():
+            self._awaited[stream] = condition
+            while not condition():
+                pause()
+            del self._awaited[stream]
+
+        self.launch(wait, stream)
+
+    def hold(self, stream):
+        """In the place of a long kernel, which ends when the result is called."""
+        ended = threading.Event()
+        self._wait_until(stream, ended.is_set, ended.wait)
+        return ended.set
+
+    def stands_still(self, stream):
+        return self._streams[stream].idle() or not self._awaited.get(stream, lambda: True)()
+
+    def allocation(self, nbytes, exportable):
+        """A freed address faults when touched, and is the next to be given out."""
+        nbytes = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        with self._freeing:
+            freed = self._freed.setdefault(nbytes, [])
+            base = freed.pop() if freed else self.reserve(nbytes)
+        self.map(base, nbytes, fd := self.allocate_shareable(nbytes))
+        handle = _HANDLE.pack(os.getpid(), fd, os.fstat(fd).st_ino) if exportable else None
+        pages = range(base // mmap.PAGESIZE, (base + nbytes) // mmap.PAGESIZE)
+        self._pages.update(dict.fromkeys(pages, (next(self._numbers), base, handle)))
+
+        def free():
+            with self._freeing:
+                for page in pages:
+                    del self._pages[page]
+                self.unmap(base, nbytes)
+                os.close(fd)
+                self._freed[nbytes].append(base)
+
+        owner = (ctypes.c_uint8 * nbytes).from_address(base)
+        weakref.finalize(owner, free).atexit = False
+        return owner
+
+    def buffer_id(self, address):
+        self.looks[address] += 1
+        return self._pages.get(address // mmap.PAGESIZE, (0,))[0]
+
+    def export(self, address):
+        _, base, handle = self._pages.get(address // mmap.PAGESIZE, (0, 0, None))
+        return handle and (base, handle)
+
+    def open_handle(self, data):
+        pid, fd, inode = _HANDLE.unpack(data)
+        path = f"/proc/{pid}/fd/{fd}"
+        try:
+            if pid == os.getpid() or not self.opens_handles or os.stat(path).st_ino != inode:
+                raise DeviceError("the handle is not valid here")
+            with open(path, "r+b", buffering=0) as memory:
+                nbytes = os.fstat(memory.fileno()).st_size
+                self.map(base := self.reserve(nbytes), nbytes, memory.fileno())
+        except OSError as error:
+            raise DeviceError("the handle's memory has gone") from error
+        self.opened[base] = nbytes
+        return base
+
+    def close_handle(self, address):
+        self.unmap(address, _fatally(self.opened.pop, address))
+
+
+class Driver(HostDriver):
+    def runtime(self, device):
+        return GPU
+
+    def device_of(self, address):
+        return 0
+
+
+class Array:
+    """`host` is the same memory, in no order with any stream."""
+
+    def __init__(self, host, stream=None):
+        self.host = host
+        self.__cuda_array_interface__ = {**host.__array_interface__, "stream": stream}
+
+
+def upload(values, stream=None, exportable=True):
+    """In an allocation of its own, which is freed with the last view of it."""
+    host = np.ndarray(values.shape, values.dtype, GPU.allocation(values.nbytes, exportable))
+    host[...] = values
+    return Array(host, stream)
+
+
+GPU = None
+_installing = threading.Lock()
+
+
+def install(rank):
+    """For the rest of this process's life."""
+    global GPU
+    with _installing:
+        if GPU is None:
+            sys.modules["cupy"] = SimpleNamespace()  # only `Kernels` itself would use it
+            import clique_kernels.launch  # noqa: F401
+
+            del sys.modules["cupy"]
+            sys.modules["clique_client._runtime.cuda"] = SimpleNamespace(CudaDriver=Driver)
+            GPU = Gpu()

@@ -1,0 +1,344 @@
+"""The GPU engine's order, holds, caches and failures, on the stand-in in `stand_in.py`."""
+
+import contextlib
+import signal
+import weakref
+
+import numpy as np
+import pytest
+
+import clique_client as clique
+import harness
+import reference
+import stand_in
+from clique_proto.layout import EXPORT_ROWS
+
+COUNT = 1001
+PROCESSES, THREADS, MIXED = (3, 1), (3, 3), (4, 2)  # ranks, and how many share a process
+everywhere = pytest.mark.parametrize("place", [PROCESSES, THREADS, MIXED], ids=str)
+
+
+@pytest.fixture(scope="module")
+def _pools():
+    with contextlib.ExitStack() as cleanup:
+        yield {}, cleanup
+
+
+@pytest.fixture
+def place():
+    return PROCESSES
+
+
+@pytest.fixture
+def run(_pools, place):
+    """Runs `function(comm, gpu, stream)`, where the stream is the rank's own."""
+    pools, cleanup = _pools
+    if place not in pools or not pools[place].sound:
+        pools[place] = cleanup.enter_context(harness.Ranks(place[0], threads=place[1]))
+        pools[place].start_raw(stand_in.install)
+        pools[place].results()
+
+    def run(function, **options):
+        def rank(comm):
+            stream = stand_in.GPU.create_stream()
+            comm.barrier(device="cuda")
+            comm.synchronize()
+            comm.barrier()
+            result = function(comm, stand_in.GPU, stream)
+            stand_in.GPU.destroy_stream(stream)
+            return result
+
+        return pools[place].run(rank, seconds=40, **options)
+
+    return run
+
+
+def mine(comm, stream, round=0, count=COUNT, **options):
+    return stand_in.upload(reference.data(comm.rank, count, round=round), stream, **options)
+
+
+def check(comm, x, round=0):
+    comm.synchronize()
+    reference.assert_same_bits(x.host, reference.expected(comm.size, x.host.size, round=round))
+
+
+def let_run(comm, gpu, *streams):
+    """Until whatever is free to run too early has done so. It may pass through several ranks."""
+    for _ in range(4):
+        harness.eventually(lambda: all(map(gpu.stands_still, streams)))
+        comm.barrier()
+
+
+def outlives_a_sweep(gpu, held):
+    """In each sweep the reclaimer asks whether exported memory is still there."""
+    address = held().ctypes.data
+    looks = gpu.looks[address]
+    harness.eventually(lambda: held() is None or gpu.looks[address] >= looks + 2)
+    return held() is not None
+
+
+@everywhere
+def test_a_call_does_not_overtake_one_on_another_stream(run):
+    def rank(comm, gpu, stream):
+        other = gpu.create_stream()
+        x, y, z = (mine(comm, None, round) for round in range(3))
+        release = gpu.hold(stream)
+        comm.all_reduce(x, out=y, stream=stream)
+        comm.all_reduce(y, "max", out=z, stream=other)
+        let_run(comm, gpu, stream, other)
+        release()
+        check(comm, z)
+
+    run(rank)
+
+
+@everywhere
+def test_a_call_runs_after_its_arrays_producer_and_before_whoever_waits_for_it(run):
+    def rank(comm, gpu, stream):
+        other = gpu.create_stream()
+        x, values = mine(comm, stream), reference.data(comm.rank, COUNT, round=1)
+        release = gpu.hold(stream) if comm.rank == comm.size - 1 else lambda: None
+        gpu.launch(lambda: np.copyto(x.host, values), stream)
+        comm.all_reduce(x, stream=other, async_op=True).wait()
+        seen = gpu.launch(x.host.copy, stream)
+        let_run(comm, gpu, stream, other)
+        release()
+        check(comm, stand_in.Array(seen.result()), 1)
+
+    run(rank)
+
+
+@everywhere
+def test_a_dropped_array_lives_until_its_call_ends_and_no_longer(run):
+    def rank(comm, gpu, stream):
+        outs, inputs, releases = [mine(comm, stream, 9) for _ in range(2)], [], []
+        for round, out in enumerate(outs):
+            releases.append(gpu.hold(stream))
+            comm.all_reduce(x := mine(comm, stream, round), out=out)
+            inputs.append(weakref.ref(x.host))
+            del x
+        for round, out in enumerate(outs):
+            assert inputs[round]() is not None
+            releases[round]()
+            harness.eventually(lambda round=round: inputs[round]() is None)
+            reference.assert_same_bits(out.host, reference.expected(comm.size, COUNT, round=round))
+
+    run(rank)
+
+
+@everywhere
+def test_closing_does_not_cut_off_queued_calls_and_then_lets_go(run):
+    def rank(comm, gpu, stream):
+        release = gpu.hold(stream)
+        x = comm.all_reduce(mine(comm, stream))
+        comm.close()
+        release()
+        gpu.synchronize_stream(stream)
+        reference.assert_same_bits(x.host, reference.expected(comm.size, COUNT))
+        held = weakref.ref(x.host)
+        del x
+        harness.eventually(lambda: held() is None and not gpu.opened)
+
+    run(rank)
+
+
+def test_an_address_that_comes_back_is_not_taken_for_the_old_memory(run):
+    def rank(comm, gpu, stream):
+        addresses = set()
+        for round in range(4):
+            x = mine(comm, stream, round, 5 * COUNT)  # of a length that no other test frees
+            addresses.add(x.host.ctypes.data)
+            for half in np.array_split(x.host, 2):
+                comm.all_reduce(stand_in.Array(half, stream))
+            check(comm, x, round)
+            del x, half
+            harness.eventually(lambda: not any(map(gpu.buffer_id, addresses)))
+        stats = comm.stats()
+        return len(addresses), stats["export_misses"], stats["export_hits"], stats["staged_calls"]
+
+    assert run(rank) == [(1, 4, 4, 0)] * 3
+
+
+def test_a_full_table_evicts_and_every_mapping_is_closed_once(run):
+    def rank(comm, gpu, stream):
+        arrays = [mine(comm, stream, round) for round in range(EXPORT_ROWS + 20)]
+        for round in range(len(arrays)):
+            check(comm, comm.all_reduce(arrays[round]), round)
+        arrays[0].host[:] = reference.data(comm.rank, COUNT)
+        check(comm, comm.all_reduce(arrays[0]))  # it has been evicted
+        assert comm.stats()["exports"] == EXPORT_ROWS
+        harness.eventually(lambda: len(gpu.opened) <= 2 * EXPORT_ROWS)
+        comm.barrier()
+        del arrays
+        harness.eventually(lambda: comm.stats()["imports"] == comm.stats()["exports"] == 0)
+        comm.barrier()
+        return comm.stats()["imports_closed"], comm.stats()["staged_calls"]
+
+    assert run(rank) == [(2 * (EXPORT_ROWS + 21), 0), (0, 0), (0, 0)]
+
+
+def test_eviction_spares_what_queued_calls_use(run):
+    def rank(comm, gpu, stream):
+        release = gpu.hold(stream)
+        arrays = [comm.all_reduce(mine(comm, stream, round)) for round in range(EXPORT_ROWS + 5)]
+        release()
+        for round, x in enumerate(arrays):
+            check(comm, x, round)
+        return comm.stats()["staged_calls"]
+
+    assert run(rank) == [5] * 3
+
+
+def test_a_graph_holds_its_arrays_until_it_is_destroyed(run):
+    def rank(comm, gpu, stream):
+        x, out = mine(comm, stream), mine(comm, stream, 1)
+        gpu.begin_capture(stream)
+        comm.all_reduce(x, out=out)
+        graph, held = gpu.end_capture(stream), weakref.ref(x.host)
+        del x
+        assert outlives_a_sweep(gpu, held)
+        gpu.replay(graph, stream)
+        check(comm, out)
+        gpu.destroy_graph(graph)
+        harness.eventually(lambda: held() is None)
+
+    run(rank)
+
+
+@pytest.mark.parametrize("count", [COUNT, 5_000_001], ids=["one round", "two rounds"])
+def test_only_the_rank_whose_memory_has_no_handle_stages(run, count):
+    def rank(comm, gpu, stream):
+        check(comm, comm.all_reduce(mine(comm, stream, count=count, exportable=comm.rank != 1)))
+        return comm.stats()["staged_calls"]
+
+    assert run(rank) == [0, 1, 0]
+
+
+def test_a_handle_that_does_not_open_is_staged_from_then_on(run):
+    def rank(comm, gpu, stream):
+        x = mine(comm, stream)
+        for round in range(2):
+            gpu.opens_handles = bool(round)
+            x.host[:] = reference.data(comm.rank, COUNT, round=round)
+            check(comm, comm.all_reduce(x), round)
+        return comm.stats()["staged_calls"]
+
+    assert run(rank) == [2] * 3
+
+
+@everywhere
+def test_staging_leaves_the_gaps_of_a_strided_array_alone(run):
+    def rank(comm, gpu, stream):
+        whole, want = mine(comm, stream).host, reference.data(comm.rank, COUNT)
+        comm.all_reduce(stand_in.Array(whole[::-3], stream))
+        comm.synchronize()
+        want[::-3] = reference.expected(comm.size, COUNT)[::-3]
+        reference.assert_same_bits(whole, want)
+
+    run(rank)
+
+
+@everywhere
+def test_an_abort_leaves_queued_inputs_whole_or_marked_and_refused(run):
+    def rank(comm, gpu, stream):
+        direct, staged = mine(comm, stream), stand_in.Array(mine(comm, stream).host[::2], stream)
+        release = gpu.hold(stream)
+        comm.all_reduce(direct), comm.all_reduce(staged)
+        comm.barrier()
+        comm.abort("on purpose")
+        release()
+        with pytest.raises(clique.AbortedError, match=r"on purpose.*begun to overwrite"):
+            comm.synchronize()
+        reference.assert_same_bits(direct.host, reference.data(comm.rank, COUNT))
+        with comm.shrink() as survivors:
+            assert "not been filled" in str(harness.caught(survivors.all_reduce, staged))
+            staged.host[:] = reference.data(comm.rank, staged.host.size)
+            check(survivors, survivors.all_reduce(staged))
+
+    run(rank)
+
+
+def test_after_a_failure_arrays_live_until_a_late_worker_is_done(run, tmp_path):
+    def rank(comm, gpu, stream):
+        release = gpu.hold(stream) if comm.rank == 0 else None
+        held = weakref.ref(comm.all_reduce(mine(comm, stream)).host)
+        let_run(comm, gpu, stream)
+        if release:
+            harness.eventually(lambda: len(list(tmp_path.iterdir())) == 2, 20)
+            release()
+        else:
+            comm.timeout = 0.2
+        try:
+            assert harness.caught(comm.synchronize).ranks == [0]
+            assert release or outlives_a_sweep(gpu, held)
+        finally:
+            (tmp_path / str(comm.rank)).touch()
+        harness.eventually(lambda: held() is None)
+
+    run(rank)
+
+
+def test_different_lengths_are_a_mismatch_before_anything_is_written(run):
+    def rank(comm, gpu, stream):
+        x = mine(comm, stream, count=COUNT + (comm.rank == 1))
+        with pytest.raises(clique.MismatchError, match=rf"all_reduce\({COUNT + 1} x float32"):
+            comm.all_reduce(x)
+        gpu.synchronize_stream(stream)
+        reference.assert_same_bits(x.host, reference.data(comm.rank, x.host.size))
+
+    run(rank)
+
+
+def test_a_mismatch_of_replays_names_both_calls(run):
+    def rank(comm, gpu, stream):
+        graphs = []
+        for count in (100, 200):
+            gpu.begin_capture(stream)
+            comm.all_reduce(mine(comm, stream, count=count))
+            graphs.append(gpu.end_capture(stream))
+        gpu.replay(graphs[comm.rank == 2], stream)
+        with pytest.raises(clique.MismatchError) as raised:
+            gpu.synchronize_stream(stream)
+            comm.synchronize()
+        for graph in graphs:
+            gpu.destroy_graph(graph)
+        assert all(f"all_reduce({count} x" in str(raised.value) for count in (100, 200))
+
+    run(rank)
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_a_death_frees_the_streams_that_wait_at_gates(run, victim):
+    def rank(comm, gpu, stream):
+        if comm.rank == victim:
+            gpu.hold(stream)
+        x = comm.all_reduce(mine(comm, stream))
+        with pytest.raises(clique.PeerLostError) as raised:
+            comm.barrier()
+            if comm.rank == victim:
+                harness.die()
+            comm.synchronize()
+        gpu.synchronize_stream(stream)
+        with comm.shrink() as survivors:
+            reference.assert_same_bits(x.host, reference.data(comm.rank, COUNT))
+            check(survivors, survivors.all_reduce(mine(survivors, stream)))
+        return raised.value.ranks
+
+    results = run(rank, deaths=[victim])
+    assert results.pop(victim) == harness.Died(-signal.SIGKILL)
+    assert results == [[victim]] * 2
+
+
+@pytest.mark.parametrize("place", [(64, 64), (64, 16)], ids=str)
+def test_64_ranks_overflow_no_mask_and_no_kernels_argument(run):
+    def rank(comm, gpu, stream):
+        x = comm.all_reduce(mine(comm, stream, exportable=comm.rank != 63))
+        pieces = 100 * comm.rank + np.arange(64)
+        swapped, joined = (stand_in.upload(0 * pieces, stream) for _ in range(2))
+        comm.all_to_all(stand_in.upload(pieces, stream), out=swapped)
+        comm.all_gather(stand_in.upload(pieces[:1], stream), out=joined)
+        check(comm, x)
+        assert (swapped.host == 100 * np.arange(64) + comm.rank).all()
+        assert (joined.host == 100 * np.arange(64)).all()
+
+    run(rank)
