@@ -7,6 +7,7 @@ import ctypes
 import functools
 import mmap
 import os
+import resource
 import struct
 import sys
 import threading
@@ -233,6 +234,8 @@ def install(rank):
     global GPU
     with _installing:
         if GPU is None:
+            _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # 1024 are few for 64 ranks
             sys.modules["cupy"] = SimpleNamespace()  # only `Kernels` itself would use it
             import clique_kernels.launch  # noqa: F401
 
