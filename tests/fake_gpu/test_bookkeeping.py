@@ -177,6 +177,16 @@ def test_a_full_table_evicts_and_every_mapping_is_closed_once(run):
     assert run(rank) == [(2 * (EXPORT_ROWS + 21), 0), (0, 0), (0, 0)]
 
 
+def test_eviction_spares_an_array_that_is_in_constant_use(run):
+    def rank(comm, gpu, stream):
+        often, *others = (mine(comm, stream) for _ in range(EXPORT_ROWS + 5))
+        for x in others:
+            comm.all_reduce(often, "max"), comm.all_reduce(x), comm.synchronize()
+        return comm.stats()["export_misses"]
+
+    assert run(rank) == [EXPORT_ROWS + 5] * 3
+
+
 def test_eviction_spares_what_queued_calls_use(run):
     def rank(comm, gpu, stream):
         release = gpu.hold(stream)
@@ -205,7 +215,7 @@ def test_a_graph_holds_its_arrays_until_it_is_destroyed(run):
     run(rank)
 
 
-@pytest.mark.parametrize("count", [COUNT, 5_000_001], ids=["one round", "two rounds"])
+@pytest.mark.parametrize("count", [COUNT, 9_000_001], ids=["one round", "two rounds"])
 def test_only_the_rank_whose_memory_has_no_handle_stages(run, count):
     def rank(comm, gpu, stream):
         check(comm, comm.all_reduce(mine(comm, stream, count=count, exportable=comm.rank != 1)))

@@ -88,6 +88,8 @@ class Exports:
 
     def _make_room(self) -> bool:
         if not self._free_rows:
+            for buffer in filter(self._entries.__contains__, self._directory.exports_by_use()):
+                self._entries.move_to_end(buffer)
             self._directory.clear()
             if idle := next((export for export in self._entries.values() if not export.uses), None):
                 self._retire(idle)

@@ -55,6 +55,7 @@ void bind_directory(nb::module_& module) {
       .def("__init__", [](Directory* self, const Streams& streams, u32 rank) { new (self) Directory(streams.api, rank); })
       .def("add_region", &Directory::add_region)
       .def("drop_region", &Directory::drop_region)
+      .def("exports_by_use", &Directory::exports_by_use)
       .def("clear", &Directory::clear)
       .def("declare",
            [](Directory& self, nb::handle handles, u64 address, u64 bytes, bool across, nb::list list) {

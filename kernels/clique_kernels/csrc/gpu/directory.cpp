@@ -2,6 +2,8 @@
 
 #include <nanobind/stl/tuple.h>
 
+#include <algorithm>
+
 namespace clique {
 
 BufferDesc Directory::declare(nb::handle handles, u64 address, u64 bytes, bool across, Held& held) {
@@ -14,7 +16,7 @@ BufferDesc Directory::declare(nb::handle handles, u64 address, u64 bytes, bool a
   if (!across) return {address};
   const u64 buffer = api_.buffer_id(address);
   if (const auto found = exports_.find(buffer); found != exports_.end()) {
-    ++export_hits;
+    found->second.last_hit = ++export_hits;
     held.push_back(found->second.keep);
     return {address, address - found->second.base, buffer, found->second.row};
   }
@@ -22,8 +24,15 @@ BufferDesc Directory::declare(nb::handle handles, u64 address, u64 bytes, bool a
   if (made.is_none()) return {};
   const auto [base, row, is_new, use] = nb::cast<std::tuple<u64, i32, bool, nb::object>>(made);
   held.push_back(use);
-  if (!is_new) exports_[buffer] = {base, 0, row, use};
+  if (!is_new) exports_[buffer] = {base, 0, row, use, export_hits};
   return {address, address - base, buffer, row, is_new};
+}
+
+std::vector<u64> Directory::exports_by_use() const {
+  std::vector<u64> buffers;
+  for (const auto& [buffer, entry] : exports_) buffers.push_back(buffer);
+  std::ranges::sort(buffers, {}, [&](u64 buffer) { return exports_.at(buffer).last_hit; });
+  return buffers;
 }
 
 u64 Directory::reach(nb::handle handles, u32 owner, const BufferDesc& buffer, Held& held) {

@@ -38,6 +38,9 @@ class Directory {
   // This rank's address for an array in another context, or 0 if there can be none.
   u64 reach(nb::handle handles, u32 owner, const BufferDesc& buffer, Held& held);
 
+  // The buffer ids of the exports that it holds, least recently used first.
+  std::vector<u64> exports_by_use() const;
+
   u64 export_hits = 0;
 
  private:
@@ -45,6 +48,7 @@ class Directory {
     u64 base, stride;
     i32 row;
     nb::object keep;
+    u64 last_hit = 0;
   };
 
   const DeviceApi api_;

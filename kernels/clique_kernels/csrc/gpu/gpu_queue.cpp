@@ -177,7 +177,7 @@ void GpuCall::run_direct(Algorithm algorithm) {
     for_each_rank(schedule.ranks[side], [&](u32 rank) { staged[side] |= arrays_[rank][side] ? 0 : bit(rank); });
   flight_.in_rounds = staged[0] | staged[1];
   queue_.staged_calls += bool((staged[0] | staged[1]) & bit(rank_));
-  const u64 width = flight_.in_rounds ? setup.staging_bytes / 2 / schedule.pieces / 256 * 256 : schedule.longest;
+  const u64 width = flight_.in_rounds ? (setup.staging_bytes - target_staging()) / schedule.pieces / 256 * 256 : schedule.longest;
 
   LazyGilRelease gil;
   gil.before_blocking();
@@ -237,10 +237,13 @@ void GpuCall::copy(u32 side, u64 start, u64 bytes, u64 staging) const {
   queue_.api.launch(queue_.setup->strided, arguments.blocks(), THREADS, &arguments, stream_);
 }
 
+// Where a staged target starts. A call that keeps its rows works in place, in half as many rounds.
+u64 GpuCall::target_staging() const { return call_.traits.rows == Rows::kKept ? 0 : queue_.setup->staging_bytes / 2; }
+
 u64 GpuCall::locate(const Ends& ends, u32 rank, u32 side, u64 start, u64 width) const {
   const GpuSetup& setup = *queue_.setup;
   if (arrays_[rank][side]) return arrays_[rank][side] + ends.offset + start;
-  return setup.staging(rank) + side * (setup.staging_bytes / 2) + ends.piece * width;
+  return setup.staging(rank) + side * target_staging() + ends.piece * width;
 }
 
 // For the call's last kernel, in the place of an event, which would cost the host as much again.

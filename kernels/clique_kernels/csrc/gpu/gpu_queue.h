@@ -50,6 +50,7 @@ class GpuCall {
   void run_direct(Algorithm algorithm);
   void launch_moves(const DeviceBarrier& barrier, Algorithm algorithm, u64 start, u64 width, bool last);
   void copy(u32 side, u64 start, u64 bytes, u64 staging) const;
+  u64 target_staging() const;
   u64 locate(const Ends& ends, u32 rank, u32 side, u64 start, u64 width) const;
   u64 take_serial(const DeviceBarrier& barrier);
   void commit(nb::handle graph);
