@@ -235,7 +235,7 @@ def install(rank):
     with _installing:
         if GPU is None:
             _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # 1024 are few for 64 ranks
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(1024, most), most))  # the usual limit
             sys.modules["cupy"] = SimpleNamespace()  # only `Kernels` itself would use it
             import clique_kernels.launch  # noqa: F401
 

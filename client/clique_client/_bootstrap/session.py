@@ -64,10 +64,10 @@ class Session:
     def trade(self, fd: int | None) -> Iterator[Callable[[int], int | None]]:
         """Offer a descriptor, or none, and get a function that fetches a rank's.
 
-        Takes over `fd`. What is fetched is open until the end of the block. The block must end
+        Takes over `fd`. What is fetched is open until the next fetch. The block must end
         with a step, so that no descriptor is withdrawn before all ranks have it.
         """
-        with contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack, contextlib.ExitStack() as last:
             handle, own = 0, None if fd is None else Descriptor(fd)
             if own:
                 handle = self._lease.offer(own, self.check)
@@ -77,8 +77,9 @@ class Session:
             def fetch(rank: int) -> int | None:
                 if rank == self.rank or not handles[rank]:
                     return fd if rank == self.rank else None
+                last.close()
                 fetched = self._lease.fetch(handles[rank], self.timeout, self.check)
-                stack.callback(lambda: fetched.close())
+                last.callback(lambda: fetched.close())
                 return fetched.fd
 
             yield fetch
