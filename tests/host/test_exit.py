@@ -262,3 +262,32 @@ def test_failure_of_a_torch_call_that_nobody_waits_for_is_not_lost(then):
     launcher = [sys.executable, "-m", "clique_client", "run", "-n", "2"]
     done = harness.script(job, prefix=launcher)
     assert done.returncode == (then == "pass") == ("nothing raised it" in done.stderr)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "comm.all_reduce(slow(), async_op=True)",
+        "comm.recv(slow(), 0, async_op=True)",
+        "comm.recv(slow(), 0, async_op=True); comm.send(numpy.ones(3), 0)",
+        "comm.recv(slow(), 0, async_op=True); harness.caught(comm.recv, None, 0)",
+    ],
+)
+def test_exit_waits_until_background_threads_have_let_go_of_their_arrays(call):
+    """A thread that is ended in a tensor's destructor aborts the process."""
+    done = harness.script(f"""
+        import os, threading, time, weakref, numpy, harness, clique_client as clique
+
+        def free(_):
+            os.write(1, b"freeing ")
+            time.sleep(0.3)
+            os.write(1, b"freed")
+
+        def slow():
+            references.append(weakref.ref(x := numpy.ones(3), free))
+            return x
+
+        comm, references = clique.init(), []
+        {call}
+    """)
+    assert (done.returncode, done.stdout) == (0, "freeing freed"), done.stderr

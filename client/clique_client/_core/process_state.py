@@ -30,7 +30,7 @@ present: set[Resident] = set()
 # Queues of calls that those ranks have yet to be given.
 queues: set[Resident] = set()
 # Threads that end when their rank has left, and on the way out free what it held. The process
-# would abort if the interpreter ended one in a destructor of the extension's.
+# would abort if the interpreter ended one in a destructor of the extension's or of torch's.
 ending = weakref.WeakSet[threading.Thread]()
 # For each rank that has left: the failure of its queued calls, until the program has been told.
 unreported: dict[object, Exception] = {}

@@ -7,6 +7,7 @@ thread runs here uses only locks and queues that are written in C, and waits in 
 
 import _thread
 import contextlib
+import functools
 import math
 import mmap
 import queue
@@ -122,13 +123,16 @@ class Worker:
 
     def submit(self, function: Callable[[], T]) -> Task[T]:
         task, settled = Task[T](), Task[None]()
+        # The job's arrays go before it is settled. Exit waits no longer than that, and the process
+        # aborts if the interpreter ends a thread in a tensor's destructor.
+        job = [functools.partial(task.run, function)]
         with self._lock:
             if self.thread is None:
                 # A thread whose start was interrupted is left with a queue that nobody fills.
                 self.stop()
                 jobs = self._jobs = queue.SimpleQueue()
                 self.thread = start_thread(lambda: _serve(jobs), self._name)
-            self._jobs.put(lambda: settled.run(lambda: task.run(function)))
+            self._jobs.put(lambda: settled.run(lambda: job.pop()()))
             self._last = settled
         return task
 
@@ -147,4 +151,3 @@ class Worker:
 def _serve(jobs: "queue.SimpleQueue[Callable[[], None] | None]") -> None:
     while job := jobs.get():
         job()
-        del job  # it holds the call's arrays

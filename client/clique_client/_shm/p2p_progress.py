@@ -6,6 +6,7 @@ from typing import Any
 
 from clique_client._bootstrap.session import Session
 from clique_client._calls.call import Call
+from clique_client._core import process_state
 from clique_client._core.threads import Task, start_thread
 from clique_kernels._host import Halted, awake_seconds
 from clique_proto.layout import Collective
@@ -113,6 +114,7 @@ class P2pProgress:
             self._runner = runner
 
     def _run(self, runner: object) -> None:
+        process_state.ending.add(threading.current_thread())
         with self._lock:
             if self._runner is not runner:  # its start was interrupted
                 return

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from clique_client._communicator import Communicator
+from clique_client._core import process_state
 from clique_client._core.errors import CliqueError
 from clique_client._core.threads import Task, in_a_thread
 from clique_kernels._host import Marker
@@ -199,6 +200,7 @@ class Awaited(Finished):
         return self._done
 
     def _wait_to_the_end(self) -> None:
+        process_state.ending.add(threading.current_thread())
         if device := next((tensor.device for tensor in self.tensors if tensor.is_cuda), None):
             torch.cuda.set_device(device)  # or this new thread would make a context on GPU 0
             with torch.cuda.stream(stream := torch.cuda.Stream(device)):
