@@ -15,7 +15,7 @@ from pathlib import Path
 import posix_ipc
 
 from clique_proto import layout
-from clique_proto.layout import Failure, Gate, Header, RankBlock, Report, State
+from clique_proto.layout import Failure, Header, RankBlock, Report, State
 
 _FUTEX_OWNER_DIED = 1 << 30
 _SHM = Path("/dev/shm")
@@ -164,9 +164,6 @@ class ControlBlock:
             os.pwrite(self.fd, bytes(Report(ranks=1 << lost_rank)), report)
             self._store(report + Report.kind.offset, Failure.LOST)
             self._store(Header.halt.offset, 1)
-        for rank in range(self.size):
-            for gate in (RankBlock.arrive, RankBlock.release):
-                self._store(layout.rank_offset(rank) + gate.offset + Gate.forced.offset, 1)
 
     def _read(self, offset: int, nbytes: int) -> bytes:
         """What a member has cut off reads as zeros."""

@@ -36,7 +36,7 @@ def read_ranks(
             rank=rank,
             state=_STATES.get(block.state, RankStatus.STATE_UNSPECIFIED),
             gpu=f"GPU-{uuid.UUID(bytes=bytes(usage.gpu))}" if any(usage.gpu) else "",
-            call=describe(slot.signature) if slot.step else "",
+            call=_last_call(block, slot),
             step=slot.step,
             shared_bytes=usage.shared_bytes,
             device_bytes=usage.device_bytes,
@@ -65,6 +65,13 @@ def read_ranks(
         status.waiting_for.extend(p for p in waited_for if p != rank and p < len(blocks))
         ranks.append(status)
     return ranks
+
+
+def _last_call(block: RankBlock, slot: layout.Slot) -> str:
+    """GPU calls take no step."""
+    if block.logged > slot.signature.call:
+        return describe(block.log[(block.logged - 1) % layout.LOGGED_CALLS])
+    return describe(slot.signature) if slot.step else ""
 
 
 def _lane_peer(block: RankBlock) -> int | None:

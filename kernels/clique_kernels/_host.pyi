@@ -35,11 +35,10 @@ def read_lengths(name: str, values: object, /) -> list[int]: ...
 def ticket(call: int, /) -> int:
     """What GPU work knows of its call's number. Never 0, which is an empty flag."""
 
-def transfers(
-    collective: int, size: int, root: int, lengths: Sequence[int], rank: int, workers: int, /
-) -> list[tuple[int, int, int, int, int]]:
-    """A rank's share of a GPU call: the sources' ranks as a mask and their offset, the same of the
-    targets, and the length."""
+def share(
+    collective: int, root: int, lengths: Sequence[int], rank: int, workers: int, /
+) -> list[tuple[int, int, int, int]]:
+    """A rank's pieces of a GPU call: the start, the end, and how many sources and targets."""
 
 def pack_move(
     meeting: bytes, sources: Sequence[int], targets: Sequence[int], nbytes: int, /
@@ -250,34 +249,83 @@ class InflightOps:
     def follow(self, stream: int, /) -> None:
         """Before a call: hold its stream for the last one."""
     def add(self, stream: int, ticket: int, signature: bytes, held: list[object], /) -> None: ...
-    def sweep(self) -> list[tuple[int, bytes, list[object], tuple[object, int, bool] | None]]:
+    def sweep(self) -> list[tuple[int, bytes, list[object], tuple[Any, ...] | None]]:
         """Take off the calls that have finished. Each is an `InflightOp` of `_gpu/inflight.py`."""
-    def signature_of(self, ticket: int, /) -> bytes | None: ...
+    def signature_of(self, tag: int, /) -> bytes | None: ...
     def close(self) -> None: ...
+
+LONGEST_EXPORT: int
+
+def ipc_table_bytes(size: int, /) -> int:
+    """For each rank."""
+
+class IpcTables:
+    """One rank's side of `gpu/ipc_tables.h`. Sets of ranks are bit masks."""
+
+    def __init__(self, address: int, rank: int, size: int, /) -> None: ...
+    def publish(
+        self,
+        row: int,
+        kind: int,
+        awaited: bool,
+        importers: int,
+        base: int,
+        pieces: int,
+        piece_bytes: int,
+        handle: bytes,
+        /,
+    ) -> int:
+        """Returns the export's name."""
+    def offer(self, name: int, offered: int, handles: bytes, /) -> None: ...
+    def withdraw(self, name: int, /) -> None: ...
+    def pieces_mapped(self, name: int, importers: int, pieces: int, /) -> list[int]:
+        """By each importer; -1 if it cannot map them."""
+    def wake_reclaimers(self, ranks: int, /) -> None: ...
+    def sleep(self, seconds: float, /) -> None:
+        """For under a second, unless this rank's reclaimer has been woken since it last slept."""
+
+class Importer:
+    """`gpu/importer.h` describes it."""
+
+    @property
+    def opened(self) -> int: ...
+    def __init__(
+        self, streams: Streams, member: Member, tables: IpcTables, own_process: int, /
+    ) -> None: ...
+    def stop(self) -> None:
+        """After this, all imports count as withdrawn."""
+    def address_of(self, owner: int, locator: int, /) -> int: ...
+    def pending(self) -> list[tuple[int, int, int, bool, int, int, int, bytes]]:
+        """Each is an `Offer` of `_gpu/imports.py`."""
+    def answer(self, owner: int, name: int, address: int, pieces: int, /) -> None:
+        """With the address once all is mapped, or else the pieces so far. With neither, refuse."""
+    def take_withdrawn(self) -> list[tuple[int, int, int]]:
+        """The owner, the name, and the address of an IPC handle that is open, or 0."""
+    def forget(self, owner: int, name: int, /) -> None: ...
 
 class Directory:
     """`gpu/directory.h` describes it."""
 
     @property
     def export_hits(self) -> int: ...
-    def __init__(self, streams: Streams, rank: int, /) -> None: ...
-    def add_region(self, region: int, base: int, stride: int, keep: object, /) -> None: ...
-    def drop_region(self, region: int, /) -> None: ...
+    def __init__(self, streams: Streams, tables: IpcTables, /) -> None: ...
+    def add_region(self, region: int, bases: Sequence[int], stride: int, /) -> None: ...
+    def drop_region(self, region: int, /) -> bool: ...
     def exports_by_use(self) -> list[int]: ...
     def clear(self) -> None: ...
     def declare(
-        self, handles: object, address: int, nbytes: int, across: bool, held: list[object], /
-    ) -> bytes:
-        """A `BufferDesc`, or nothing if the memory cannot be shared."""
-    def reach(
         self,
-        handles: object,
-        owner: int,
-        declared: bytes,
-        same_context: bool,
+        exports: object,
+        address: int,
+        nbytes: int,
+        array: object,
+        peer: int,
+        across: bool,
+        captured: bool,
         held: list[object],
         /,
-    ) -> int: ...
+    ) -> tuple[int, int, int] | None:
+        """For a message: the locator, the export's name and the region. Those it lacks are 0."""
 
 class GpuPlan:
     """`gpu/gpu_plan.h` describes it."""
@@ -307,22 +355,36 @@ class GpuQueue:
     @property
     def bytes(self) -> int: ...
     def __init__(
-        self, member: Member, flights: InflightOps, directory: Directory, handles: object, /
+        self,
+        member: Member,
+        flights: InflightOps,
+        directory: Directory,
+        exports: object,
+        holds_arrays: bool,
+        /,
     ) -> None: ...
     def set_up(
         self,
         plan: GpuPlan,
         meeting: builtins.bytes,
-        staging_offset: int,
-        staging_bytes: int,
+        answers: int,
+        staging: tuple[int, int, int],
         through_host: bool,
         announces: bool,
         events: Sequence[int],
         common_kernels: dict[str, int],
         /,
-    ) -> None: ...
-    def enter(self, ticket: int, stream: int, captured: bool, /) -> None: ...
-    def leave(self, ticket: int, stream: int, captured: bool, /) -> None: ...
+    ) -> None:
+        """`staging` is its address, its length, and that of a round."""
+    def log(self) -> None:
+        """This and the next two are part of the member's current call."""
+    def enter(self, stream: int, /) -> None: ...
+    def leave(self, stream: int, /) -> None: ...
+    def find_call(self, tag: int, /) -> builtins.bytes | None: ...
+    def waits_for_a_peer(self) -> bool: ...
+
+def tag(signature: bytes, /) -> int: ...
+def set_freeing(freeing: bool, /) -> None: ...
 
 class Engine:
     """What a `Method` submits to, as its instance's `_engine`: see `bindings/engine.h`."""

@@ -27,7 +27,9 @@ class Program:
     defines: tuple[str, ...] = ()
 
 
-COMMON = Program(("meet.cu", "strided.cu"), ("meet", "admit", "dismiss", "accept", "strided"))
+COMMON = Program(
+    ("meet.cu", "strided.cu"), ("meet", "enter", "admit", "dismiss", "accept", "strided")
+)
 MESSAGES = Program(("logfmt.cu",), ("encode", "decode"))
 ENCODED_ALL_REDUCE = Program(("encoded_all_reduce.cu",), ("contribute", "add_up", "deliver"))
 EXPERTS = Program(

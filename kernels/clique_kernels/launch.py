@@ -14,7 +14,7 @@ import numpy as np
 from clique_kernels import _host, compiler, shapes
 from clique_kernels.compiler import Program
 
-_MEETING = struct.Struct("3Q4I")
+_MEETING = struct.Struct("3Q5I4x")
 _WORD = struct.Struct("Q")
 
 
@@ -26,6 +26,7 @@ class Meeting(NamedTuple):
     size: int
     ticket: int
     one_gpu: bool = False
+    tag: int = 0
 
     def pack(self) -> bytes:
         return _MEETING.pack(*self)
@@ -67,10 +68,9 @@ class Kernels:
         argument = meeting.pack() + rest if meeting else rest
         self._launch(name, blocks, shapes.CODEC_THREADS, argument, stream)
 
-    def attend(self, name: str, meeting: Meeting, at_gates: int, stream: int) -> None:
-        """`meet`, `admit`, `dismiss` or `accept`."""
-        argument = meeting.pack() + _WORD.pack(at_gates)
-        self._launch(name, 1, shapes.MEET_THREADS, argument, stream)
+    def accept(self, meeting: Meeting, sender: int, stream: int) -> None:
+        argument = meeting.pack() + _WORD.pack(1 << sender)
+        self._launch("accept", 1, shapes.MEET_THREADS, argument, stream)
 
     def strided(
         self,

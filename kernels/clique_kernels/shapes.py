@@ -13,8 +13,9 @@ PUSH_THREADS = 128
 PUSH_BLOCK_BYTES = PUSH_THREADS * PACK_BYTES
 MEET_THREADS = 2 * MAX_RANKS  # one for each rank, and spare warps to read the failure record
 MAX_BLOCKS = 64  # of a kernel that spins
-MAX_MOVES = 16
-MAX_POINTERS = 2 * MAX_RANKS
+EXPORT_ROWS = 256  # for a rank's arrays
+ALL_EXPORT_ROWS = EXPORT_ROWS + 32  # and for its staging
+MAX_POINTERS = MAX_RANKS + 1  # of a move that Python queues: its sources, and one target
 MAX_AXES = 32
 GROUP = 128  # values that share LogFMT's metadata, or an E4M3 scale
 CODEC_THREADS = 256  # in a block of the codec's and the experts' kernels
@@ -28,7 +29,8 @@ PROBE_OFFSET = EPOCHS_BYTES
 OUTCOME_OFFSET = PROBE_OFFSET + 2 * 4 * MAX_RANKS + 8 + 3 * 4
 TALLY_OFFSET = 2048
 WORDS_BYTES = 4096  # all that comes before the flags
-WORKSPACE_BYTES = WORDS_BYTES + 2 * MAX_BLOCKS * (8 * MAX_RANKS + TILE_BYTES)
+_TABLES_BYTES = -(-MAX_RANKS * 8 * (3 * MAX_RANKS + 1) // WORDS_BYTES) * WORDS_BYTES
+WORKSPACE_BYTES = WORDS_BYTES + _TABLES_BYTES + 2 * MAX_BLOCKS * (16 * MAX_RANKS + TILE_BYTES)
 
 
 def inbox_bytes(push_blocks: int, size: int) -> int:
@@ -38,7 +40,7 @@ def inbox_bytes(push_blocks: int, size: int) -> int:
 
 def c_header() -> str:
     """These sizes as macros, for the kernels and the extension."""
-    sizes = {name: size for name, size in globals().items() if name.isupper()}
+    sizes = {name: size for name, size in globals().items() if name.isupper() and name[0] != "_"}
     return "#pragma once\n" + "".join(f"#define {name} {size}\n" for name, size in sizes.items())
 
 

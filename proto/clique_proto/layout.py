@@ -12,10 +12,10 @@ from ctypes import c_char, c_uint8, c_uint16, c_uint32, c_uint64
 from pathlib import Path
 from typing import Any
 
-VERSION = 4
+VERSION = 5
 MAX_RANKS = 64
 INLINE_BYTES = 2000
-EXPORT_ROWS = 256
+LOGGED_CALLS = 512
 # A lane ticket holds, from bit 0: the peer, whether this rank sends, a serial number, a bit that is
 # always set, and a bit that the watchdog sets to see whether the stream moves on.
 LANE_SENDING = MAX_RANKS
@@ -154,16 +154,12 @@ class Report(ctypes.Structure):
         ("reporter", c_uint32),
         ("ranks", c_uint64),  # the culprits, as a bit mask
         ("waited_ns", c_uint64),
-        ("mine", Signature),  # for GPU work, only `call` is known, and holds the ticket
+        # GPU work knows only `call`, which holds the tag, and the `count` of bytes that a taker
+        # expects in an all_to_all and that its giver sends.
+        ("mine", Signature),
         ("theirs", Signature),
         ("text", c_char * 1024),
     )
-
-
-class Export(ctypes.Structure):
-    """A row of a rank's handle table."""
-
-    _fields_ = (("buffer", c_uint64), ("handle", c_uint8 * 64))  # buffer 0: the row is empty
 
 
 class Gate(ctypes.Structure):
@@ -227,18 +223,27 @@ class RankBlock(ctypes.Structure):
             ("life_link", c_uint64),  # the next entry in the process's list of robust futexes
         ],
         [
-            ("arrive", Gate),  # `passed` is the ticket of the call that the stream waits in
+            ("arrive", Gate),  # `passed` is the tag of the call that the stream waits in
             ("release", Gate),
-            ("stuck", c_uint64),  # round and ticket of a kernel that has spun for long
+            ("stuck", c_uint64),  # round and tag of a kernel that has spun for long
             ("lane_wait", c_uint32),  # the lane ticket of the gate that this rank waits at
             ("spun_ms", c_uint32),  # how long that kernel has spun, for `clique status` alone
             # For collectives and for messages: the serial number of the last kernel to say that it
             # is done.
             ("landed", c_uint64 * 2),
         ],
+        [
+            # What the stream tells rank 0 before it arrives at the gate: where its source and its
+            # target are and, in an all_to_all, where each of their pieces ends.
+            ("arrays", c_uint64 * 2),
+            ("piece_ends", c_uint64 * MAX_RANKS * 2),
+        ],
         [("lanes", Lane * MAX_RANKS)],
         [("host_report", Report), ("device_report", Report)],
-        [("exports", Export * EXPORT_ROWS)],
+        [
+            ("logged", c_uint64),  # 1 + the last GPU call
+            ("log", Signature * LOGGED_CALLS),  # the latest GPU calls, by their numbers
+        ],
     )
 
 
@@ -269,12 +274,12 @@ def c_header() -> str:
     for bits, name in ((8, "char"), (16, "short"), (32, "int"), (64, "long long")):
         lines += [f"using u{bits} = unsigned {name};", f"using i{bits} = signed {name};"]
     lines += [f"constexpr u32 kMaxRanks = {MAX_RANKS};"]
-    lines += [f"constexpr u32 kInlineBytes = {INLINE_BYTES};"]
+    lines += [f"constexpr u32 kInlineBytes = {INLINE_BYTES}, kLoggedCalls = {LOGGED_CALLS};"]
     lines += [f"constexpr u32 kLaneSending = {LANE_SENDING}, kLaneSeen = {LANE_SEEN}u;"]
     for codes in (Collective, Device, DType, Op, State, Failure):
         members = ", ".join(f"{code.name} = {code.value}" for code in codes)
         lines += [f"namespace {codes.__name__} {{ enum : u8 {{ {members} }}; }}"]
-    for struct in (Signature, Slot, Report, Export, Gate, Lane, Usage, Header, RankBlock):
+    for struct in (Signature, Slot, Report, Gate, Lane, Usage, Header, RankBlock):
         name = struct.__name__
         lines += [f"struct {name} {{", *(_c_field(*field[:2]) for field in struct._fields_), "};"]
         lines += [f"static_assert(sizeof({name}) == {ctypes.sizeof(struct)});"]

@@ -80,7 +80,6 @@ def test_death_fails_the_clique_and_opens_its_gates_but_leaving_does_not(node):
     assert (header.daemon_report.kind, header.daemon_report.ranks) == (Failure.LOST, 1 << 2)
     ranks = [read(witness, RankBlock, layout.rank_offset(rank)) for rank in range(4)]
     assert [rank.state for rank in ranks] == [State.LEFT, State.DEAD, State.DEAD, State.ACTIVE]
-    assert all(rank.arrive.forced and rank.release.forced for rank in ranks)
 
 
 def test_truncated_control_block_does_not_harm_the_daemon(node):

@@ -14,7 +14,6 @@ import threading
 import time
 import traceback
 import weakref
-from collections import Counter
 from ctypes import c_int, c_uint32, c_uint64
 from types import SimpleNamespace
 
@@ -27,7 +26,9 @@ from clique_kernels import _host, compiler
 from clique_proto.layout import Op
 
 _HANDLE = struct.Struct("3Q40x")
-_NOT_READY, _ANY_BIT = 600, 2
+_NOT_READY, _ANY_BIT, _WAIT, _WRITE_SHORT = 600, 2, 4, 2
+_KINDS = {"Q": c_uint64, "I": c_uint32, "H": kernels.struct(bytes=ctypes.c_uint8 * _HANDLE.size)}
+PIECE_BYTES = 16 * mmap.PAGESIZE
 
 
 def _fatally(function, *arguments):
@@ -41,6 +42,10 @@ def _fatally(function, *arguments):
 
 def _store(kind, address, value):
     kind.from_address(address).value = value
+
+
+def _pages(base, nbytes):
+    return range(base // mmap.PAGESIZE, (base + nbytes) // mmap.PAGESIZE)
 
 
 class Gpu(HostRuntime):
@@ -57,16 +62,18 @@ class Gpu(HostRuntime):
         super().__init__()
         self.opened = {}  # the lengths of peers' allocations, by address
         self.opens_handles = True
-        self.looks = Counter()  # calls of `buffer_id`, by address
+        self.may_open = threading.Event()
+        self.may_open.set()
+        self._pieces = {}  # descriptors, by address
         self._pages = {}  # the allocation that each is in
+        self._owners = {}
+        self.mapped = {}  # lengths, by address
         self._freed = {}  # addresses, by length
         self._freeing = threading.RLock()
         self._awaited = {}  # the last condition that each stream has waited for
         self._functions = {}
         self._callbacks = [
-            ctypes.CFUNCTYPE(c_int, *(c_uint64 if each == "Q" else c_uint32 for each in kinds))(
-                functools.partial(_fatally, function)
-            )
+            ctypes.CFUNCTYPE(c_int, *map(_KINDS.get, kinds))(functools.partial(_fatally, function))
             for kinds, function in self._entry_points()
         ]
         table = [ctypes.cast(each, ctypes.c_void_p).value for each in self._callbacks]
@@ -90,7 +97,24 @@ class Gpu(HostRuntime):
             ("QQI", self.write_word),
             ("QQQI", functools.partial(self._wait_for_word, c_uint64)),
             ("QQII", functools.partial(self._wait_for_word, c_uint32)),
+            ("QIQ", self._word_operations),
+            ("QH", self._open_for_the_extension),
         ]
+
+    def _word_operations(self, stream, count, operations):
+        for kind, address, value, flags, *_ in (c_uint64 * 6 * count).from_address(operations):
+            if kind == _WAIT:
+                self._wait_for_word(c_uint64, stream, address, value, flags)
+            else:
+                word = c_uint32 if kind == _WRITE_SHORT else c_uint64
+                self.launch(functools.partial(_store, word, address, value), stream)
+
+    def _open_for_the_extension(self, out, handle):
+        self.may_open.wait()
+        try:
+            return _store(c_uint64, out, self.open_handle(bytes(handle)))
+        except DeviceError:
+            return 1
 
     def native(self):
         return self._native
@@ -161,8 +185,8 @@ class Gpu(HostRuntime):
             base = freed.pop() if freed else self.reserve(nbytes)
         self.map(base, nbytes, fd := self.allocate_shareable(nbytes))
         handle = _HANDLE.pack(os.getpid(), fd, os.fstat(fd).st_ino) if exportable else None
-        pages = range(base // mmap.PAGESIZE, (base + nbytes) // mmap.PAGESIZE)
-        self._pages.update(dict.fromkeys(pages, (next(self._numbers), base, handle)))
+        pages = _pages(base, nbytes)
+        self._pages.update(dict.fromkeys(pages, (next(self._numbers), base, nbytes, handle)))
 
         def free():
             with self._freeing:
@@ -176,13 +200,57 @@ class Gpu(HostRuntime):
         weakref.finalize(owner, free).atexit = False
         return owner
 
+    def allocate(self, nbytes):
+        owner = self.allocation(nbytes, True)
+        self._owners[ctypes.addressof(owner)] = owner
+        return ctypes.addressof(owner)
+
+    def free(self, address):
+        del self._owners[address]
+
+    def allocate_pinned(self, nbytes):
+        return super().allocate(nbytes)
+
+    def map(self, address, nbytes, fd):
+        super().map(address, nbytes, fd)
+        self.mapped[address] = nbytes
+
+    def unmap(self, address, nbytes):
+        super().unmap(address, nbytes)
+        self.mapped.pop(address, None)
+
+    def map_piece(self, address):
+        """Of an expandable segment, in the place of any that is there."""
+        self.unmap_piece(address)
+        self._pieces[address] = fd = self.allocate_shareable(PIECE_BYTES)
+        self.map(address, PIECE_BYTES, fd)
+        self._pages.update(
+            dict.fromkeys(_pages(address, PIECE_BYTES), (next(self._numbers), address, 0, None))
+        )
+
+    def unmap_piece(self, address):
+        if address in self._pieces:
+            for page in _pages(address, PIECE_BYTES):
+                del self._pages[page]
+            self.unmap(address, PIECE_BYTES)
+            os.close(self._pieces.pop(address))
+
+    def piece_at(self, address):
+        _, base, *_ = self._pages.get(address // mmap.PAGESIZE, (0, 0))
+        return (base, PIECE_BYTES) if base in self._pieces else None
+
+    def descriptor_of(self, piece):
+        try:
+            return os.dup(self._pieces[piece])
+        except KeyError:
+            raise DeviceError("nothing is mapped there") from None
+
     def buffer_id(self, address):
-        self.looks[address] += 1
         return self._pages.get(address // mmap.PAGESIZE, (0,))[0]
 
     def export(self, address):
-        _, base, handle = self._pages.get(address // mmap.PAGESIZE, (0, 0, None))
-        return handle and (base, handle)
+        _, *found = self._pages.get(address // mmap.PAGESIZE, (0, None))
+        return found[-1] and tuple(found)
 
     def open_handle(self, data):
         pid, fd, inode = _HANDLE.unpack(data)

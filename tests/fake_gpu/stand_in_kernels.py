@@ -1,6 +1,7 @@
 """What the kernels that do not spin do with their arguments (`cuda/arguments.cuh`), in NumPy."""
 
 import ctypes
+import itertools
 import time
 from ctypes import c_int64, c_uint8, c_uint16, c_uint32, c_uint64
 
@@ -8,7 +9,7 @@ import numpy as np
 
 import reference
 from clique_kernels import shapes
-from clique_proto.layout import Device, Failure, Header, RankBlock, rank_offset, ranks_in
+from clique_proto.layout import MAX_RANKS, Device, Failure, Header, RankBlock, rank_offset, ranks_in
 
 
 def struct(**fields):
@@ -29,7 +30,7 @@ Progress = struct(**words(c_uint32, "stop reporting blocks_done begun abandoned 
 class Meeting(
     struct(
         **words(c_uint64, "control workspaces stride"),
-        **words(c_uint32, "rank size ticket one_gpu"),
+        **words(c_uint32, "rank size ticket one_gpu tag unused"),
     )
 ):
     def header(self):
@@ -46,16 +47,30 @@ class Meeting(
         self.progress().stop |= self.header().halt
         return self.progress().stop
 
+    def fail(self, kind, culprit, theirs=0, reporter=0, counts=(0, 0), text=b""):
+        if not self.halted():
+            report = self.block(self.rank).device_report
+            report.reporter, report.ranks, report.text = reporter, 1 << culprit, text
+            report.mine.call, report.theirs.call = self.tag, theirs
+            report.mine.count, report.theirs.count = counts
+            report.mine.device = report.theirs.device = Device.CUDA
+            report.kind, self.header().halt = kind, 1
 
-Attendance = struct(meeting=Meeting, at_gates=c_uint64)
-Move = struct(bytes=c_uint64, **words(c_uint16, "first sources targets aligned"))
+
+Attendance = struct(meeting=Meeting, peers=c_uint64)
+Range = struct(first=c_uint16, count=c_uint16)
 Moves = struct(
     meeting=Meeting,
-    **words(c_uint32, "count then_meet"),
-    moves=Move * shapes.MAX_MOVES,
-    pointers=c_uint64 * shapes.MAX_POINTERS,
-    serial=c_uint64,
+    **words(c_uint64, "answers serial bytes at_gates"),
+    **words(c_uint32, "tables spins same_grids"),
+    **words(Range, "sources targets pieces"),
+    exchanges=c_uint32,
+    arrays=c_uint64 * MAX_RANKS * 2,
+    starts=c_uint64 * (MAX_RANKS + 1),
 )
+IS_ADDRESS, GENERATION, ROW = 1 << 63, 1 << 48, 1 << 39
+CANNOT_MAP, LEAST_ADDRESS = 1, 1 << 24
+_tables = {}  # what `admit` leaves for `move`, by workspace
 Strided = struct(
     **words(c_uint64, "array packed start count"),
     **words(c_uint32, "unit unpack"),
@@ -64,16 +79,48 @@ Strided = struct(
 )
 
 
+def resolve(call, owner, locator):
+    if locator & IS_ADDRESS:
+        return locator - IS_ADDRESS
+    row = owner * shapes.ALL_EXPORT_ROWS + locator % GENERATION // ROW
+    answer = c_uint64.from_address(call.answers + 8 * row)
+    while not call.meeting.halted():
+        generation, value = divmod(answer.value, GENERATION)
+        if generation == locator // GENERATION and value >= LEAST_ADDRESS:
+            return value + locator % ROW
+        if generation == locator // GENERATION and value == CANNOT_MAP:
+            call.meeting.fail(Failure.ABORTED, 0, text=b"the driver would not map")
+        time.sleep(2e-4)
+    return 0
+
+
+def tabulate(call):
+    meeting, ranks = call.meeting, range(call.meeting.size)
+    sources, targets = (
+        [
+            resolve(call, r, meeting.block(r).arrays[side] if r else call.arrays[side][0])
+            for r in ranks
+        ]
+        for side in (0, 1)
+    )
+    if not call.exchanges:
+        return [(sources, targets, call.starts[:])]
+    sent, taken = ([[0, *meeting.block(r).piece_ends[side]] for r in ranks] for side in (0, 1))
+    for giver, taker in itertools.product(ranks, ranks):
+        counts = np.diff(taken[taker])[giver], np.diff(sent[giver])[taker]
+        if counts[0] != counts[1]:
+            meeting.fail(Failure.MISMATCH, giver, meeting.tag, taker, counts)
+    return [([sources[g] + sent[g][t] for g in ranks], [targets[t]], taken[t]) for t in ranks]
+
+
 def admit(call):
     meeting, progress = call.meeting, call.meeting.progress()
-    for rank in range(meeting.size if call.at_gates else 0):
-        theirs = meeting.block(rank).arrive.passed
-        if theirs != meeting.ticket and not meeting.halted():
-            report = meeting.block(meeting.rank).device_report
-            report.reporter, report.ranks = meeting.rank, 1 << rank
-            report.mine.call, report.theirs.call = meeting.ticket, theirs
-            report.mine.device = report.theirs.device = Device.CUDA
-            report.kind, meeting.header().halt = Failure.MISMATCH, 1
+    for rank in range(1, meeting.size if call.at_gates else 0):
+        if (theirs := meeting.block(rank).arrive.passed) != meeting.tag and not meeting.halted():
+            time.sleep(0.1)  # the watchdog's head start
+            meeting.fail(Failure.MISMATCH, rank, theirs)
+    if call.pieces.count and not meeting.halted():
+        _tables[meeting.workspaces] = tabulate(call)
     if meeting.halted():
         progress.abandoned = progress.abandoned or meeting.ticket
     else:
@@ -88,20 +135,35 @@ def dismiss(call):
     for rank in range(meeting.size):
         meeting.block(rank).arrive.passed = 0
     meeting.header().rounds = time.monotonic_ns()
-    for rank in ranks_in(call.at_gates):
+    for rank in ranks_in(call.peers):
         meeting.block(rank).release.passed = 1
 
 
 def move(dtype, op, call):
-    assert not (call.then_meet or call.serial), "only ranks that spin ask for these"
-    if call.meeting.progress().stop:
+    assert not (call.spins or call.serial), "only ranks that spin ask for these"
+    meeting, progress = call.meeting, call.meeting.progress()
+    if meeting.halted():
+        progress.abandoned = progress.abandoned or meeting.ticket
         return
-    for each in call.moves[: call.count]:
-        pointers = call.pointers[each.first :][: each.sources + each.targets]
-        ends = [memory(pointer, each.bytes).view(dtype) for pointer in pointers]
-        total = reference.reduce(ends[: each.sources], op)
-        for target in ends[each.sources :]:
-            target[:] = total
+    for *arrays, starts in _tables.pop(meeting.workspaces):
+        for piece in range(call.pieces.first, call.pieces.first + call.pieces.count):
+            if nbytes := starts[piece + 1] - starts[piece]:
+                sources, targets = (
+                    [
+                        memory(at, nbytes).view(dtype)
+                        for at in ends(each, ranks, piece, starts[piece])
+                    ]
+                    for each, ranks in zip(arrays, (call.sources, call.targets), strict=True)
+                )
+                total = reference.reduce(sources, op)
+                for target in targets:
+                    target[:] = total
+
+
+def ends(arrays, ranks, piece, start):
+    if not ranks.count:
+        return [arrays[piece]]
+    return [array + start for array in arrays[ranks.first :][: ranks.count] if array]
 
 
 def strided(call):
@@ -118,7 +180,7 @@ def strided(call):
 
 
 COMMON = {
-    "admit": (Attendance, admit),
+    "admit": (Moves, admit),
     "dismiss": (Attendance, dismiss),
     "strided": (Strided, strided),
 }

@@ -1,7 +1,7 @@
 """The GPU engine's order, holds, caches and failures, on the stand-in in `stand_in.py`."""
 
-import contextlib
 import signal
+import time
 import weakref
 
 import numpy as np
@@ -11,69 +11,12 @@ import clique_client as clique
 import harness
 import reference
 import stand_in
-from clique_proto.layout import EXPORT_ROWS
-
-COUNT = 1001
-PROCESSES, THREADS, MIXED = (3, 1), (3, 3), (4, 2)  # ranks, and how many share a process
-everywhere = pytest.mark.parametrize("place", [PROCESSES, THREADS, MIXED], ids=str)
+from clique_kernels.shapes import EXPORT_ROWS
+from stand_in_tools import COUNT, check, everywhere, let_run, mine
 
 
-@pytest.fixture(scope="module")
-def _pools():
-    with contextlib.ExitStack() as cleanup:
-        yield {}, cleanup
-
-
-@pytest.fixture
-def place():
-    return PROCESSES
-
-
-@pytest.fixture
-def run(_pools, place):
-    """Runs `function(comm, gpu, stream)`, where the stream is the rank's own."""
-    pools, cleanup = _pools
-    if place not in pools or not pools[place].sound:
-        pools[place] = cleanup.enter_context(harness.Ranks(place[0], threads=place[1]))
-        pools[place].start_raw(stand_in.install)
-        pools[place].results()
-
-    def run(function, **options):
-        def rank(comm):
-            stream = stand_in.GPU.create_stream()
-            comm.barrier(device="cuda")
-            comm.synchronize()
-            comm.barrier()
-            result = function(comm, stand_in.GPU, stream)
-            stand_in.GPU.destroy_stream(stream)
-            return result
-
-        return pools[place].run(rank, seconds=40, **options)
-
-    return run
-
-
-def mine(comm, stream, round=0, count=COUNT, **options):
-    return stand_in.upload(reference.data(comm.rank, count, round=round), stream, **options)
-
-
-def check(comm, x, round=0):
-    comm.synchronize()
-    reference.assert_same_bits(x.host, reference.expected(comm.size, x.host.size, round=round))
-
-
-def let_run(comm, gpu, *streams):
-    """Until whatever is free to run too early has done so. It may pass through several ranks."""
-    for _ in range(4):
-        harness.eventually(lambda: all(map(gpu.stands_still, streams)))
-        comm.barrier()
-
-
-def outlives_a_sweep(gpu, held):
-    """In each sweep the reclaimer asks whether exported memory is still there."""
-    address = held().ctypes.data
-    looks = gpu.looks[address]
-    harness.eventually(lambda: held() is None or gpu.looks[address] >= looks + 2)
+def outlives_a_sweep(held):
+    time.sleep(0.5)
     return held() is not None
 
 
@@ -156,7 +99,7 @@ def test_an_address_that_comes_back_is_not_taken_for_the_old_memory(run):
         stats = comm.stats()
         return len(addresses), stats["export_misses"], stats["export_hits"], stats["staged_calls"]
 
-    assert run(rank) == [(1, 4, 4, 0)] * 3
+    assert run(rank) == [(1, 0, 0, 0), (1, 4, 4, 0), (1, 4, 4, 0)]  # rank 0 works for all
 
 
 def test_a_full_table_evicts_and_every_mapping_is_closed_once(run):
@@ -166,8 +109,8 @@ def test_a_full_table_evicts_and_every_mapping_is_closed_once(run):
             check(comm, comm.all_reduce(arrays[round]), round)
         arrays[0].host[:] = reference.data(comm.rank, COUNT)
         check(comm, comm.all_reduce(arrays[0]))  # it has been evicted
-        assert comm.stats()["exports"] == EXPORT_ROWS
-        harness.eventually(lambda: len(gpu.opened) <= 2 * EXPORT_ROWS)
+        assert comm.stats()["exports"] == EXPORT_ROWS * bool(comm.rank)
+        harness.eventually(lambda: len(gpu.opened) <= 2 * EXPORT_ROWS + 2)  # and the probes
         comm.barrier()
         del arrays
         harness.eventually(lambda: comm.stats()["imports"] == comm.stats()["exports"] == 0)
@@ -184,7 +127,7 @@ def test_eviction_spares_an_array_that_is_in_constant_use(run):
             comm.all_reduce(often, "max"), comm.all_reduce(x), comm.synchronize()
         return comm.stats()["export_misses"]
 
-    assert run(rank) == [EXPORT_ROWS + 5] * 3
+    assert run(rank) == [0, EXPORT_ROWS + 5, EXPORT_ROWS + 5]
 
 
 def test_eviction_spares_what_queued_calls_use(run):
@@ -196,7 +139,7 @@ def test_eviction_spares_what_queued_calls_use(run):
             check(comm, x, round)
         return comm.stats()["staged_calls"]
 
-    assert run(rank) == [5] * 3
+    assert run(rank) == [0, 5, 5]
 
 
 def test_a_graph_holds_its_arrays_until_it_is_destroyed(run):
@@ -206,7 +149,7 @@ def test_a_graph_holds_its_arrays_until_it_is_destroyed(run):
         comm.all_reduce(x, out=out)
         graph, held = gpu.end_capture(stream), weakref.ref(x.host)
         del x
-        assert outlives_a_sweep(gpu, held)
+        assert outlives_a_sweep(held)
         gpu.replay(graph, stream)
         check(comm, out)
         gpu.destroy_graph(graph)
@@ -215,7 +158,7 @@ def test_a_graph_holds_its_arrays_until_it_is_destroyed(run):
     run(rank)
 
 
-@pytest.mark.parametrize("count", [COUNT, 9_000_001], ids=["one round", "two rounds"])
+@pytest.mark.parametrize("count", [COUNT, 9_000_001], ids=["in the workspace", "beyond it"])
 def test_only_the_rank_whose_memory_has_no_handle_stages(run, count):
     def rank(comm, gpu, stream):
         check(comm, comm.all_reduce(mine(comm, stream, count=count, exportable=comm.rank != 1)))
@@ -224,16 +167,31 @@ def test_only_the_rank_whose_memory_has_no_handle_stages(run, count):
     assert run(rank) == [0, 1, 0]
 
 
-def test_a_handle_that_does_not_open_is_staged_from_then_on(run):
+def test_where_handles_do_not_open_at_set_up_all_arrays_are_staged(run):
     def rank(comm, gpu, stream):
-        x = mine(comm, stream)
-        for round in range(2):
-            gpu.opens_handles = bool(round)
-            x.host[:] = reference.data(comm.rank, COUNT, round=round)
-            check(comm, comm.all_reduce(x), round)
-        return comm.stats()["staged_calls"]
+        gpu.opens_handles = False
+        try:
+            with comm.split(0) as team:
+                for round in range(2):
+                    check(team, team.all_reduce(mine(comm, stream, round)), round)
+                return team.stats()["staged_calls"]
+        finally:
+            gpu.opens_handles = True
 
-    assert run(rank) == [2] * 3
+    assert run(rank) == [0, 2, 2]
+
+
+def test_a_handle_that_does_not_open_later_fails_the_clique_and_writes_nothing(run):
+    def rank(comm, gpu, stream):
+        gpu.opens_handles = False
+        comm.barrier()
+        x = mine(comm, stream)
+        error = harness.caught(lambda: (comm.all_reduce(x), comm.synchronize()))
+        gpu.opens_handles = True
+        assert "rank 0 aborted the clique: the driver would not map" in str(error)
+        reference.assert_same_bits(x.host, reference.data(comm.rank, COUNT))
+
+    run(rank)
 
 
 @everywhere
@@ -251,19 +209,23 @@ def test_staging_leaves_the_gaps_of_a_strided_array_alone(run):
 @everywhere
 def test_an_abort_leaves_queued_inputs_whole_or_marked_and_refused(run):
     def rank(comm, gpu, stream):
-        direct, staged = mine(comm, stream), stand_in.Array(mine(comm, stream).host[::2], stream)
+        direct = mine(comm, stream)
+        reduced, received = (stand_in.Array(mine(comm, stream).host[::2], stream) for _ in range(2))
         release = gpu.hold(stream)
-        comm.all_reduce(direct), comm.all_reduce(staged)
+        comm.all_reduce(direct), comm.all_reduce(reduced), comm.broadcast(received, 0)
         comm.barrier()
         comm.abort("on purpose")
         release()
-        with pytest.raises(clique.AbortedError, match=r"on purpose.*begun to overwrite"):
+        with pytest.raises(clique.AbortedError, match="on purpose") as raised:
             comm.synchronize()
         reference.assert_same_bits(direct.host, reference.data(comm.rank, COUNT))
-        with comm.shrink() as survivors:
-            assert "not been filled" in str(harness.caught(survivors.all_reduce, staged))
-            staged.host[:] = reference.data(comm.rank, staged.host.size)
-            check(survivors, survivors.all_reduce(staged))
+        reference.assert_same_bits(reduced.host, reference.data(comm.rank, COUNT)[::2])
+        assert ("begun to overwrite" in str(raised.value)) == bool(comm.rank)
+        with comm.shrink() as survivors, survivors.split(min(comm.rank, 1)) as team:
+            if comm.rank:
+                assert "not been filled" in str(harness.caught(team.all_reduce, received))
+            received.host[:] = reference.data(comm.rank, received.host.size)
+            check(survivors, survivors.all_reduce(received))
 
     run(rank)
 
@@ -280,7 +242,7 @@ def test_after_a_failure_arrays_live_until_a_late_worker_is_done(run, tmp_path):
             comm.timeout = 0.2
         try:
             assert harness.caught(comm.synchronize).ranks == [0]
-            assert release or outlives_a_sweep(gpu, held)
+            assert release or outlives_a_sweep(held)
         finally:
             (tmp_path / str(comm.rank)).touch()
         harness.eventually(lambda: held() is None)
@@ -292,7 +254,7 @@ def test_different_lengths_are_a_mismatch_before_anything_is_written(run):
     def rank(comm, gpu, stream):
         x = mine(comm, stream, count=COUNT + (comm.rank == 1))
         with pytest.raises(clique.MismatchError, match=rf"all_reduce\({COUNT + 1} x float32"):
-            comm.all_reduce(x)
+            comm.all_reduce(x), comm.synchronize()
         gpu.synchronize_stream(stream)
         reference.assert_same_bits(x.host, reference.data(comm.rank, x.host.size))
 

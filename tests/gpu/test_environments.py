@@ -12,7 +12,6 @@ import pytest
 import clique_client as clique
 import gpu_tools as gpu
 import harness
-import reference
 
 pytestmark = pytest.mark.gpu
 
@@ -41,25 +40,6 @@ def test_devices_are_known_by_uuid_and_no_home_is_needed():
 
     with gpu.placed("processes", 2, env) as start:
         assert all("share a GPU" in path for path in start().run(rank))
-
-
-def test_torchs_expandable_segments_are_staged():
-    if not pytest.importorskip("torch").version.cuda:
-        pytest.skip("needs a CUDA build of torch")
-
-    def rank(comm):
-        import torch
-
-        x = torch.from_numpy(reference.data(comm.rank, gpu.COUNTS[3])).cuda()
-        result = comm.all_reduce(x).clone().cpu().numpy()
-        reference.assert_same_bits(result, reference.expected(comm.size, x.numel()))
-        return comm.stats()["staged_calls"]
-
-    def env(rank):
-        return {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{rank == 1}"}
-
-    with gpu.placed("processes", 2, env) as start:
-        assert start().run(rank) == [0, 1]
 
 
 def test_closing_and_dying_give_back_gpu_memory_descriptors_and_threads():

@@ -38,6 +38,7 @@ def test_different_calls_are_a_mismatch(ranks, odd_call):
         comm.barrier(device="cuda")
         with pytest.raises(clique.MismatchError, match=r"all_reduce\(100 x float16, sum, cuda\)"):
             odd_call(comm) if comm.rank == 1 else comm.all_reduce(gpu.mine(comm, 100, "float16"))
+            comm.synchronize()
         assert_gpu_is_usable()
 
     ranks.run(rank)
@@ -130,7 +131,7 @@ def test_arrays_stay_referenced_until_a_stopped_peer_acknowledges(ranks):
         else:
             comm.timeout = 0.3
         with pytest.raises(clique.CollectiveTimeoutError) as raised:
-            comm.all_reduce(x)
+            comm.all_reduce(x), comm.synchronize()
         assert raised.value.ranks == [2]
         if comm.rank == 0:
             exposed = weakref.ref(x)

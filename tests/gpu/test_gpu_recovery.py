@@ -83,7 +83,7 @@ def test_input_is_whole_or_said_to_be_torn_and_refused(ranks, array):
 
 def test_failure_between_two_rounds_of_a_staged_call_marks_its_input(ranks):
     def rank(comm):
-        x = gpu.cupy().ones(2 * 150_000_000, "float32")[::2]  # for 18 rounds
+        x = gpu.cupy().ones(2 * 600_000_000, "float32")[::2]  # for 9 rounds
         comm.all_reduce(x, "max"), comm.synchronize()
         gpu.keep_busy(0), comm.barrier()
 

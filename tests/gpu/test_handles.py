@@ -8,7 +8,7 @@ import pytest
 import gpu_tools as gpu
 import harness
 import reference
-from clique_proto.layout import EXPORT_ROWS
+from clique_kernels.shapes import EXPORT_ROWS
 
 pytestmark = gpu.on(("processes", 2), ("mps", 2))
 COUNT = gpu.COUNTS[2]
@@ -19,6 +19,12 @@ def unpooled(count, dtype="float32", allocator=None):
     cupy = gpu.cupy()
     with cupy.cuda.using_allocator(allocator or cupy.cuda.memory._malloc):
         return cupy.empty(count, dtype)
+
+
+def keep_rows(comm, count):
+    rows = comm._dispatcher.gpu._sharing.exports._free_rows
+    while len(rows) > count:
+        rows.pop()
 
 
 def refill(comm, x, round):
@@ -56,13 +62,13 @@ def test_arrays_at_different_offsets_of_one_block_share_a_handle(ranks):
         reference.assert_same_bits(gpu.download(block), host)
         return comm.stats()["export_misses"], comm.stats()["export_hits"]
 
-    assert ranks.run(rank) == [(1, 2)] * 2
+    assert ranks.run(rank)[1] == (1, 2)
 
 
 def test_ten_times_the_capacity_stays_bounded_and_every_mapping_is_closed_once(ranks):
     def rank(comm):
         comm.barrier(device="cuda")
-        del comm._dispatcher.gpu._handles.exports._free_rows[8:]
+        keep_rows(comm, 8)
         arrays = [unpooled(COUNT) for _ in range(80)]
         for round in range(len(arrays)):
             gpu.check(comm, comm.all_reduce(refill(comm, arrays[round], round)), round)
@@ -83,11 +89,11 @@ def test_a_live_graph_keeps_its_handles_and_the_rest_is_staged(ranks):
     def rank(comm):
         with gpu.new_stream():
             comm.barrier(device="cuda")
-            del comm._dispatcher.gpu._handles.exports._free_rows[2:]
+            keep_rows(comm, 2)
             *captured, other = (refill(comm, unpooled(COUNT), 0) for _ in range(3))
             graph = gpu.capture(comm, lambda: [comm.all_reduce(x) for x in captured])
             gpu.check(comm, comm.all_reduce(other))
-            assert comm.stats()["staged_calls"] == 1
+            staged = comm.stats()["staged_calls"]
             graph.launch()
             for x in captured:
                 gpu.check(comm, x)
@@ -95,39 +101,46 @@ def test_a_live_graph_keeps_its_handles_and_the_rest_is_staged(ranks):
             gc.collect()
             harness.eventually(lambda: not comm._dispatcher.gpu._ledgers[0].graphs)
             gpu.check(comm, comm.all_reduce(refill(comm, other, 1)), 1)
-            return comm.stats()["staged_calls"]
+            return staged, comm.stats()["staged_calls"]
 
-    assert ranks.run(rank) == [1, 1]
+    assert ranks.run(rank)[1] == (1, 1)
 
 
 @pytest.mark.parametrize("unexportable", [{1}, {0, 1}], ids=["one", "all"])
 def test_memory_that_cannot_be_exported_is_staged(ranks, unexportable):
     def rank(comm):
         allocator = gpu.cupy().cuda.malloc_async if comm.rank in unexportable else None
-        for count in (COUNT, 9_000_001):  # the second takes several rounds
+        for count in (COUNT, 9_000_001, 70_000_001):  # in the workspace, beyond it, in two rounds
             x = refill(comm, unpooled(count, allocator=allocator), 0)
             gpu.check(comm, comm.all_reduce(x))
         gpu.keep_busy(0)
         gpu.cupy().cuda.runtime.deviceSynchronize()
         return comm.stats()["staged_calls"], "cannot be exported" in comm.explain(x)
 
-    assert ranks.run(rank) == [(2, True) if r in unexportable else (0, False) for r in range(2)]
+    # Rank 0's arrays need no handle where it works for all.
+    staging = unexportable - ({0} if ranks.kind == "processes" else set())
+    assert ranks.run(rank) == [(3, True) if r in staging else (0, False) for r in range(2)]
 
 
-def test_a_handle_that_a_peer_cannot_open_is_staged(ranks):
+@pytest.mark.parametrize("from_the_start", [True, False])
+def test_handles_that_do_not_open_mean_staging_or_else_an_error(ranks, from_the_start):
     def rank(comm):
-        comm.barrier(device="cuda")
-        runtime = comm._dispatcher.gpu._runtime
+        runtime = comm._dispatcher.gpu_on(0)._runtime
+        if not from_the_start:
+            comm.barrier(device="cuda")
         with pytest.MonkeyPatch.context() as patch:
             if comm.rank == 1:
                 export = runtime.export
-                patch.setattr(runtime, "export", lambda address: (export(address)[0], bytes(64)))
-            x = unpooled(COUNT)
-            for round in range(2):
-                gpu.check(comm, comm.all_reduce(refill(comm, x, round)), round)
+                patch.setattr(runtime, "export", lambda at: (*export(at)[:2], b"\1" * 64))
+            for count in (COUNT, 9_000_001):
+                x = refill(comm, unpooled(count), 0)
+                if not from_the_start:
+                    return str(harness.caught(lambda x=x: (comm.all_reduce(x), comm.synchronize())))
+                gpu.check(comm, comm.all_reduce(x))
         return comm.stats()["staged_calls"]
 
-    assert ranks.run(rank)[1] == 2
+    refusal = "rank 0 aborted the clique: the driver would not map a peer's GPU memory"
+    assert ranks.run(rank)[1] == (2 if from_the_start else refusal)
 
 
 def test_peer_access_that_does_not_work_sends_all_ranks_through_host_memory(ranks):

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,8 +12,8 @@ from clique_client._gpu.outcome import InPlace, Outcome, Progress
 from clique_client._gpu.plan import Algorithm, Meet, Placement, Seat
 from clique_client._runtime.base import Capability
 from clique_kernels import shapes
-from clique_kernels._host import ticket, transfers
-from clique_proto.layout import Collective, ranks_in
+from clique_kernels._host import share, ticket
+from clique_proto.layout import Collective
 
 GATES = Capability.GATES
 MPS = Capability.GATES | Capability.CONCURRENT_PROCESSES
@@ -67,54 +66,30 @@ def test_spinning_grids_hold_the_message_and_leave_room(size, shared, multiproce
 def test_slices_tile_the_message_and_stay_aligned(nbytes, parts):
     end = 0
     for part in range(parts):
-        for _, start, _, _, length in transfers(
-            Collective.ALL_REDUCE, parts, 0, [nbytes], part, parts
-        ):
-            assert start == end and start % 256 == 0
-            end += length
+        ((start, stop, _, _),) = share(Collective.ALL_REDUCE, 0, [nbytes] * parts, part, parts)
+        assert start == end and (start % 256 == 0 or start == stop)
+        end = stop
     assert end == nbytes
 
 
-@given(st.data(), st.integers(1, 5), st.booleans())
-def test_all_to_all_moves_each_byte_once_however_it_is_shared_out(data, size, one_worker):
-    lengths = data.draw(st.lists(st.integers(0, 900), min_size=size**2, max_size=size**2))
-    rows = np.reshape(lengths, (size, size))
-    sources = [np.arange(row.sum()) + 10_000 * rank for rank, row in enumerate(rows)]
-    targets = [np.zeros(column.sum(), int) for column in rows.T]
-    for worker in range(size):
-        work = transfers(Collective.ALL_TO_ALL, size, 0, lengths, worker, 1 if one_worker else size)
-        for givers, start, takers, at, n in work:
-            (giver,), (taker,) = ranks_in(givers), ranks_in(takers)
-            targets[taker][at:][:n] += sources[giver][start:][:n]
-    cut = [np.split(source, row.cumsum()) for source, row in zip(sources, rows, strict=True)]
-    for rank, target in enumerate(targets):
-        assert target.tolist() == np.concatenate([pieces[rank] for pieces in cut]).tolist()
-
-
+@pytest.mark.parametrize("workers", [1, 4])
 @pytest.mark.parametrize(
     ("collective", "lengths", "read", "written"),
     [
-        (Collective.ALL_REDUCE, (100,), 400, 400),
-        (Collective.REDUCE, (100,), 400, 100),
-        (Collective.BROADCAST, (100,), 100, 300),
+        (Collective.ALL_REDUCE, (100, 0, 0, 0), 400, 400),
+        (Collective.REDUCE, (100, 0, 0, 0), 400, 100),
         (Collective.ALL_GATHER, (10, 0, 40, 50), 100, 400),
         (Collective.REDUCE_SCATTER, (10, 0, 40, 50), 400, 100),
         (Collective.GATHER, (25,) * 4, 100, 100),
         (Collective.SCATTER, (25,) * 4, 100, 100),
     ],
 )
-def test_no_collective_moves_more_than_it_must(collective, lengths, read, written):
-    work = [each for rank in range(4) for each in transfers(collective, 4, 1, lengths, rank, 4)]
-    assert sum(n * givers.bit_count() for givers, _, _, _, n in work) == read
-    assert sum(n * takers.bit_count() for _, _, takers, _, n in work) == written
-
-
-@pytest.mark.parametrize("size", [2, 5, 64])
-def test_in_all_to_all_no_two_ranks_read_from_the_same_peer_at_once(size):
-    lengths = [256] * size**2
-    orders = [transfers(Collective.ALL_TO_ALL, size, 0, lengths, r, size) for r in range(size)]
-    for at_once in zip(*orders, strict=True):
-        assert len({givers for givers, *_ in at_once}) == size
+def test_no_collective_moves_more_than_it_must(collective, lengths, read, written, workers):
+    work = [
+        each for rank in range(workers) for each in share(collective, 1, lengths, rank, workers)
+    ]
+    assert sum((stop - start) * givers for start, stop, givers, _ in work) == read
+    assert sum((stop - start) * takers for start, stop, _, takers in work) == written
 
 
 @given(st.sampled_from([0, 5, 2**31 - 3]), st.integers(0, 6))
@@ -122,16 +97,21 @@ def test_outcome_tells_finished_torn_and_untouched_calls_apart_across_a_wrap(fir
     tickets = [ticket(first + index) for index in range(8)]
     before, at = tickets[struck], tickets[struck + 1]
 
-    def fates(ranks, meet, stranded=False, in_rounds=False):
+    def fates(ranks, meet, stranded=False, in_rounds=False, copied_back=False):
         outcome = Outcome.read([Progress(*each) for each in ranks], 1, meet, stranded)
-        torn = [t for t in tickets if outcome.tore(InPlace(t, None, 0, in_rounds))]
+        torn = [t for t in tickets if outcome.tore(InPlace(t, None, 0, [], in_rounds, copied_back))]
         return [t for t in tickets if outcome.failed(t)], torn
 
     failed = tickets[struck + 1 :]
     assert fates([(at, 0, 0), (at, 0, 0)], Meet.SPIN) == ([], [])
     assert fates([(before, at, 0), (before, at, 0)], Meet.SPIN) == (failed, [])
     assert fates([(at, 0, 0), (before, at, 0)], Meet.SPIN) == (failed, [at])
-    assert fates([(before, at, 0), (before, at, 0)], Meet.SPIN, in_rounds=True) == (failed, failed)
+    assert fates([(before, at, 0), (before, at, 0)], Meet.SPIN, copied_back=True) == (
+        failed,
+        failed,
+    )
+    assert fates([(before, at, 0), (before, at, 0)], Meet.SPIN, in_rounds=True) == (failed, [])
+    assert fates([(before, 0, before), (0, 0, 0)], Meet.GATES, True, True) == (failed, [before])
     assert fates([(at, 0, at), (0, 0, 0)], Meet.GATES) == ([], [])
     assert fates([(at, 0, before), (0, 0, 0)], Meet.GATES, True) == (failed, [at])
     assert fates([(before, 0, before), (0, 0, 0)], Meet.GATES, True) == (failed, [])

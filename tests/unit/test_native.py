@@ -20,7 +20,7 @@ FLAGS = [
     "-I.",
 ]
 SCENARIOS = ["all_reduce", "pieces", "symmetric", "mail"]
-PROTOCOL = ["driver.cpp", "simd/loops.cpp", "core/block.cpp", "core/steps.cpp"]
+PROTOCOL = ["driver.cpp", "simd/loops.cpp", "core/block.cpp", "core/steps.cpp", "core/call_log.cpp"]
 PROTOCOL += [
     f"shm/{name}.cpp" for name in ["all_reduce", "direct_collectives", "symmetric", "p2p_ring"]
 ]

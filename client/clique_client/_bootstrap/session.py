@@ -32,6 +32,8 @@ class Session:
         self.member = _host.Member(self.control, rank, self.size, FIRST_COUNT)
         self.usage = RankBlock.from_buffer(self.control, rank_offset(rank)).usage
         self.posted = 0  # sends and receives that the extension does not count
+        # False if every GPU array is a tensor that torch frees in the order of its call's stream.
+        self.holds_arrays = True
         self.membership = membership
         self._lease = membership.lease
         self.set_timeout(timeout)

@@ -25,8 +25,8 @@ class RankInfo(NamedTuple):
 
 
 class Procedure(NamedTuple):
-    """Queues a call's own kernels. `run` is given the GPU engine's `LaunchContext`, and must take a
-    step on the host, which compares the ranks' signatures."""
+    """Queues a call's own kernels. `run` is given the GPU engine's `LaunchContext`, and must
+    call its `log`."""
 
     program: Program
     run: Callable[[Any], None]
@@ -41,7 +41,7 @@ class Call:
     root: int = 0  # or the peer; of a dispatch, whether it is in fp8
     count: int = 0
     digest: int = 0
-    row: int = 0  # the shape of one, where the call splits or joins rows
+    row: int = 0  # its shape, where a call splits or joins rows; or what the experts' call follows
     source: View | None = None
     target: View | None = None
     # In bytes, for each rank: how the source is cut, and how the target is joined. A call that

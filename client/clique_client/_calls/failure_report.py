@@ -28,7 +28,7 @@ def describe(call: Signature) -> str:
     if call.dtype:
         kind = "another type" if call.dtype == DType.OTHER else DType(call.dtype).name.lower()
         details.append(kind if name == "all_to_all" else f"{call.count} x {kind}")
-    if call.row and name not in ("send", "recv"):
+    if call.row and name not in ("send", "recv", "dispatch", "combine"):
         details.append(f"rows of {_row_shape(call.row)}")
     if call.op:
         details.append(Op(call.op).name.lower())
@@ -43,6 +43,9 @@ def describe(call: Signature) -> str:
         details.append(f"{experts} experts, max_tokens {max_tokens}, top_k {call.digest & 0xFFFF}")
         if call.root:
             details.append("fp8")
+        if call.row:
+            whose = "exchange" if name == "dispatch" else "dispatch"
+            details.append(f"the {whose} of call {call.row % TICKET_BIT}")
     elif call.digest and not call.codec:
         details.append(f"uneven counts or a type with digest {call.digest:016x}")
     if call.codec:
@@ -69,15 +72,15 @@ def _row_shape(code: int) -> str:
     return f"shape {tuple(lengths)}"
 
 
-def to_error(report: Report, by_ticket: Callable[[int], Signature | None]) -> CliqueError:
-    """`by_ticket` looks up the calls that a report from GPU work knows only by their tickets."""
+def to_error(report: Report, by_tag: Callable[[int], Signature | None]) -> CliqueError:
+    """`by_tag` looks up the calls that a report from GPU work knows only by their tags."""
+
+    def is_from_gpu(signature: Signature) -> bool:
+        return bool(signature.device == Device.CUDA and not signature.collective)
 
     def call(signature: Signature) -> str:
-        from_gpu = signature.device == Device.CUDA and not signature.collective
-        if not from_gpu:
-            return describe(signature)
-        known = by_ticket(signature.call)
-        return describe(known) if known else f"a GPU call (ticket {signature.call:#x})"
+        known = by_tag(signature.call) if is_from_gpu(signature) else signature
+        return describe(known) if known else "a GPU call that is no longer on record"
 
     culprits = ranks_in(report.ranks)
     who = name_ranks(culprits)
@@ -96,6 +99,17 @@ def to_error(report: Report, by_ticket: Callable[[int], Signature | None]) -> Cl
         )
     if report.kind == Failure.MISMATCH and report.text:
         return MismatchError(f"in {call(report.mine)}, {report.text.decode(errors='replace')}")
+    if report.kind == Failure.MISMATCH and is_from_gpu(report.mine):
+        mine, theirs, taker = report.mine, report.theirs, f"rank {report.reporter}"
+        if mine.call == theirs.call:
+            return MismatchError(
+                f"in {call(mine)}, {who} sends {taker} {theirs.count} B, "
+                f"but {taker} expects {mine.count} B"
+            )
+        return MismatchError(
+            f"the GPU of {taker} got to {call(mine)}, but that of {who} to {call(theirs)}; "
+            "all ranks must launch their calls and replays in one order"
+        )
     if report.kind == Failure.MISMATCH:
         return MismatchError(
             f"rank {report.reporter} made {call(report.mine)}, but {who} made {call(report.theirs)}"

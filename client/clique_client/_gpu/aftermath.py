@@ -133,7 +133,21 @@ def check_torn(runtime: Runtime, call: Call, stream: int, async_op: bool) -> Non
 def _view_of(call: InPlace) -> View | None:
     """A tensor that is held can still lose its storage."""
     try:
-        view = _arrays.view(call.array)
+        view = _arrays.view(_bytes_of(call) if call.axes else call.array)
     except (TypeError, ValueError):
         return None
     return view if view.address == call.address else None
+
+
+def _bytes_of(call: InPlace) -> object:
+    """A tensor of bytes in the storage, or None if that has gone or moved."""
+    import torch
+
+    assert callable(call.array)
+    if (storage := call.array()) is None:
+        return None
+    offset, (lengths, strides) = call.address - storage.data_ptr(), zip(*call.axes, strict=True)
+    if not 0 <= offset < storage.nbytes() - sum((n - 1) * stride for n, stride in call.axes):
+        return None
+    empty = torch.empty(0, dtype=torch.uint8, device=storage.device)
+    return empty.set_(storage, offset, lengths, strides)

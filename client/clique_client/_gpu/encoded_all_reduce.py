@@ -40,7 +40,7 @@ def _run(source: View, target: View, op: Op, codec: int, stage: LaunchContext) -
                 name, blocks, _ROUND.pack(array, nbytes, *place, first, end, codec, divisor)
             )
 
-    stage.session.member.exchange(b"")
+    stage.log()
     if not source.nbytes:
         stage.barrier()
     for start in range(0, source.nbytes, width):

@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
-import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
 
 from clique_client._arrays import View
@@ -19,14 +19,15 @@ from clique_client._gpu import frees, peer_access
 from clique_client._gpu.aftermath import Aftermath, check_torn
 from clique_client._gpu.counters import GpuCounters
 from clique_client._gpu.executor import Executor
-from clique_client._gpu.handles import Handles
 from clique_client._gpu.inflight import Inflight, InflightOp
 from clique_client._gpu.markers import follow_producer
 from clique_client._gpu.outcome import InPlace
 from clique_client._gpu.p2p import Messages
+from clique_client._gpu.sharing import Sharing
 from clique_client._runtime.base import Capture, Runtime
 from clique_client._runtime.host import address_of
 from clique_client._shm.p2p_progress import P2pOp
+from clique_client._shm.plan import WINDOW_BYTES
 from clique_kernels._host import GpuQueue, Halted, Marker, ticket
 from clique_proto.layout import Collective, DType, Op, Signature
 
@@ -59,31 +60,37 @@ class GpuEngine:
         with runtime.selected():
             self._control = runtime.pin(address_of(session.control), len(session.control))
         self._cleanup.callback(runtime.unpin, address_of(session.control))
-        self._handles = Handles(session, runtime, heap, self._counters)
-        self._cleanup.callback(self._handles.close)
         # Sends and receives are in no order with collectives, so they have a ledger of their own.
         self._ledgers = [Inflight(runtime, session, self._control, index) for index in range(2)]
-        self.queue = GpuQueue(
-            session.member, self._ledgers[0].queued, self._handles.directory, self._handles
-        )
-        self._among_threads = session.processes.count(session.processes[session.rank]) > 1
         for ledger in self._ledgers:
             self._cleanup.callback(ledger.close)
-            if self._among_threads:
-                frees.graphs_among_threads[ledger] = ledger.graphs
-                self._cleanup.callback(frees.graphs_among_threads.pop, ledger)
+        tables = windows[-1] + WINDOW_BYTES
+        sweep = self._ledgers[0].sweep_calls
+        self._sharing = sharing = Sharing(session, runtime, heap, tables, self._counters, sweep)
+        self._cleanup.callback(sharing.close)
+        # A thread's call can end on the host while another thread's kernel has its arrays.
+        holds_arrays = session.holds_arrays or len(set(session.processes)) < session.size
+        self.queue = GpuQueue(
+            session.member,
+            self._ledgers[0].queued,
+            sharing.directory,
+            sharing.exports,
+            holds_arrays,
+        )
+        self._among_threads = session.processes.count(session.processes[session.rank]) > 1
+        frees.needs_the_host[self] = self._needs_the_host
+        self._cleanup.callback(frees.needs_the_host.pop, self)
         self._on_closed: Callable[[], None] | None = None
         self._exiting = False
         self.aftermath = Aftermath(
             session, runtime, self.queue, self._ledgers, lambda: self._executor, self._acknowledge
         )
-        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._reclaimer = start_thread(self._tend, "clique-reclaimer")
         session.member.watch_device()
         session.usage.gpu[:] = runtime.uuid
 
     def load(self, dtype: int, op: int) -> dict[str, int]:
-        """This and the next three are for `gpu/gpu_queue.cpp`, which queues most collectives."""
+        """This and the next four are for `gpu/gpu_queue.cpp`, which queues most collectives."""
         return self._runtime.kernels(DType(dtype), Op(op)).functions
 
     def set_up(self) -> Executor:
@@ -92,13 +99,16 @@ class GpuEngine:
                 self._session,
                 self._runtime,
                 self.queue,
-                self._handles,
+                self._sharing,
                 self._control,
                 self._counters,
                 self._cleanup,
                 self._allows_peer_access,
             )
         return self._executor
+
+    def staging(self, nbytes: int) -> tuple[int, object]:
+        return self._sharing.staging.take(nbytes, bool(self.set_up().fallback))
 
     def open_graph(self, stream: int) -> Callable[[InflightOp], None]:
         """Start a captured call. The result ends it."""
@@ -125,7 +135,9 @@ class GpuEngine:
         return self._runtime.native().mark(stream)
 
     def forget_region(self, region: int) -> None:
-        self._handles.directory.drop_region(region)
+        """Part of the call that frees it, which may be of a region on the host."""
+        if region in self._sharing.regions and (keep := self._sharing.drop_region(region)):
+            self._ledgers[0].add_to_graphs(keep)
 
     def p2p_op(self, call: Call, stream: int) -> P2pOp:
         """A send or recv, for the progress thread."""
@@ -135,7 +147,7 @@ class GpuEngine:
             self._messages = messages = self._messages or Messages(
                 self._session,
                 self._runtime,
-                self._handles,
+                self._sharing,
                 self._ledgers[1],
                 self._control,
                 self._windows,
@@ -156,7 +168,7 @@ class GpuEngine:
             if isinstance(base, str):
                 return out_of_memory(nbytes, base)
             lifetime = frees.Lifetime(runtime, cleanup.pop_all())
-            self._handles.directory.add_region(number, base, stride, lifetime)
+            self._sharing.add_region(number, base, stride, lifetime)
             return Region(number, runtime.device, base, stride, lifetime)
 
     def synchronize(self) -> None:
@@ -171,7 +183,7 @@ class GpuEngine:
     def explain(self, collective: Collective, view: View) -> str | None:
         with self._runtime.selected():
             if collective in (Collective.SEND, Collective.RECV):
-                why = self._handles.why_staged(view, len(set(self._session.processes)) > 1)
+                why = self._sharing.why_staged(view, len(set(self._session.processes)) > 1)
                 staged = why and collective is Collective.SEND
                 how = (
                     f"from the sender's staging, because {why}"
@@ -182,7 +194,8 @@ class GpuEngine:
             return self._executor.explain(collective, view) if self._executor else None
 
     def counters(self) -> GpuCounters:
-        counters, queued = self._counters, self.queue
+        counters, queued, sharing = self._counters, self.queue, self._sharing
+        opened, closed = sharing.imports.opened, sharing.imports.closed
         return dataclasses.replace(
             counters,
             bytes=counters.bytes + queued.bytes,
@@ -190,9 +203,13 @@ class GpuEngine:
             captured_calls=queued.captured_calls,
             staged_calls=counters.staged_calls + queued.staged_calls,
             symmetric_calls=queued.symmetric_calls,
-            export_hits=counters.export_hits + self._handles.directory.export_hits,
-            exports=len(self._handles.exports),
-            imports=counters.imports_opened - counters.imports_closed,
+            export_hits=counters.export_hits + sharing.directory.export_hits,
+            exports=len(sharing.exports),
+            imports=opened - closed,
+            imports_opened=opened,
+            imports_closed=closed,
+            shared_bytes=counters.shared_bytes + sharing.staging.nbytes(on_host=True),
+            device_bytes=counters.device_bytes + sharing.staging.nbytes(on_host=False),
         )
 
     def encoded(self) -> Counts | None:
@@ -201,23 +218,29 @@ class GpuEngine:
     def check_torn(self, call: Call, stream: int, async_op: bool) -> None:
         check_torn(self._runtime, call, stream, async_op)
 
-    def signature_of(self, ticket: int) -> Signature | None:
-        found = self._ledgers[0].signature_of(ticket) or self._ledgers[1].signature_of(ticket)
+    def signature_of(self, tag: int) -> Signature | None:
+        collectives, messages = self._ledgers
+        found = (
+            self.queue.find_call(tag) or collectives.signature_of(tag) or messages.signature_of(tag)
+        )
         return Signature.from_buffer_copy(found) if found else None
 
     def close(self, on_closed: Callable[[], None]) -> None:
         """Returns at once. Everything is freed when no call, graph or peer uses it any more."""
         self._on_closed = on_closed
-        self._wake.put(None)
+        self._sharing.tables.wake_reclaimers(1 << self._session.rank)
 
     def drain_at_exit(self) -> None:
         """The process's end would take queued work with it. Every wait in that work is bounded."""
-        self._exiting = True
-        self._wake.put(None)
-        self._reclaimer.join()
-        if self.busy():
-            with contextlib.suppress(CliqueError):
-                self._synchronize_device()
+        try:
+            if self.busy():
+                with contextlib.suppress(CliqueError):
+                    self._synchronize_device()
+        finally:
+            self._exiting = True
+            self._sharing.tables.wake_reclaimers(1 << self._session.rank)
+            self._reclaimer.join()
+            self._sharing.imports.stop()
 
     def busy(self) -> bool:
         """Whether any work of this rank's may still be on the GPU."""
@@ -234,7 +257,7 @@ class GpuEngine:
                 entry.held.append(view.owner)
                 follow_producer(self._runtime, stream, None if capture else view.producer)
             if call.source and call.source is call.target:
-                entry.held.append(InPlace(own, call.result, call.source.address, True))
+                entry.held.append(InPlace(own, call.result, call.source.address, [], True, True))
             self._has_encoded |= bool(call.codec)
             call.on_gpu.run(executor.stage(kernels, own, capture is not None, stream, entry.held))
         except BaseException:
@@ -251,29 +274,53 @@ class GpuEngine:
             self._runtime.synchronize()
 
     def _tend(self) -> None:
-        """The reclaimer thread does what may wait for the GPU, or is due when no call is made."""
+        """The reclaimer thread does what may wait for the GPU or the daemon, or is due when no call
+        is made."""
+        sharing, pause, due = self._sharing, _TICK_SECONDS, 0.0
         with self._runtime.selected():
             while not self._exiting:
-                with contextlib.suppress(queue.Empty):
-                    self._wake.get(
-                        timeout=_CLOSING_TICK_SECONDS if self._on_closed else _TICK_SECONDS
-                    )
+                sharing.tables.sleep(pause)
                 on_closed, idle = self._on_closed, self._idle()
-                # The arrays are kept until the failure is raised, which may have to mark them.
-                if self._acknowledge() and (on_closed or self.aftermath.is_dealt_with):
-                    for ledger in self._ledgers:
-                        ledger.lift_quarantine()
-                self._publish_usage()
-                if not frees.allowed():
+                pause = _CLOSING_TICK_SECONDS if on_closed else _TICK_SECONDS
+                with contextlib.suppress(Halted):
+                    sharing.pass_descriptors(self._check_descriptors_are_wanted)
+                if on_closed or time.monotonic() >= due:
+                    due = time.monotonic() + _TICK_SECONDS / 2
+                    self._sweep(bool(on_closed))
+                is_over = on_closed and idle and all(each.settled() for each in self._ledgers)
+                if not (is_over or sharing.imports.can_close_any()):
                     continue
-                if on_closed and idle and all(ledger.settled() for ledger in self._ledgers):
-                    self.aftermath.conclude()
-                    self._cleanup.close()
+                with frees.turn() as allowed:
+                    if not allowed:
+                        pause = frees.RETRY_SECONDS
+                    elif not is_over:
+                        sharing.imports.close_withdrawn()
+                    else:
+                        self.aftermath.conclude()
+                        self._cleanup.close()
+                if allowed and is_over and on_closed:
                     self._executor = self._messages = self._on_closed = None
                     process_state.ending.add(threading.current_thread())
-                    on_closed()
-                    return
-                self._handles.sweep()
+                    return on_closed()
+
+    def _sweep(self, closing: bool) -> None:
+        # The arrays are kept until the failure is raised, which may have to mark them.
+        if self._acknowledge() and (closing or self.aftermath.is_dealt_with):
+            for ledger in self._ledgers:
+                ledger.lift_quarantine()
+        self._sharing.sweep()
+        self._publish_usage()
+
+    def _check_descriptors_are_wanted(self) -> None:
+        if self._exiting or self._member.halted() or (self._on_closed and not self.busy()):
+            raise Halted
+
+    def _needs_the_host(self) -> bool:
+        """A thread's replay may spin for another's, which has yet to be launched."""
+        if self._among_threads and any(ledger.graphs for ledger in self._ledgers):
+            return True
+        is_awaited = not self._member.halted() and self._sharing.imports.is_awaited()
+        return is_awaited or self.queue.waits_for_a_peer()
 
     def _idle(self) -> bool:
         return self._member.idle() and self._no_p2p_ops()

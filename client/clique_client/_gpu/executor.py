@@ -9,18 +9,21 @@ from clique_client._bootstrap.session import Session
 from clique_client._calls.codec_options import Counts
 from clique_client._gpu import peer_access
 from clique_client._gpu.counters import GpuCounters
-from clique_client._gpu.handles import Handles
 from clique_client._gpu.launch_context import LaunchContext, read_tally
 from clique_client._gpu.outcome import Outcome, Progress
-from clique_client._gpu.plan import Algorithm, Meet, Placement, Seat
+from clique_client._gpu.plan import ROUND_BYTES, Algorithm, Meet, Placement, Seat
+from clique_client._gpu.sharing import Sharing
 from clique_client._gpu.workspace import Workspaces
 from clique_client._runtime.base import Capability, Runtime
-from clique_kernels import shapes
+from clique_client._shm.plan import ipc_bytes_per_rank
+from clique_kernels import _host, shapes
 from clique_kernels._host import GpuQueue
 from clique_kernels.launch import Kernels, Meeting
 from clique_proto.layout import Collective, RankBlock, rank_offset
 
 _SEAT = struct.Struct("16sIIQ")
+_PROBE = struct.Struct("Q64s")
+_WORKSPACES = 0  # as a region, whose ids are otherwise the numbers of later calls
 
 
 class Executor:
@@ -29,7 +32,7 @@ class Executor:
         session: Session,
         runtime: Runtime,
         queue: GpuQueue,
-        handles: Handles,
+        sharing: Sharing,
         control: int,
         counters: GpuCounters,
         cleanup: contextlib.ExitStack,
@@ -39,7 +42,7 @@ class Executor:
         self._session = session
         self._runtime = runtime
         self._queue = queue
-        self._handles = handles
+        self._sharing = sharing
         self._control = control
         self._common = runtime.common_kernels()
         event = runtime.create_event()
@@ -64,11 +67,19 @@ class Executor:
                 peer_access.warn_of_fallback(spaces.fallback)
         else:
             counters.device_bytes += spaces.stride
+        sharing.add_region(_WORKSPACES, spaces.base, spaces.stride, None)
+        answers = 0
+        if len(placement.groups) > 1:
+            answers = runtime.pin(sharing.address, session.size * ipc_bytes_per_rank(session.size))
+            cleanup.callback(runtime.unpin, sharing.address)
+            if spaces.fallback or self._ipc_complaint(cleanup):
+                sharing.exports.stop_using_ipc()
+        round_bytes = spaces.staging_bytes if spaces.fallback else ROUND_BYTES
         queue.set_up(
             placement.table,
-            self._meeting(0).pack(),
-            spaces.staging(0) - spaces.base,
-            spaces.staging_bytes,
+            self._meeting(0, 0).pack(),
+            answers,
+            (spaces.staging(session.rank), spaces.staging_bytes, round_bytes),
             bool(spaces.fallback),
             Capability.GATES in runtime.capabilities,
             [seat[3] for seat in seats],
@@ -80,7 +91,8 @@ class Executor:
     ) -> LaunchContext:
         spins = self._placement.meet(captured)[0] is Meet.SPIN
         place = (self._session, self._runtime, self._spaces, self._queue, spins)
-        return LaunchContext(*place, kernels, self._meeting(ticket), stream, captured, held)
+        meeting = self._meeting(ticket, _host.tag(self._session.member.signature()))
+        return LaunchContext(*place, kernels, meeting, stream, captured, held)
 
     def outcome(self, stream: int) -> Outcome:
         """After a failure, when this rank's streams have run what they were given."""
@@ -123,12 +135,30 @@ class Executor:
         if self.fallback:
             return f"{text}; staged through host memory ({self.fallback})"
         if algorithm in (Algorithm.TWO_SHOT, Algorithm.MOVE) and view.nbytes:
-            why = self._handles.why_staged(view, len(self._placement.groups) > 1)
+            own = next(each for each in self._placement.groups if self._session.rank in each)
+            why = self._sharing.why_staged(
+                view, len(own) < size if meet is Meet.SPIN else 0 not in own
+            )
             text += f"; staged, because {why}" if why else "; on the array itself, with no copy"
         return text
 
-    def _meeting(self, ticket: int) -> Meeting:
+    def _ipc_complaint(self, cleanup: contextlib.ExitStack) -> str | None:
+        """Handles do not open between containers, for instance. A call could not find that out and
+        stage its array, since it is queued before the peers try."""
+        session, placement = self._session, self._placement
+        probe = peer_access.Probe(self._runtime, True, cleanup)
+        offers = session.exchange(_PROBE.pack(*probe.offer))
+        works = session.rank == 0 or placement.meet(False)[0] is Meet.SPIN
+        own = session.processes[session.rank]
+        complaints = (
+            probe.complaint(peer, _PROBE.unpack(offers[peer]), session.processes[peer] == own)
+            for peer, *others in placement.groups
+            if works and session.rank not in (peer, *others)
+        )
+        return session.first_complaint(next(filter(None, complaints), None))
+
+    def _meeting(self, ticket: int, tag: int) -> Meeting:
         session, spaces = self._session, self._spaces
         one_gpu = self._placement.one_gpu and not self.fallback
         place = (self._control, spaces.base, spaces.stride)
-        return Meeting(*place, session.rank, session.size, ticket, one_gpu)
+        return Meeting(*place, session.rank, session.size, ticket, one_gpu, tag)

@@ -1,102 +1,243 @@
-"""A rank's table of IPC handles for the allocations that its arrays are in."""
+"""A rank's table of exports, in which the extension's `Directory` looks up arrays."""
 
-import ctypes
+import contextlib
+import os
+import threading
+import time
 import weakref
-from collections import OrderedDict
-from dataclasses import dataclass, field
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from typing import Any
 
+from clique_client._arrays import View
+from clique_client._bootstrap.lease import Check
+from clique_client._bootstrap.session import Session
+from clique_client._core.errors import CliqueError
 from clique_client._gpu.counters import GpuCounters
-from clique_client._runtime.base import Runtime
-from clique_kernels._host import Directory
-from clique_proto import layout
+from clique_client._gpu.export import Export, Kind, Memory, Use
+from clique_client._runtime.base import DeviceError, Runtime
+from clique_kernels import shapes
+from clique_kernels._host import Directory, IpcTables
 
-
-class _Use:
-    """While anybody holds one, its export is not evicted."""
-
-
-@dataclass(eq=False)
-class Export:
-    buffer: int
-    base: int
-    row: int
-    is_new: bool = True
-    usable: bool = True  # false once a peer has failed to open it
-    uses: "weakref.WeakSet[_Use]" = field(default_factory=weakref.WeakSet)
-
-    def use(self) -> object:
-        self.uses.add(token := _Use())
-        return token
+_PASSING_AT_ONCE = 4  # exports, each of which has a few descriptors open meanwhile
+_MAPPING_SECONDS = 0.1  # that a capture gives the peers' threads
+_UNMAPPING_SECONDS = 0.1
+# A peer's mapping keeps memory alive after its owner has freed it. An allocator that is short of
+# memory frees its cache and tries again at once. So mappings may outlive their tensors for this
+# share of the GPU's memory only.
+_ORPHANS_SHARE = 1 / 8
 
 
 class Exports:
-    """Bounded, least recently used first. The key is the driver's buffer id, never the address:
-    a freed address comes back, and its old handle would then name the old memory."""
+    """Bounded, least recently used first."""
 
     def __init__(
         self,
+        session: Session,
         runtime: Runtime,
-        table: "ctypes.Array[layout.Export]",
-        directory: Directory,
+        tables: IpcTables,
         counters: GpuCounters,
+        sweep_calls: Callable[[], bool],
     ) -> None:
-        self._directory = directory
+        """`sweep_calls` lets go of what finished calls use, and says whether all have finished."""
+        self.directory = Directory(runtime.native(), tables)
+        self.host_staging: dict[int, Memory] = {}  # by address
+        self.uses_ipc = True
+        self._session = session
+        self._lease = session.membership.lease
         self._runtime = runtime
-        self._table = table
+        self._tables = tables
         self._counters = counters
-        self._entries: OrderedDict[int, Export] = OrderedDict()
-        self._free_rows = list(range(len(table)))
+        self._sweep_calls = sweep_calls
+        self._lock = threading.Lock()
+        self._entries: OrderedDict[int, Export] = OrderedDict()  # by name
+        self._free_rows = deque(range(shapes.EXPORT_ROWS))
+        self._staging_rows = deque(range(shapes.EXPORT_ROWS, shapes.ALL_EXPORT_ROWS))
+        self._passing: list[Export] = []  # that have descriptors to pass, or to withdraw
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def find(self, address: int) -> Export | None:
-        """The export, if the memory can have one and there is room for it."""
-        buffer = self._runtime.buffer_id(address)
-        if export := self._entries.get(buffer):
-            self._entries.move_to_end(buffer)
-            self._counters.export_hits += 1
-            return export if export.usable else None
-        found = self._runtime.export(address) if buffer else None
-        if not found:
-            return None
-        self._counters.export_misses += 1
-        self.retire_freed()  # peers must close a freed allocation before they open its successor
-        if not self._make_room():
-            return None
-        base, handle = found
-        export = self._entries[buffer] = Export(buffer, base, self._free_rows.pop())
-        row = self._table[export.row]
-        row.handle[:] = handle
-        row.buffer = buffer
-        return export
+    def find(
+        self, address: int, nbytes: int, importers: int, array: Any, captured: bool
+    ) -> tuple[int, int, int, int, list[int], Use] | None:
+        """An entry for `gpu/directory.cpp`, or None if the array must be staged. Staging itself
+        comes with no array.
 
-    def announce(self, buffer: int, opened: bool) -> None:
-        """Every rank that works has tried to open it."""
-        if (export := self._entries.get(buffer)) and export.is_new:
-            export.is_new, export.usable = False, opened
+        Kernels wait for an IPC handle to be opened. Descriptors need the daemon and the peers'
+        GILs, so an array that has those is staged until they have been mapped.
+        """
+        with self._lock:
+            export = self._look_up(address, nbytes, importers, array)
+            if export is None:
+                return None
+            memory, use = export.memory, export.use()
+            if array is None and export.has_descriptors_to_pass():
+                export.pass_descriptors(self._tables, self._lease, self._session.check)
+        if captured and not export.has_been_waited_for:
+            # Or else every replay would look for the peers' answers, or be staged.
+            export.has_been_waited_for = True
+            _wait_until(lambda: export.is_mapped(self._tables), _MAPPING_SECONDS)
+        lacks = -1 in export.pieces_mapped(self._tables)
+        lacks |= memory.kind is not Kind.IPC and not export.is_mapped(self._tables)
+        if lacks and array is not None:
+            return None
+        return export.name, export.importers, memory.base, memory.piece_bytes, memory.buffers, use
 
-    def retire_freed(self) -> None:
-        """Peers see the empty rows and close their mappings, which keep the memory alive."""
-        for export in list(self._entries.values()):
-            if self._runtime.buffer_id(export.base) != export.buffer:
+    def why_staged(self, view: View) -> str | None:
+        """Of a contiguous array that ranks in other contexts work on."""
+        if not Memory.around(self._runtime, view.address, view.nbytes, self.uses_ipc):
+            return "its memory cannot be exported"
+        return None
+
+    def stop_using_ipc(self) -> None:
+        with self._lock:
+            self.uses_ipc = False
+            for export in self._entries.values():
+                export.is_usable &= export.memory.kind is not Kind.IPC
+            self.directory.clear()
+
+    def pass_descriptors(self, check: Check) -> None:
+        """For the reclaimer. It waits for the daemon, so calls must be able to go on meanwhile."""
+        for export in self._passing[:_PASSING_AT_ONCE]:
+            try:
+                if export.is_usable and export.name in self._entries:
+                    export.pass_descriptors(self._tables, self._lease, check)
+            except DeviceError:
+                export.is_usable = False
+            except (CliqueError, OSError):
+                return  # until the daemon answers again, or there are descriptors to spare
+            if not (export.has_descriptors_to_pass() and export.name in self._entries):
+                export.withdraw_descriptors(self._lease)
+                self._passing.remove(export)
+                self._tables.wake_reclaimers(1 << self._session.rank)
+
+    def sweep(self) -> None:
+        with self._lock:
+            self._retire_freed()
+            self._cap_orphans()
+
+    def retire_at(self, base: int) -> None:
+        with self._lock:
+            self.host_staging.pop(base, None)
+            for export in [each for each in self._entries.values() if each.memory.base == base]:
                 self._retire(export)
 
     def close(self) -> None:
-        for export in list(self._entries.values()):
-            self._retire(export)
+        with self._lock:
+            for export in list(self._entries.values()):
+                self._retire(export)
+            for export in self._passing:
+                export.withdraw_descriptors(self._lease)
 
-    def _make_room(self) -> bool:
-        if not self._free_rows:
-            for buffer in filter(self._entries.__contains__, self._directory.exports_by_use()):
-                self._entries.move_to_end(buffer)
-            self._directory.clear()
-            if idle := next((export for export in self._entries.values() if not export.uses), None):
-                self._retire(idle)
-        return bool(self._free_rows)
+    def _look_up(self, address: int, nbytes: int, importers: int, array: Any) -> Export | None:
+        for export in reversed(self._entries.values()):
+            memory = export.memory
+            if not memory.covers(address, nbytes) or not self._is_whole(memory):
+                continue
+            if not importers & ~export.importers:
+                self._entries.move_to_end(export.name)
+                self._counters.export_hits += 1
+                return export if export.is_usable else None
+            importers |= export.importers
+        found = self.host_staging.get(address) or Memory.around(
+            self._runtime, address, nbytes, self.uses_ipc
+        )
+        if not found:
+            return None
+        self._counters.export_misses += 1
+        rows = self._staging_rows if array is None else self._free_rows
+        if not rows:
+            self._make_room(array is None)
+        if not rows:
+            return None
+        row, shape = rows.popleft(), (found.base, len(found.buffers), found.piece_bytes)
+        name = self._tables.publish(row, found.kind, array is None, importers, *shape, found.handle)
+        export = self._entries[name] = Export(found, row, name, importers)
+        if found.kind is not Kind.IPC and array is not None:
+            self._passing.append(export)
+            self._tables.wake_reclaimers(1 << self._session.rank)
+        if hasattr(array, "untyped_storage"):
+            on_death = (weakref.ref(self), weakref.ref(export), os.getpid())
+            weakref.finalize(array.untyped_storage(), Exports._orphan, *on_death).atexit = False
+        return export
+
+    def _is_whole(self, memory: Memory) -> bool:
+        return memory.pieces_left(self._runtime) == len(memory.buffers)
+
+    def _retire_freed(self) -> None:
+        """Peers then close their mappings, which keep the memory alive."""
+        for export in list(self._entries.values()):
+            left = export.memory.pieces_left(self._runtime)
+            if left < len(export.memory.buffers):
+                self.directory.clear()
+                if not (left and export.uses):
+                    self._retire(export)
+
+    def _idle(self) -> list[Export]:
+        """Least recently used first."""
+        for name in filter(self._entries.__contains__, self.directory.exports_by_use()):
+            self._entries.move_to_end(name)
+        self.directory.clear()
+        return [export for export in self._entries.values() if not export.uses]
+
+    def _make_room(self, for_staging: bool) -> None:
+        for export in self._idle():
+            if (export.row >= shapes.EXPORT_ROWS) == for_staging:
+                return self._retire(export)
+
+    def _excess_of_orphans(self) -> float:
+        orphans = (each for each in tuple(self._entries.values()) if each.is_orphan)
+        allowed = _ORPHANS_SHARE * self._runtime.memory_bytes
+        return sum(each.memory.nbytes for each in orphans) - allowed
+
+    def _cap_orphans(self) -> list[Export]:
+        retired = []
+        excess = self._excess_of_orphans()
+        for export in self._idle() if excess > 0 else ():
+            if export.is_orphan and excess > 0:
+                excess -= export.memory.nbytes
+                retired.append(export)
+                self._retire(export)
+        return retired
+
+    @staticmethod
+    def _orphan(table: "weakref.ref[Exports]", orphan: "weakref.ref[Export]", pid: int) -> None:
+        """In whichever thread drops the tensor, perhaps in the middle of a method of this class."""
+        self, export = table(), orphan()
+        if self is None or export is None or os.getpid() != pid:
+            return
+        export.is_orphan = True
+        if self._excess_of_orphans() <= 0:
+            return
+        with contextlib.suppress(CliqueError), self._runtime.selected():
+            is_at_rest = self._sweep_calls()
+            if not self._lock.acquire(blocking=False):
+                return
+            try:
+                retired = self._cap_orphans()
+            finally:
+                self._lock.release()
+            # Peers can close a mapping at once only if their GPUs have finished too.
+            for each in retired if is_at_rest else ():
+                self._tables.wake_reclaimers(each.importers)
+            _wait_until(
+                lambda: all(max(each.pieces_mapped(self._tables)) <= 0 for each in retired),
+                _UNMAPPING_SECONDS * is_at_rest,
+            )
 
     def _retire(self, export: Export) -> None:
-        self._directory.clear()
-        del self._entries[export.buffer]
-        self._table[export.row].buffer = 0
-        self._free_rows.append(export.row)
+        self.directory.clear()
+        del self._entries[export.name]
+        self._tables.withdraw(export.name)
+        (self._free_rows if export.row < shapes.EXPORT_ROWS else self._staging_rows).append(
+            export.row
+        )
+        if export not in self._passing:
+            export.withdraw_descriptors(self._lease)
+
+
+def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(1e-4)

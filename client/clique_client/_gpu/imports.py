@@ -1,103 +1,132 @@
-"""A rank's mappings of its peers' allocations."""
+"""A rank's mappings of its peers' memory: what `gpu/importer.h` leaves to the reclaimer."""
 
 import contextlib
-import ctypes
 import weakref
-from collections import defaultdict, deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from clique_client._gpu.counters import GpuCounters
+from clique_client._bootstrap.lease import Check
+from clique_client._bootstrap.session import Session
+from clique_client._core.errors import DaemonError
+from clique_client._gpu.export import HANDLES, PIECES_A_TURN, Kind, Use
 from clique_client._runtime.base import DeviceError, Runtime
-from clique_kernels._host import Directory, Member
-from clique_proto import layout
+from clique_client._runtime.host import address_of, map_shared
+from clique_kernels._host import Importer, IpcTables
 
 
-@dataclass(eq=False)
-class Mapping:
-    """Open for as long as anybody holds it: a cache, a queued call or a live graph."""
+class Offer(NamedTuple):
+    """A peer's export whose descriptors have not all been mapped."""
 
-    buffer: int
-    base: int
+    owner: int
+    name: int
+    kind: int
+    is_awaited: bool  # by kernels
+    pieces: int
+    piece_bytes: int
+    offered: int
+    handles: bytes
 
 
-# All the cliques of a process share its mappings, by device and handle.
-_open: weakref.WeakValueDictionary[tuple[int, bytes], Mapping] = weakref.WeakValueDictionary()
-_unused: defaultdict[int, deque[tuple[int, GpuCounters]]] = defaultdict(deque)
+@dataclass
+class _Mapping:
+    base: int = 0
+    pieces: int = 0
+    cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
 
 class Imports:
-    """Mirrors the peers' export tables, and so has their bound and their order of eviction."""
+    """They mirror the peers' exports, and so have their bound and their order of eviction. An owner
+    keeps an export for as long as its own calls use it, and these end after the peers' work."""
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        member: Member,
-        tables: Sequence["ctypes.Array[layout.Export]"],
-        directory: Directory,
-        counters: GpuCounters,
-    ) -> None:
-        self._directory = directory
+    def __init__(self, session: Session, runtime: Runtime, tables: IpcTables) -> None:
+        self.closed = 0
+        self._lease = session.membership.lease
         self._runtime = runtime
-        self._member = member
-        self._tables = tables
-        self._counters = counters
-        self._mappings: dict[tuple[int, int], Mapping] = {}
-        self._unused = _unused[runtime.device]
+        own = session.processes[session.rank]
+        own_process = sum(1 << rank for rank, each in enumerate(session.processes) if each == own)
+        self._importer = Importer(runtime.native(), session.member, tables, own_process)
+        self._mappings: dict[tuple[int, int], _Mapping] = {}  # of descriptors, by owner and name
+        self._mapped = 0
+        self._withdrawn: list[tuple[int, int, int]] = []
+        self._uses = weakref.WeakValueDictionary[tuple[int, int], Use]()
 
-    def find(self, peer: int, row: int, buffer: int, own_base: int) -> Mapping | None:
-        """The mapping of a row that the peer has declared, or None if it cannot be opened.
-        `own_base` is its address if the peer is a thread of this process, on another GPU."""
-        mapping = self._mappings.get((peer, row))
-        if mapping and mapping.buffer == buffer:
-            return mapping
-        del mapping
-        self.drop_retired()
-        handle = bytes(self._tables[peer][row].handle)
-        mapping = _open.get((self._runtime.device, handle))
-        if not (mapping and mapping.buffer == buffer) and not (
-            mapping := self._reach(buffer, own_base) if own_base else self._map(buffer, handle)
-        ):
-            return None
-        self._mappings[peer, row] = mapping
-        return mapping
+    @property
+    def opened(self) -> int:
+        return self._importer.opened + self._mapped
 
-    def drop_retired(self) -> None:
-        for (peer, row), mapping in list(self._mappings.items()):
-            gone = self._member.state(peer) >= layout.State.LEFT
-            if gone or self._tables[peer][row].buffer != mapping.buffer:
-                self._directory.clear()
-                del self._mappings[peer, row]
+    def address_of(self, owner: int, locator: int, name: int, held: list[object]) -> int:
+        """For a message, whose receiver may read after its sender has gone. 0 if there is none."""
+        held.append(self._uses.setdefault((owner, name), Use()))
+        return self._importer.address_of(owner, locator)
 
-    def close_unused(self) -> None:
-        """This may wait for the GPU, so calls leave it to the reclaimer. It needs no lock."""
-        with contextlib.suppress(IndexError):
-            while True:
-                base, counters = self._unused.popleft()
-                self._runtime.close_handle(base)
-                counters.imports_closed += 1
+    def is_awaited(self) -> bool:
+        return any(Offer(*each).is_awaited for each in self._importer.pending())
+
+    def map_descriptors(self, check: Check) -> None:
+        for offer in map(Offer._make, self._importer.pending()):
+            try:
+                self._map(offer, check)
+            except DeviceError:
+                self._importer.answer(offer.owner, offer.name, 0, 0)
+            except (DaemonError, OSError):
+                return  # until the daemon has the descriptors again, or there is room for one
+
+    def can_close_any(self) -> bool:
+        self._withdrawn += self._importer.take_withdrawn()
+        return any(each[:2] not in self._uses for each in self._withdrawn)
+
+    def close_withdrawn(self) -> None:
+        """It waits for the GPU."""
+        unused = [each for each in self._withdrawn if each[:2] not in self._uses]
+        self._withdrawn = [each for each in self._withdrawn if each not in unused]
+        if any(each[:2] in self._mappings for each in unused):
+            with contextlib.suppress(DeviceError):
+                self._runtime.drain()  # an unmap does not wait by itself
+        for owner, name, opened in unused:
+            if mapping := self._mappings.pop((owner, name), None):
+                mapping.cleanup.close()
+            elif opened:
+                self._runtime.close_handle(opened)
+            self.closed += bool(mapping or opened)
+            self._importer.forget(owner, name)
+
+    def stop(self) -> None:
+        self._importer.stop()
 
     def close(self) -> None:
-        self._directory.clear()
-        self._mappings.clear()
-        self.close_unused()
+        self.stop()
+        self._uses.clear()
+        if self.can_close_any():
+            self.close_withdrawn()
 
-    def _reach(self, buffer: int, base: int) -> Mapping | None:
-        try:
-            return Mapping(buffer, self._runtime.reach_own(base))
-        except DeviceError:
-            return None
+    def _map(self, offer: Offer, check: Check) -> None:
+        runtime, length = self._runtime, offer.piece_bytes
+        if (mapping := self._mappings.get(offer[:2])) is None:
+            mapping = self._mappings[offer[:2]] = _Mapping()
+            self._mapped += 1
+        if mapping.pieces == offer.offered:
+            return
+        for piece in range(mapping.pieces, offer.offered):
+            handle = HANDLES.unpack(offer.handles)[piece % PIECES_A_TURN]
+            with contextlib.closing(self._lease.fetch(handle, 0, check)) as descriptor:
+                if offer.kind == Kind.HOST_DESCRIPTOR:
+                    mapping.base = pin_shared(runtime, descriptor.fd, length, mapping.cleanup)
+                else:
+                    if not mapping.base:
+                        whole = offer.pieces * length
+                        mapping.base = runtime.reserve(whole)
+                        mapping.cleanup.callback(runtime.unreserve, mapping.base, whole)
+                    runtime.map(mapping.base + piece * length, length, descriptor.fd)
+                    mapping.cleanup.callback(runtime.unmap, mapping.base + piece * length, length)
+            mapping.pieces += 1
+        is_whole = mapping.pieces == offer.pieces
+        self._importer.answer(offer.owner, offer.name, mapping.base * is_whole, mapping.pieces)
 
-    def _map(self, buffer: int, handle: bytes) -> Mapping | None:
-        try:
-            base = self._runtime.open_handle(handle)
-        except DeviceError:
-            self.close_unused()  # a mapping of freed memory may be in the way
-            try:
-                base = self._runtime.open_handle(handle)
-            except DeviceError:
-                return None
-        mapping = _open[self._runtime.device, handle] = Mapping(buffer, base)
-        weakref.finalize(mapping, self._unused.append, (base, self._counters)).atexit = False
-        self._counters.imports_opened += 1
-        return mapping
+
+def pin_shared(runtime: Runtime, fd: int, nbytes: int, cleanup: contextlib.ExitStack) -> int:
+    """The device's address for a memfd's memory."""
+    memory = map_shared(fd, nbytes)
+    cleanup.callback(memory.close)
+    address = runtime.pin(address_of(memory), nbytes)
+    cleanup.callback(runtime.unpin, address_of(memory))
+    return address

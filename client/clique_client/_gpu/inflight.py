@@ -4,16 +4,18 @@ import ctypes
 import threading
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 from clique_client._bootstrap.session import Session
 from clique_client._gpu.outcome import InPlace
 from clique_client._runtime.base import Capture, Runtime
 from clique_client._runtime.host import address_of
+from clique_kernels import _host
 from clique_kernels._host import InflightOps
 from clique_proto.layout import RankBlock, rank_offset
 
 # A call's ticket and signature, what it holds, and the rest of its `InPlace` if it has one.
-InflightOp = tuple[int, bytes, list[object], tuple[object, int, bool] | None]
+InflightOp = tuple[int, bytes, list[object], tuple[Any, ...] | None]
 
 
 @dataclass(slots=True, eq=False)
@@ -64,7 +66,7 @@ class Inflight:
         runtime = self._runtime
         with self._lock:
             if capture is None:
-                self._sweep_calls()
+                self.sweep_calls()
                 self.queued.follow(stream)
                 return Entry()
             if known := self.graphs.get(capture.id):
@@ -95,12 +97,24 @@ class Inflight:
         while self.queued.landed < made:
             if (waited := time.monotonic() - start) > 1e-3:
                 time.sleep(min(waited / 16, 5e-3))
-            with self._lock:
-                self._sweep_calls()
+            self.sweep_calls()
+
+    def sweep_calls(self) -> bool:
+        """Returns whether all have finished."""
+        with self._lock:
+            finished = self.queued.sweep()
+            if self._member.halted():
+                self._quarantined += (Entry().add(flight) for flight in finished)
+            return not self.queued
+
+    def add_to_graphs(self, keep: object) -> None:
+        with self._lock:
+            for entry, _ in self.graphs.values():
+                entry.held.append(keep)
 
     def sweep(self) -> None:
         with self._lock:
-            self._sweep_calls()
+            self.sweep_calls()
             for number, (entry, flag) in list(self.graphs.items()):
                 if flag.value:
                     del self.graphs[number], _flags[id(flag)]
@@ -124,11 +138,13 @@ class Inflight:
         with self._lock:
             return not (self.queued or self.graphs or any(e.held for e in self._quarantined))
 
-    def signature_of(self, ticket: int) -> bytes | None:
+    def signature_of(self, tag: int) -> bytes | None:
+        """A message's tag is its ticket."""
         with self._lock:
             entries = (*(entry for entry, _ in self.graphs.values()), *self._quarantined)
-            known = (entry.calls[ticket] for entry in entries if ticket in entry.calls)
-            return self.queued.signature_of(ticket) or next(known, None)
+            calls = (each for entry in entries for each in entry.calls.items())
+            known = (call for ticket, call in calls if tag in (ticket, _host.tag(call)))
+            return self.queued.signature_of(tag) or next(known, None)
 
     def close(self) -> None:
         with self._lock:
@@ -143,8 +159,3 @@ class Inflight:
         finally:
             self._runtime.destroy_stream(stream)
         self.queued.replays_event = self._event
-
-    def _sweep_calls(self) -> None:
-        finished = self.queued.sweep()
-        if self._member.halted():
-            self._quarantined += (Entry().add(flight) for flight in finished)

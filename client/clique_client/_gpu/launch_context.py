@@ -32,14 +32,18 @@ class LaunchContext:
     held: list[object]  # what must outlive the call
     _copies: list[View] = field(default_factory=list)  # and what must last until it is queued
 
+    def log(self) -> None:
+        """Before the first launch: lets peers compare the call with theirs."""
+        self.queue.log()
+
     def launch(self, name: str, blocks: int, argument: bytes) -> None:
         self.kernels.launch(name, blocks, self.meeting, argument, self.stream)
 
     def enter(self) -> None:
-        self.queue.enter(self.meeting.ticket, self.stream, self.captured)
+        self.queue.enter(self.stream)
 
     def leave(self) -> None:
-        self.queue.leave(self.meeting.ticket, self.stream, self.captured)
+        self.queue.leave(self.stream)
 
     def barrier(self) -> None:
         """Kernels queued after this see what any rank's kernels before it have written."""

@@ -19,9 +19,11 @@ class InPlace(NamedTuple):
     """The input of a queued call that overwrites it."""
 
     ticket: int
-    array: object
+    array: object  # or a weak reference to a tensor's storage
     address: int  # where it was then
-    in_rounds: bool  # through staging, which is copied back whatever has happened
+    axes: list[tuple[int, int]]  # only with a storage
+    in_rounds: bool
+    copied_back: bool  # from staging that never held it, whatever has happened
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,9 @@ class Outcome:
         return _not_after(self.first_failed, call)
 
     def tore(self, call: InPlace) -> bool:
-        if call.in_rounds:
-            return self.failed(call.ticket) or call.ticket == self.in_doubt
-        return self.failed(call.ticket) and self.has_begun(call.ticket)
+        if call.in_rounds and call.ticket == self.in_doubt:
+            return True
+        return self.failed(call.ticket) and (call.copied_back or self.has_begun(call.ticket))
 
     def has_begun(self, call: int) -> bool:
         return any(_not_after(call, last) for last in self.begun)

@@ -23,21 +23,22 @@ from clique_client._arrays import View
 from clique_client._bootstrap.session import Session
 from clique_client._calls.call import Call, note_signature
 from clique_client._gpu.counters import GpuCounters
-from clique_client._gpu.handles import Handles
 from clique_client._gpu.inflight import Inflight
 from clique_client._gpu.markers import mark_after
-from clique_client._gpu.peer_access import Probe
+from clique_client._gpu.peer_access import Probe, warn_of_fallback
+from clique_client._gpu.sharing import Sharing
 from clique_client._runtime.base import Capture, DeviceError, Runtime
 from clique_client._shm.p2p_progress import P2pOp
 from clique_client._shm.plan import WINDOW_BYTES
 from clique_kernels import shapes
-from clique_kernels._host import BUFFER_DESC_BYTES, Marker
+from clique_kernels._host import Marker
 from clique_kernels.launch import Diverted, Kernels, Meeting
 from clique_proto import layout
 from clique_proto.layout import Collective, Lane, RankBlock, rank_offset
 
-# A serial number, the GPU, a `BufferDesc`, whether that is of staging, and the `Probe`'s offer.
-_OFFER = struct.Struct(f"Q16s{BUFFER_DESC_BYTES}s?Q64s")
+# A serial number, the GPU, the declared memory, whether that is staging, and the `Probe`'s offer.
+_OFFER = struct.Struct("Q16s3Q?Q64s")
+_UNREACHABLE = (0, 0, 0)
 _STAGING_BYTES = 32 << 20
 _Offer = ctypes.c_char * _OFFER.size
 _Flag = ctypes.c_char * 1
@@ -70,7 +71,7 @@ class Messages:
         self,
         session: Session,
         runtime: Runtime,
-        handles: Handles,
+        sharing: Sharing,
         ledger: Inflight,
         control: int,
         windows: Sequence[int],
@@ -80,7 +81,7 @@ class Messages:
     ) -> None:
         self._session = session
         self._runtime = runtime
-        self._handles = handles
+        self._sharing = sharing
         self._ledger = ledger
         self._control = control
         self._windows = windows
@@ -128,7 +129,7 @@ class Messages:
         with runtime.selected():
             declared, staged = self._declare(transfer)
         offer = _Offer()
-        _OFFER.pack_into(offer, 0, serial, runtime.uuid, declared, staged, *self._probe.offer)
+        _OFFER.pack_into(offer, 0, serial, runtime.uuid, *declared, staged, *self._probe.offer)
         yield self._post(transfer.signature, offer)
         yield self._hear(peer, _reply_tag(serial), transfer)
         (reached,), transfer.call.is_matched = transfer.heard.raw, True
@@ -169,12 +170,14 @@ class Messages:
         yield self._tell(peer, _reply_tag(serial), bool(source))
 
         ticket = _ticket(serial, peer, False)
-        meeting = Meeting(self._control, self._words, 0, session.rank, session.size, ticket)
+        meeting = Meeting(
+            self._control, self._words, 0, session.rank, session.size, ticket, tag=ticket
+        )
         launches: list[tuple[int, int, int, bytes, int]] = []
         kernels = Diverted(self._kernels, lambda *launch: launches.append(launch))
         for start, nbytes in _rounds(view.nbytes, source, staged):
             # The launches are made ready while the sender is still at work.
-            kernels.attend("accept", meeting, 1 << peer, stream)
+            kernels.accept(meeting, peer, stream)
             _copy(kernels, view, start, nbytes, source or self._window(peer), True, stream)
             if not start:
                 self._start(transfer, source and not staged, ticket)
@@ -194,41 +197,49 @@ class Messages:
         self._counters.bytes += transfer.view.nbytes
         self._counters.staged_calls += not direct and transfer.view.nbytes > 0
 
-    def _declare(self, transfer: _Transfer) -> tuple[bytes, bool]:
+    def _declare(self, transfer: _Transfer) -> tuple[tuple[int, int, int], bool]:
         """What the receiver is to read, and whether that is staging."""
-        view, handles, held = transfer.view, self._handles, transfer.held
-        across = self._is_in_another_context(transfer.call.root)
-        run = view.nbytes if view.strides is None else 0
-        declared = handles.directory.declare(handles, view.address, run, across, held)
-        if declared or not view.nbytes:
+        view, sharing, peer = transfer.view, self._sharing, transfer.call.root
+        how = (peer, self._is_in_another_context(peer), bool(transfer.capture), transfer.held)
+
+        def declare(address: int, nbytes: int, array: object) -> tuple[int, int, int] | None:
+            return sharing.directory.declare(sharing.exports, address, nbytes, array, *how)
+
+        if not view.nbytes:
+            return _UNREACHABLE, False
+        if view.strides is None and (declared := declare(view.address, view.nbytes, view.owner)):
             return declared, False
         with self._lock, contextlib.suppress(DeviceError):  # with no room, the window will do
             if not self._staging:
                 self._staging = self._runtime.allocate(_STAGING_BYTES)
                 self._cleanup.callback(self._runtime.free, self._staging)
                 self._counters.device_bytes += _STAGING_BYTES
-        run = _STAGING_BYTES if self._staging else 0
-        return handles.directory.declare(handles, self._staging, run, across, held), True
+        declared = declare(self._staging, _STAGING_BYTES, None) if self._staging else None
+        return declared or _UNREACHABLE, True
 
     def _accept(self, peer: int, offer: bytes, held: list[object]) -> tuple[int, int, bool]:
         """The serial number; this rank's address for the data, or 0; and whether it is staged."""
-        serial, gpu, declared, staged, word, handle = _OFFER.unpack(offer)
-        processes, handles = self._session.processes, self._handles
-        same_gpu = gpu == self._runtime.uuid
+        serial, gpu, locator, name, region, staged, word, handle = _OFFER.unpack(offer)
+        processes, sharing = self._session.processes, self._sharing
         same_process = processes[peer] == processes[self._session.rank]
         with self._runtime.selected():
-            if not same_gpu and self._probe.complaint(peer, word, handle, same_process):
-                return serial, 0, staged
-            same_context = same_gpu and same_process
-            source = handles.directory.reach(handles, peer, declared, same_context, held)
-        return serial, source, staged
+            if gpu != self._runtime.uuid and (
+                complaint := self._probe.complaint(peer, (word, handle), same_process)
+            ):
+                warn_of_fallback(complaint)
+                locator = 0
+            if region:
+                held.append(keep := sharing.regions.get(region))
+                locator *= keep is not None
+            return serial, locator and sharing.imports.address_of(peer, locator, name, held), staged
 
     def _is_in_another_context(self, peer: int) -> bool:
-        """A thread that has used no GPU yet is taken to share this one: at worst, that stages."""
+        """A thread that has used no GPU yet may be about to use another."""
         session = self._session
         gpu = bytes(RankBlock.from_buffer(session.control, rank_offset(peer)).usage.gpu)
-        other_gpu = any(gpu) and gpu != self._runtime.uuid
-        return other_gpu or session.processes[peer] != session.processes[session.rank]
+        return (
+            gpu != self._runtime.uuid or session.processes[peer] != session.processes[session.rank]
+        )
 
     def _side_stream(self, capture: Capture | None) -> _SideStream:
         if capture is None:

@@ -27,8 +27,8 @@ def warn_of_fallback(why: str) -> None:
 
 
 class Probe:
-    """For sends and receives, which have no collective set-up. A driver may grant peer access that
-    does not work, so a receiver first reads a known word from a sender that is on another GPU."""
+    """A driver may grant access that does not work, so a rank first reads a known word of its
+    peer's."""
 
     def __init__(self, runtime: Runtime, allowed: bool, cleanup: contextlib.ExitStack) -> None:
         self._runtime = runtime
@@ -42,14 +42,12 @@ class Probe:
         runtime.fill(self._words, _MARK, 1, self._stream)
         runtime.synchronize_stream(self._stream)
         exported = runtime.export(self._words) if allowed else None
-        self.offer = (self._words, exported[1] if exported else b"")
+        self.offer = (self._words, exported[2] if exported else b"")
 
-    def complaint(self, peer: int, address: int, handle: bytes, same_process: bool) -> str | None:
+    def complaint(self, peer: int, offer: tuple[int, bytes], same_process: bool) -> str | None:
         """Why this rank cannot read the memory of the peer that has made this offer."""
         if peer not in self._complaints:
-            found = self._complaints[peer] = self._try(peer, address, handle, same_process)
-            if found:
-                warn_of_fallback(found)
+            self._complaints[peer] = self._try(peer, *offer, same_process)
         return self._complaints[peer]
 
     def _try(self, peer: int, address: int, handle: bytes, same_process: bool) -> str | None:

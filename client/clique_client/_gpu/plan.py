@@ -13,6 +13,9 @@ from clique_proto.layout import Collective
 
 KIB = 1 << 10
 MIB = 1 << 20
+# The most staging that an all-reduce, a reduce or a broadcast needs. Each further round costs two
+# barriers, which is about 1 % of its time.
+ROUND_BYTES = 256 * MIB
 # Between GPUs the link is the limit, and a larger grid would only keep the job's own kernels from
 # overlapping. This is vLLM's figure for NVLink, and was not measured here.
 _LINK_BLOCKS = 36
@@ -99,16 +102,14 @@ class Placement:
 
     def meet(self, captured: bool) -> tuple[Meet, str]:
         size = len(self.seats)
-        if len(self.groups) == 1:
+        gates = all(Capability.GATES in seat.capabilities for seat in self.seats)
+        if len(self.groups) < size and not gates:
+            raise UnsupportedError("ranks that are threads need streams that wait at gates")
+        if len(self.groups) == 1 and gates:
             if captured and size > 1:
                 return Meet.SPIN, "the ranks are threads, and a replay runs no host code"
             return Meet.EVENTS, "the ranks are threads of one process, and may share a stream"
-        gates = all(Capability.GATES in seat.capabilities for seat in self.seats)
         if len(self.groups) < size:
-            if not gates:
-                raise UnsupportedError(
-                    "ranks that are threads of several processes need streams that wait at gates"
-                )
             return Meet.GATES, "some ranks are threads of one process"
         if len(self._sharers) == size:
             return Meet.SPIN, "each rank has a GPU of its own"

@@ -27,7 +27,7 @@ class Capability(enum.IntFlag):
     GATES = enum.auto()  # write_word, wait_for_any_bit
     GRAPHS = enum.auto()  # begin_capture to destroy_graph
     ORDERED_ALLOCATION = enum.auto()  # allocate_async, free_async
-    DESCRIPTORS = enum.auto()  # granularity to unmap
+    DESCRIPTORS = enum.auto()  # granularity to descriptor_of
     HANDLES = enum.auto()  # buffer_id to close_handle
     CONCURRENT_PROCESSES = enum.auto()  # processes that share the device run at the same time
 
@@ -60,6 +60,7 @@ class Runtime(abc.ABC):
     device: int
     uuid: bytes  # 16 bytes, the same in every process
     multiprocessors: int
+    memory_bytes: int
     capabilities: Capability
 
     @abc.abstractmethod
@@ -223,12 +224,19 @@ class Runtime(abc.ABC):
     def unmap(self, address: int, nbytes: int) -> None:
         raise self._lacks(Capability.DESCRIPTORS)
 
+    def piece_at(self, address: int) -> tuple[int, int] | None:
+        """The start and length of any library's mapping, if its memory has descriptors."""
+        raise self._lacks(Capability.DESCRIPTORS)
+
+    def descriptor_of(self, piece: int) -> int:
+        raise self._lacks(Capability.DESCRIPTORS)
+
     def buffer_id(self, address: int) -> int:
         """Unique to an allocation for the life of the process; 0 where there is none."""
         raise self._lacks(Capability.HANDLES)
 
-    def export(self, address: int) -> tuple[int, bytes] | None:
-        """The start of any library's allocation and its 64-byte handle, if its kind has one."""
+    def export(self, address: int) -> tuple[int, int, bytes] | None:
+        """The start, length and 64-byte handle of any library's allocation, if its kind has one."""
         raise self._lacks(Capability.HANDLES)
 
     def open_handle(self, data: bytes) -> int:

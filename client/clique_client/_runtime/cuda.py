@@ -49,6 +49,8 @@ _ENTRY_POINTS = (
     b"cuStreamWriteValue32",
     b"cuStreamWaitValue64",
     b"cuStreamWaitValue32",
+    b"cuStreamBatchMemOp",
+    b"cuIpcOpenMemHandle",
 )
 _ENTRY_POINTS_VERSION = 12000  # of CUDA, whose signatures `gpu/device_api.h` has
 _COUNTED_STREAMS = 4096
@@ -62,6 +64,18 @@ def _call(function: Any, *arguments: object) -> Any:
     if status:
         raise DeviceError(f"{function.__name__} failed with {status.name}")
     return results[0] if results else None
+
+
+def _extent(address: int) -> tuple[int, int] | None:
+    status, base, nbytes = cu.cuMemGetAddressRange(address)
+    return None if status else (int(base), int(nbytes))
+
+
+def _descriptor(memory: Any) -> int:
+    try:
+        return int(_call(cu.cuMemExportToShareableHandle, memory, _FD, 0))
+    finally:
+        cu.cuMemRelease(memory)
 
 
 def _entry_points(context: int) -> bytes:
@@ -136,6 +150,7 @@ class CudaRuntime(Runtime):
         uuid = _call(cu.cuDeviceGetUuid, handle)
         self.uuid = ctypes.string_at(uuid.getPtr(), 16)
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
+        self.memory_bytes = int(_call(cu.cuDeviceTotalMem, handle))
         self.capabilities = Capability.KERNELS | Capability.GRAPHS | Capability.HANDLES
         for capability, names in _CAPABILITIES.items():
             if all(map(attribute, names)):
@@ -310,11 +325,7 @@ class CudaRuntime(Runtime):
 
     def allocate_shareable(self, nbytes: int) -> int:
         self._require(Capability.DESCRIPTORS)
-        memory = _call(cu.cuMemCreate, nbytes, self._properties(), 0)
-        try:
-            return int(_call(cu.cuMemExportToShareableHandle, memory, _FD, 0))
-        finally:
-            cu.cuMemRelease(memory)
+        return _descriptor(_call(cu.cuMemCreate, nbytes, self._properties(), 0))
 
     def reserve(self, nbytes: int) -> int:
         return int(_call(cu.cuMemAddressReserve, nbytes, 0, 0, 0))
@@ -341,6 +352,15 @@ class CudaRuntime(Runtime):
     def unmap(self, address: int, nbytes: int) -> None:
         cu.cuMemUnmap(address, nbytes)
 
+    def piece_at(self, address: int) -> tuple[int, int] | None:
+        status, kinds = cu.cuPointerGetAttribute(
+            _Pointer.CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES, address
+        )
+        return None if status or not int(kinds) & int(_FD) else _extent(address)
+
+    def descriptor_of(self, piece: int) -> int:
+        return _descriptor(_call(cu.cuMemRetainAllocationHandle, piece))
+
     def _properties(self) -> Any:
         properties = cu.CUmemAllocationProp()
         properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
@@ -355,15 +375,14 @@ class CudaRuntime(Runtime):
         status, values = cu.cuPointerGetAttributes(1, _BUFFER_ID, address)
         return 0 if status else int(values[0])
 
-    def export(self, address: int) -> tuple[int, bytes] | None:
+    def export(self, address: int) -> tuple[int, int, bytes] | None:
         status, capable = cu.cuPointerGetAttribute(
             _Pointer.CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, address
         )
-        if status or not capable:
+        if status or not capable or not (extent := _extent(address)):
             return None
-        base = int(_call(cu.cuMemGetAddressRange, address))
-        status, handle = cu.cuIpcGetMemHandle(base)
-        return None if status else (base, ctypes.string_at(handle.getPtr(), _HANDLE_BYTES))
+        status, handle = cu.cuIpcGetMemHandle(extent[0])
+        return None if status else (*extent, ctypes.string_at(handle.getPtr(), _HANDLE_BYTES))
 
     def open_handle(self, data: bytes) -> int:
         handle = cu.CUipcMemHandle()

@@ -46,6 +46,7 @@ class HostRuntime(Runtime):
     device = 0
     uuid = bytes(16)
     multiprocessors = os.cpu_count() or 1
+    memory_bytes = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
     capabilities = (
         Capability.GRAPHS
         | Capability.ORDERED_ALLOCATION

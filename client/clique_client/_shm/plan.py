@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from clique_kernels._host import RING_HEADER_BYTES
+from clique_kernels._host import RING_HEADER_BYTES, ipc_table_bytes
 from clique_proto.layout import INLINE_BYTES, Collective
 
 KIB = 1024
@@ -21,9 +21,9 @@ class HostPlan:
 
     @property
     def arena_bytes_per_rank(self) -> int:
-        """The arena has all the boxes, all the rings, and all the windows. Only what is used
-        takes memory."""
-        return self._box_and_ring_bytes + WINDOW_BYTES
+        """The arena has all the boxes, all the rings, all the windows, and the tables of GPU
+        exports. Only what is used takes memory."""
+        return self._box_and_ring_bytes + WINDOW_BYTES + ipc_bytes_per_rank(self.size)
 
     def window_offset(self, rank: int) -> int:
         return self.size * self._box_and_ring_bytes + rank * WINDOW_BYTES
@@ -47,6 +47,10 @@ class HostPlan:
         if collective is Collective.REDUCE and self.size <= 2:
             return f"combined by the root, {chunks}, because it has one peer at most"
         return f"two-shot {chunks}, because it is over {self.one_shot_bytes} B"
+
+
+def ipc_bytes_per_rank(size: int) -> int:
+    return -(-ipc_table_bytes(size) // _PAGE) * _PAGE
 
 
 def plan_host(size: int, cores: int, threads: bool) -> HostPlan:

@@ -40,6 +40,8 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         super().__init__(comm.rank, comm.size)
         self._comm = comm
         self._store = store
+        if comm._dispatcher and not comm._spans_nodes:
+            comm._dispatcher.session.holds_arrays = False
         self._runner = Runner(comm)
         self._coalesced: list[Finished] | None = None
         self._name = self._description = ""

@@ -15,7 +15,7 @@ from clique_client._core import process_state
 from clique_client._core.backlog import Backlog
 from clique_client._core.errors import CLOSED, CliqueError
 from clique_client._runtime import cuda_driver
-from clique_client._torch.work import Finished, InBackground, OnStream, timing_out_after
+from clique_client._torch.work import Finished, InBackground, InUse, OnStream, timing_out_after
 from clique_kernels._host import count_submission
 
 _UNSET = datetime.timedelta(0)  # torch's own mark is -1 ms
@@ -58,10 +58,6 @@ class Runner:
         stream = self._side_stream()
         mark = cuda_driver().runtime(device.index).native().mark
         ready = mark(torch.cuda.current_stream(device).cuda_stream)
-        # Clique holds the arrays that it is given, but the job may also copy to and from these.
-        for tensor in (*outputs, *inputs):
-            if tensor.is_cuda and tensor.layout is torch.strided:
-                tensor.record_stream(stream)
 
         def queue() -> None:
             ready.hold(stream.cuda_stream)
@@ -76,8 +72,9 @@ class Runner:
         if self._comm._spans_nodes:  # where a call holds up its thread until the data has crossed
             return self._in_background(outputs, queue_and_finish)
         self._backlog.drain()
+        in_use = InUse((*outputs, *inputs), stream)
         queue()
-        return OnStream(outputs, self._comm, stream, mark(stream.cuda_stream))
+        return OnStream(outputs, self._comm, in_use, mark(stream.cuda_stream))
 
     def barrier(self, options: Any) -> Finished:
         """As with NCCL, a rank arrives when the work on its current stream has ended."""

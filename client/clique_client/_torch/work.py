@@ -93,17 +93,31 @@ class Finished(dist.Work):  # type: ignore[misc]
         return future
 
 
+class InUse:
+    """Tensors that a side stream works on. Once the caller's stream has waited for that one, torch
+    may give their memory to others at once. If nobody waits, torch is told to wait itself."""
+
+    def __init__(self, tensors: Sequence[Tensor], stream: Any) -> None:
+        self.tensors, self.stream = tensors, stream
+
+    def __del__(self) -> None:
+        for tensor in self.tensors:
+            with contextlib.suppress(RuntimeError):  # it has no memory, or none on a GPU
+                tensor.record_stream(self.stream)
+
+
 class OnStream(Finished):
     """A call that is queued on a side stream."""
 
     def __init__(
-        self, tensors: Sequence[Tensor], comm: Communicator, stream: Any, end: Marker
+        self, tensors: Sequence[Tensor], comm: Communicator, in_use: InUse, end: Marker
     ) -> None:
         super().__init__(tensors)
         self._comm = comm
-        self._stream = stream
+        self._in_use = in_use
+        self._stream = in_use.stream
         self._end = end
-        self._event = stream.record_event()
+        self._event = self._stream.record_event()
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         """As with NCCL, it blocks only if it is given a timeout."""
@@ -113,6 +127,7 @@ class OnStream(Finished):
                     time.sleep(_POLL_SECONDS)
         self._comm._raise_if_failed()
         self._end.hold(torch.cuda.current_stream(self._stream.device).cuda_stream)
+        self._in_use.tensors = ()
         return True
 
     def is_completed(self) -> bool:

@@ -12,8 +12,10 @@ struct DeviceComm {
   u8* workspaces;
   u64 stride;
   u32 rank, size;
-  u32 ticket;   // names the call: a flag that does not carry it opens nothing
+  u32 ticket;   // the call's number
   u32 one_gpu;  // all ranks' kernels and workspaces are on this one
+  u32 tag;      // a hash of the call's signature: a flag that does not carry it opens nothing
+  u32 unused;
 };
 
 // Each of these starts with a DeviceComm, or on the device with a class that adds methods to one.
@@ -31,24 +33,50 @@ struct LocalArguments {
 template <class Comm>
 struct BarrierArguments {
   Comm meeting;
-  u64 at_gates;  // the peers that come through gates, as a bit mask
+  u64 peers;  // that come through gates, as a bit mask
 };
 
-struct Move {
-  u64 bytes;
-  u16 first;  // in `pointers`, where the sources are followed by the targets
-  u16 sources, targets;
-  u16 aligned;  // all of them, to a pack
+// A locator tells one rank where an array is. With kIsAddress it is that rank's address for it.
+// Otherwise it has, from the top, the generation and the row of an export of the array's owner, and
+// an offset in that. It is never 0.
+constexpr u64 kIsAddress = 1ull << 63;
+constexpr u32 kGenerationShift = 48, kRowShift = 39;
+
+// A rank answers an export with its generation, and below that one of these.
+constexpr u64 kCannotMap = 1;
+constexpr u64 kPiecesMapped = 2;        // plus their number, while there are more to come
+constexpr u64 kLeastAddress = 1 << 24;  // and any from here on is where it has mapped the memory
+
+struct RankRange {
+  u16 first, count;  // a count of 0 stands for the rank that a piece is named after
+};
+
+struct ArrayTable {
+  u64 arrays[2][kMaxRanks];  // every rank's source and target; 0 for a target that takes nothing
+  u64 starts[kMaxRanks + 1];  // of the pieces, each of which ends where the next starts
+};
+
+// For each piece, the sources are combined in rank order and go to every target. A range of ranks
+// has the piece at its start in `starts`, and a piece's own rank has it at the start of its array.
+struct Work {
+  RankRange sources, targets, pieces;
+  u32 exchanges;  // it is an all_to_all
 };
 
 template <class Comm>
 struct MoveArguments {
   Comm meeting;
-  u32 count;
-  u32 then_meet;  // of `move`
-  Move moves[MAX_MOVES];
-  u8* pointers[2 * kMaxRanks];
-  u64 serial;  // see landing.cuh
+  const u64* answers;  // to all ranks' exports, in host memory: by importer, owner and row
+  u64 serial;          // see landing.cuh
+  u64 bytes;           // about how many the call moves
+  u64 at_gates;        // of `admit`: the peers that come through gates, as a bit mask
+  u32 tables;          // of `move`: how many the kernel before it has made; with 0 it uses `table`
+  u32 spins;           // of `move`: whether it ends by meeting the peers
+  u32 same_grids;      // of `two_shot`: whether every rank has launched as many blocks
+  Work work;
+  // To meet the peers, `arrays` holds the locators of this rank's arrays for each rank. In an
+  // all_to_all a peer gets the locator of its piece, and in the place of a target's, its length.
+  ArrayTable table;
 };
 
 struct Axis {

@@ -14,6 +14,9 @@ struct alignas(16) Pack {
   u32 words[4];
 };
 
+__device__ inline Pack to_pack(u64 low, u64 high) { return {{u32(low), u32(low >> 32), u32(high), u32(high >> 32)}}; }
+__device__ inline u64 half_of(Pack pack, u32 half) { return pack.words[2 * half] | u64(pack.words[2 * half + 1]) << 32; }
+
 // Sees everything written before the store_release of the value that it returns.
 __device__ inline u64 load_acquire(const u64* word, bool one_gpu) {
   u64 value;
@@ -61,15 +64,13 @@ __device__ inline Pack load_relaxed(const Pack* from) {
                : "=l"(low), "=l"(high)
                : "l"(from)
                : "memory");
-  return {{u32(low), u32(low >> 32), u32(high), u32(high >> 32)}};
+  return to_pack(low, high);
 }
 
 __device__ inline void store_relaxed(Pack* to, Pack pack) {
-  const u64 low = pack.words[0] | u64(pack.words[1]) << 32;
-  const u64 high = pack.words[2] | u64(pack.words[3]) << 32;
   asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};"
                :
-               : "l"(to), "l"(low), "l"(high)
+               : "l"(to), "l"(half_of(pack, 0)), "l"(half_of(pack, 1))
                : "memory");
 }
 

@@ -1,5 +1,5 @@
 // Kernels of one block that go before and after the ones that move data.
-#include "spin.cuh"
+#include "peer_arrays.cuh"
 
 namespace clique {
 
@@ -16,17 +16,68 @@ extern "C" __global__ void meet(const __grid_constant__ Attendance call) {
   barrier<Purpose::kBeforePeerWrites>(meeting, epoch);
 }
 
-// Runs on the rank that works for all, once the others are through their gates or events. A
-// failure forces the gates, so being through does not mean that they came.
-extern "C" __global__ void admit(const __grid_constant__ Attendance call) {
+// The same, before a `move`, whose table it makes.
+extern "C" __global__ void enter(const __grid_constant__ Moves call) {
+  const Meeting& meeting = call.meeting;
+  ArrayTable& table = meeting.space(meeting.rank).tables[0];
+  if (threadIdx.x <= meeting.size) table.starts[threadIdx.x] = call.table.starts[threadIdx.x];
+  const u32 epoch = next_barrier_epoch(meeting);
+  if (!trade_locators(call, epoch, 0, true, table.arrays)) withdraw(call, 0);
+  if (threadIdx.x == 0) meeting.space(meeting.rank).barrier_epochs[0] = epoch;
+}
+
+// In an all_to_all each taker has a table, of which this thread fills in one giver.
+__device__ inline void tabulate_exchange(const Meeting& meeting, u32 giver, u64 source) {
+  const auto start = [&](u32 rank, u32 side, u32 piece) {
+    return piece ? load_relaxed(&meeting.block(rank).piece_ends[side][piece - 1]) : 0;
+  };
+  u64 sent_before = 0;
+#pragma unroll 2
+  for (u32 taker = 0; taker < meeting.size; ++taker) {
+    const u64 sent = start(giver, 0, taker + 1), from = start(taker, 1, giver), to = start(taker, 1, giver + 1);
+    ArrayTable& table = meeting.space(0).tables[taker];
+    table.arrays[0][giver] = source + sent_before;
+    table.starts[giver + 1] = to;
+    if (sent - sent_before != to - from && !meeting.halted())
+      refuse_lengths(meeting, giver, taker, sent - sent_before, to - from);
+    sent_before = sent;
+  }
+}
+
+// Runs on the rank that works for all, once the others are through their gates or events, and makes
+// the tables for `move`. A failure forces the gates, so being through does not mean that they came.
+extern "C" __global__ void admit(const __grid_constant__ Moves call) {
   const Meeting& meeting = call.meeting;
   const u32 rank = threadIdx.x;
-  u32 ticket = meeting.ticket;
-  if (call.at_gates && rank < meeting.size) ticket = load_relaxed(&meeting.block(rank).arrive.passed);
-  if (rank < meeting.size && !meeting.halted() && ticket != meeting.ticket)
-    meeting.fail(Failure::MISMATCH, 1ull << rank, 0, ticket);
+  u32 tag = meeting.tag;
+  u64 found[2] = {call.table.arrays[0][0], call.table.arrays[1][0]};
+  if (rank && rank < meeting.size) {
+    if (call.at_gates) tag = load_relaxed(&meeting.block(rank).arrive.passed);
+    if (call.work.pieces.count)
+      for (u32 side = 0; side < 2; ++side) found[side] = load_relaxed(&meeting.block(rank).arrays[side]);
+  }
+  if (tag != meeting.tag) {
+    for (const u64 start = now_ns(); !meeting.halted() && now_ns() - start < kHostsHeadStartNs;) {}
+    if (!meeting.halted()) meeting.mismatch(rank, tag);
+  }
+  const u64 looked_ns = now_ns();
+  // Once the gates are forced, what was read above may be of later calls.
+  if (__syncthreads_or(rank == 0 && meeting.halted()) || __syncthreads_or(meeting.stopped())) return meeting.abandon();
+  if (rank < meeting.size && call.work.pieces.count) {
+    for (u64& locator : found) locator = resolve(call, rank, 0, locator) & ~kIsAddress;
+    ArrayTable* const tables = meeting.space(0).tables;
+    if (call.work.exchanges) {
+      tables[rank].arrays[1][0] = found[1], tables[rank].starts[0] = 0;
+      tabulate_exchange(meeting, rank, found[0]);
+    } else {
+      tables->arrays[0][rank] = found[0], tables->arrays[1][rank] = found[1];
+      tables->starts[rank] = call.table.starts[rank], tables->starts[rank + 1] = call.table.starts[rank + 1];
+    }
+  }
   __syncthreads();
-  if (rank == 0) meeting.stopped() ? meeting.abandon() : meeting.begin();
+  if (rank) return;
+  meeting.stopped() ? meeting.abandon() : meeting.begin();
+  store_relaxed(&meeting.space(0).looked_ns, looked_ns);
 }
 
 // Shuts the arrival gates for the next round, and only then lets the waiting streams go.
@@ -36,7 +87,7 @@ extern "C" __global__ void dismiss(const __grid_constant__ Attendance call) {
   if (rank < meeting.size) store_relaxed(&meeting.block(rank).arrive.passed, 0u);
   if (rank == 0) store_relaxed(&meeting.control->rounds, now_ns());
   __syncthreads();
-  if (rank < meeting.size && call.at_gates >> rank & 1)
+  if (rank < meeting.size && call.peers >> rank & 1)
     store_release(&meeting.block(rank).release.passed, 1);
   // A failure forces the gates, so peers may have gone on before the work was done.
   if (rank == blockDim.x - 1 && !meeting.halted())
@@ -48,10 +99,10 @@ extern "C" __global__ void dismiss(const __grid_constant__ Attendance call) {
 extern "C" __global__ void accept(const __grid_constant__ Attendance call) {
   const Meeting& meeting = call.meeting;
   if (threadIdx.x) return;
-  u32* const gate = &meeting.block(meeting.rank).lanes[__ffsll(call.at_gates) - 1].ready.passed;
-  const u32 ticket = load_relaxed(gate);
-  if (ticket != meeting.ticket && !meeting.halted())
-    meeting.fail(Failure::MISMATCH, call.at_gates, 0, ticket);
+  const u32 sender = __ffsll(call.peers) - 1;
+  u32* const gate = &meeting.block(meeting.rank).lanes[sender].ready.passed;
+  const u32 tag = load_relaxed(gate);
+  if (tag != meeting.tag && !meeting.halted()) meeting.mismatch(sender, tag);
   store_relaxed(gate, 0u);
 }
 

@@ -7,8 +7,8 @@
 namespace clique {
 
 // The start of each rank's workspace, which all ranks map. A block only ever uses the parts with
-// its own index, so neither the layout nor the epochs depend on a call's size. Every part is
-// doubled, and the epoch's parity picks the copy: a peer is never more than one epoch ahead.
+// its own index, so neither the layout nor the epochs depend on a call's size. Flags and pads
+// are doubled, and the epoch's parity picks the copy: a peer is never more than one epoch ahead.
 struct Workspace {
   u32 barrier_epochs[MAX_BLOCKS];
   u32 push_epochs[MAX_BLOCKS];
@@ -21,8 +21,11 @@ struct Workspace {
   u32 begun;      // the last call in which this rank's kernels may have written an array
   u32 abandoned;  // the first that they gave up
   u32 completed;  // the last that this rank has carried out for peers at gates
+  u32 lending[MAX_BLOCKS];  // peers know this rank's arrays, and it may be writing theirs
   alignas(2048) u64 tally[3];  // encoded by this rank: bytes before, groups, and groups cast
   alignas(4096) u64 flags[2][MAX_BLOCKS][kMaxRanks];
+  Pack locators[MAX_BLOCKS][kMaxRanks];  // a reader clears them
+  ArrayTable tables[kMaxRanks];
   Pack pads[2][MAX_BLOCKS][PACKS][THREADS];
   // Then the inboxes: see push.cu.
 };
@@ -55,21 +58,29 @@ struct Meeting : DeviceComm {
     return true;
   }
 
-  // Fails the clique. Of the threads that try, the first writes the report.
-  __device__ void fail(u32 kind, u64 culprits, u64 waited_ns = 0, u32 their_ticket = 0) const {
+  // Fails the clique. Of the threads that try, the first writes the report, and `finish` may add to it.
+  template <class Finish>
+  __device__ void fail(u32 kind, u64 culprits, Finish finish) const {
     store_relaxed(&space(rank).stop, 1u);
     abandon();
     if (atomicExch(&space(rank).reporting, 1)) return;
     Report& report = block(rank).device_report;
     report.reporter = rank;
     report.ranks = culprits;
-    report.waited_ns = waited_ns;
-    report.mine.call = ticket;
-    report.theirs.call = their_ticket;
+    report.mine.call = tag;
     report.mine.device = report.theirs.device = Device::CUDA;
+    finish(report);
     store_release(&report.kind, kind);
     store_release(&control->halt, 1);
     stop_all();
+  }
+
+  __device__ void fail(u32 kind, u64 culprits) const {
+    fail(kind, culprits, [](Report&) {});
+  }
+
+  __device__ void mismatch(u32 peer, u32 their_tag) const {
+    fail(Failure::MISMATCH, 1ull << peer, [&](Report& report) { report.theirs.call = their_tag; });
   }
 };
 

@@ -1,5 +1,5 @@
 // All-reduce for small messages, in one trip: each thread writes its pack into every peer's inbox
-// with the ticket beside each word, and waits for theirs. A reader clears what it has read.
+// with the tag beside each word, and waits for theirs. A reader clears what it has read.
 // With no bytes it is a barrier.
 #include "landing.cuh"
 #include "numbers.cuh"
@@ -8,7 +8,7 @@
 
 namespace clique {
 
-// Only 8 bytes are sure to arrive together, so a pack travels as two, half of each being tickets.
+// Only 8 bytes are sure to arrive together, so a pack travels as two, half of each being tags.
 struct Inbox {
   Pack lines[2][PUSH_THREADS];
 };
@@ -18,16 +18,16 @@ __device__ inline Inbox& inbox(const Meeting& meeting, u32 reader, u32 writer, u
   return all[(blockIdx.x * 2 + (epoch & 1)) * meeting.size + writer];
 }
 
-__device__ inline Pack stamp(u32 first, u32 second, u32 ticket) {
+__device__ inline Pack stamp(u32 first, u32 second, u32 tag) {
   Pack line;
   line.words[0] = first, line.words[2] = second;
-  line.words[1] = line.words[3] = ticket;
+  line.words[1] = line.words[3] = tag;
   return line;
 }
 
-__device__ inline bool stamped(const Pack (&lines)[2], u32 ticket) {
-  return lines[0].words[1] == ticket && lines[0].words[3] == ticket &&
-         lines[1].words[1] == ticket && lines[1].words[3] == ticket;
+__device__ inline bool stamped(const Pack (&lines)[2], u32 tag) {
+  return lines[0].words[1] == tag && lines[0].words[3] == tag &&
+         lines[1].words[1] == tag && lines[1].words[3] == tag;
 }
 
 // Adds the packs of the ranks from `first` on, a batch of them. False if the clique has failed.
@@ -44,7 +44,7 @@ __device__ inline bool receive(const Meeting& meeting, u32 epoch, u32 first, Pac
     u32 late = kMaxRanks;
 #pragma unroll
     for (u32 i = 0; i < kBatch; ++i)
-      if (is_peer(first + i) && !stamped(lines[i], meeting.ticket)) late = min(late, first + i);
+      if (is_peer(first + i) && !stamped(lines[i], meeting.tag)) late = min(late, first + i);
     if (late == kMaxRanks) break;
     const u32& barriers = meeting.space(meeting.rank).barrier_epochs[blockIdx.x];
     if (patience.exhausted(meeting, late, epoch, barriers)) return false;
@@ -75,8 +75,8 @@ push(const __grid_constant__ LocalCall call) {
     for (u32 peer = 0; peer < meeting.size; ++peer) {
       if (peer == meeting.rank) continue;
       auto& lines = inbox(meeting, peer, meeting.rank, epoch).lines;
-      store_relaxed(&lines[0][threadIdx.x], stamp(own.words[0], own.words[1], meeting.ticket));
-      store_relaxed(&lines[1][threadIdx.x], stamp(own.words[2], own.words[3], meeting.ticket));
+      store_relaxed(&lines[0][threadIdx.x], stamp(own.words[0], own.words[1], meeting.tag));
+      store_relaxed(&lines[1][threadIdx.x], stamp(own.words[2], own.words[3], meeting.tag));
     }
     Total total;
     bool sound = true;

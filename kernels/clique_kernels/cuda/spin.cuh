@@ -5,23 +5,30 @@
 
 namespace clique {
 
+// The host's watchdog goes first, since it can name both calls and follow a chain of waits. The
+// kernels report what it cannot see: replays, and peers whose streams are late.
+constexpr u64 kHostsHeadStartNs = 30'000'000;
+
+// In the place of a seat: a wait for a peer's import thread.
+constexpr u32 kForAnImport = ~0u;
+
 // A block waits in a seat: the flags and epochs of one index, which is usually its own.
 // Seat 0 is part of every call, so the sum of its two epochs numbers the waits alike on all
-// ranks, whichever algorithms they take. Ranks stuck in one round with different tickets have
-// replayed different graphs.
+// ranks, whichever algorithms they take. Ranks stuck in one round with different tags have
+// made different calls.
 //
 // SIGSTOP does not stop a kernel, so the timeout goes by the host's clock, which it does stop. That
 // clock read `since_ms` early in the wait, or has not been read yet if this is 0.
 __device__ __noinline__ bool hopeless(const Meeting& meeting, u32 seat, u32 peer, u32 round,
                                       u64 spun_ns, u32 since_ms, bool* seen_gone) {
   if (meeting.halted()) return true;
-  const u64 mine = u64(round) << 32 | meeting.ticket;
+  const u64 mine = u64(round) << 32 | meeting.tag;
   if (seat == 0) {
     store_relaxed(&meeting.block(meeting.rank).stuck, mine);
     store_relaxed(&meeting.block(meeting.rank).spun_ms, u32(spun_ns / 1'000'000));
     const u64 theirs = load_relaxed(&meeting.block(peer).stuck);
-    if (theirs && theirs >> 32 == round && theirs != mine) {
-      meeting.fail(Failure::MISMATCH, 1ull << peer, 0, u32(theirs));
+    if (theirs && theirs >> 32 == round && theirs != mine && spun_ns > kHostsHeadStartNs) {
+      meeting.mismatch(peer, u32(theirs));
       return true;
     }
   }
@@ -33,8 +40,8 @@ __device__ __noinline__ bool hopeless(const Meeting& meeting, u32 seat, u32 peer
   *seen_gone = load_relaxed(&meeting.block(peer).state) >= State::LEFT;
 
   if (!since_ms) return false;
-  // Seat 0 goes first, because it can name all the absent ranks.
-  const u64 head_start_ns = seat == 0 ? 0 : 50'000'000;
+  // A rank that waits for an import would be taken for late. Seat 0 can name all the absent ranks.
+  const u64 head_start_ns = seat == kForAnImport ? 0 : kHostsHeadStartNs + (seat ? 50'000'000 : 0);
   constexpr u64 kLongestSuspensionNs = 24 * 3600 * 1'000'000'000ull;
   const RankBlock& own = meeting.block(meeting.rank);
   const u64 limit_ns = load_relaxed(&own.timeout_ns) + head_start_ns;
@@ -45,7 +52,7 @@ __device__ __noinline__ bool hopeless(const Meeting& meeting, u32 seat, u32 peer
 #pragma unroll 1
   for (u32 rank = 0; seat == 0 && rank < meeting.size; ++rank)
     if (load_relaxed(&meeting.block(rank).stuck) != mine) absent |= 1ull << rank;
-  meeting.fail(Failure::TIMEOUT, absent, waited_ns);
+  meeting.fail(Failure::TIMEOUT, absent, [&](Report& report) { report.waited_ns = waited_ns; });
   return true;
 }
 
@@ -107,7 +114,7 @@ __device__ inline bool barrier(const Meeting& meeting, u32 epoch, u32 seat = blo
   bool sound = true;
   if (purpose == Purpose::kAfterWrites) __syncthreads();
   if (peer < meeting.size && peer != meeting.rank) {
-    const u64 word = u64(epoch) << 32 | meeting.ticket;
+    const u64 word = u64(epoch) << 32 | meeting.tag;
     u64* const theirs = &meeting.space(peer).flags[epoch & 1][seat][meeting.rank];
     // What earlier kernels of the stream wrote on this GPU is visible already, and needs no release.
     if (purpose == Purpose::kAfterWrites) store_release(theirs, word, meeting.one_gpu);

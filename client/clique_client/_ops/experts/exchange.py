@@ -152,7 +152,7 @@ class ExpertExchange:
             call.on_host = partial(self._on_host.dispatch, session, source, ids, outputs)
         else:
             run = partial(self._on_gpu.dispatch, source, ids, outputs)
-            call.on_gpu = Procedure(compiler.EXPERTS, run)
+            call.on_gpu, call.row = Procedure(compiler.EXPERTS, run), self._on_gpu.name
         return call
 
     def _describe_combine(
@@ -183,6 +183,7 @@ class ExpertExchange:
             call.on_host = partial(self._on_host.combine, self._comm._open().session, *arguments)
         else:
             call.on_gpu = Procedure(compiler.EXPERTS, partial(self._on_gpu.combine, *arguments))
+            call.row = routing.name
         return call
 
     def _start(self, kind: Collective, view: View, tokens: int, result: object) -> Call:

@@ -7,7 +7,7 @@ from clique_client._bootstrap.side_by_side import map_side_by_side
 from clique_client._bootstrap.symmetric_heap import out_of_memory
 from clique_client._gpu import frees
 from clique_client._gpu.launch_context import LaunchContext
-from clique_client._ops.experts.parts import Buffers, Outputs, Routing, agree, pack_matrix
+from clique_client._ops.experts.parts import Buffers, Outputs, Routing, pack_matrix
 from clique_client._runtime.host import address_of
 from clique_kernels import exchange, shapes
 from clique_kernels.exchange import Layout
@@ -20,9 +20,13 @@ class OnGpu:
         self._layout = layout
         self._buffers: Buffers | None = None
 
+    @property
+    def name(self) -> int:
+        """The ticket of the exchange's first dispatch, or 0 before that."""
+        return self._buffers.name if self._buffers else 0
+
     def dispatch(self, x: View, ids: View, outputs: Outputs, stage: LaunchContext) -> None:
         layout = self._layout
-        agree(stage.session, self._buffers.name if self._buffers else -1, "exchanges")
         buffers = self._buffers = self._buffers or self._allocate(stage)
         stage.held.append(buffers.owner)
         outputs.routing.name = stage.meeting.ticket
@@ -33,6 +37,7 @@ class OnGpu:
             stage.use(view, large=True)
             row_bytes += view.shape[-1] * view.dtype.itemsize
         argument = buffers.argument + pack_matrix(ids) + outputs.pack(stage.contiguous(x))
+        stage.log()
         stage.launch("post_tokens", layout.max_tokens, argument)
         stage.barrier()
         stage.launch("route", layout.local_experts, argument)
@@ -42,7 +47,6 @@ class OnGpu:
         self, y: View, weights: View, routing: Routing, out: View, codec: int, stage: LaunchContext
     ) -> None:
         layout = self._layout
-        agree(stage.session, routing.name, "dispatches")
         assert self._buffers
         stage.held += (self._buffers.owner, routing.rows.owner)
         stage.use(weights)
@@ -50,6 +54,7 @@ class OnGpu:
         arrays = (stage.contiguous(y), routing.rows.address, out.address)
         rest = exchange.COMBINE.pack(*arrays, routing.tokens, codec)
         argument = self._buffers.argument + pack_matrix(weights) + rest
+        stage.log()
         stage.launch("post_answers", layout.all_tokens * layout.top_k, argument)
         stage.barrier()
         teams = max(routing.tokens * layout.groups, 1)

@@ -5,15 +5,12 @@
 
 #include "gpu/gpu_queue.h"
 #include "gpu/markers.h"
+#include "gpu/work.h"
 
 namespace clique {
 namespace {
 
 using Words = std::vector<u64>;
-
-void extend(nb::list& list, const Held& held) {
-  for (const nb::object& each : held) list.append(each);
-}
 
 void bind_flights(nb::module_& module) {
   nb::class_<InflightOps>(module, "InflightOps")
@@ -38,8 +35,9 @@ void bind_flights(nb::module_& module) {
              return finished;
            })
       .def("signature_of",
-           [](InflightOps& self, u32 ticket) -> nb::object {
-             const auto found = std::ranges::find(self.queue, ticket, &InflightOp::ticket);
+           [](InflightOps& self, u32 tag) -> nb::object {
+             const auto found = std::ranges::find_if(
+                 self.queue, [&](const InflightOp& each) { return each.ticket == tag || tag_of(each.signature) == tag; });
              if (found == self.queue.end()) return nb::none();
              return nb::bytes(&found->signature, sizeof(Signature));
            })
@@ -47,32 +45,6 @@ void bind_flights(nb::module_& module) {
       .def_prop_ro("added", &InflightOps::added)
       .def_rw("replays_event", &InflightOps::replays_event)
       .def_ro("landed", &InflightOps::landed);
-}
-
-void bind_directory(nb::module_& module) {
-  module.attr("BUFFER_DESC_BYTES") = sizeof(BufferDesc);
-  nb::class_<Directory>(module, "Directory")
-      .def("__init__", [](Directory* self, const Streams& streams, u32 rank) { new (self) Directory(streams.api, rank); })
-      .def("add_region", &Directory::add_region)
-      .def("drop_region", &Directory::drop_region)
-      .def("exports_by_use", &Directory::exports_by_use)
-      .def("clear", &Directory::clear)
-      .def("declare",
-           [](Directory& self, nb::handle handles, u64 address, u64 bytes, bool across, nb::list list) {
-             Held held;
-             const BufferDesc buffer = self.declare(handles, address, bytes, across, held);
-             extend(list, held);
-             return nb::bytes(&buffer, buffer.address ? sizeof buffer : 0);
-           })
-      .def("reach",
-           [](Directory& self, nb::handle handles, u32 owner, nb::bytes declared, bool same_context, nb::list list) {
-             Held held;
-             const BufferDesc buffer = unpack<BufferDesc>(declared);
-             const u64 address = same_context ? buffer.address : self.reach(handles, owner, buffer, held);
-             extend(list, held);
-             return address;
-           })
-      .def_ro("export_hits", &Directory::export_hits);
 }
 
 void bind_plan(nb::module_& module) {
@@ -89,21 +61,23 @@ void bind_plan(nb::module_& module) {
       })
       .def("blocks", [](const GpuPlan& self, int algorithm, u64 bytes) { return self.blocks(Algorithm(algorithm), bytes); })
       .def("meeting_blocks", &GpuPlan::meeting_blocks);
-  module.def("transfers", [](u8 collective, u32 size, u32 root, Words lengths, u32 rank, u32 workers) {
-    Schedule schedule;
-    schedule.assign(collective, size, root, lengths);
-    nb::list all;
-    for (const Transfer& each : schedule.transfers) {
-      const auto [start, bytes] = each.part(each.bytes, rank, workers);
-      const auto& [from, to] = each.ends;
-      if (bytes) all.append(nb::make_tuple(from.ranks, from.offset + start, to.ranks, to.offset + start, bytes));
-    }
-    return all;
+  module.def("share", [](u8 collective, u32 root, Words lengths, u32 rank, u32 workers) {
+    u64 starts[kMaxRanks + 1];
+    const u32 size = lengths.size();
+    const Partition cuts(size, [&](u32 piece) { return lengths[piece]; });
+    const Work work = Share(traits_of(collective), size, root, cuts, lengths.at(0), rank, workers, starts).work;
+    nb::list pieces;
+    for (u32 piece = work.pieces.first; piece < work.pieces.first + work.pieces.count; ++piece)
+      pieces.append(nb::make_tuple(starts[piece], starts[piece + 1], std::max<u32>(work.sources.count, 1), std::max<u32>(work.targets.count, 1)));
+    return pieces;
   });
   module.def("pack_move", [](nb::bytes comm, Words sources, Words targets, u64 bytes) {
     Moves moves(unpack<DeviceComm>(comm));
-    if (!moves.has_room(sources.size() + targets.size())) throw nb::value_error("the move has too many ends");
-    moves.add(sources, targets, bytes);
+    moves.meeting.size = std::max(sources.size(), targets.size());
+    if (moves.meeting.size > kMaxRanks) throw nb::value_error("the move has too many ends");
+    moves.work = {{0, u16(sources.size())}, {0, u16(targets.size())}, {0, 1}, false};
+    moves.table = {{}, {0, bytes}};
+    std::ranges::copy(sources, moves.table.arrays[0]), std::ranges::copy(targets, moves.table.arrays[1]);
     return nb::bytes(&moves, sizeof moves);
   });
   module.def("pack_strided", [](u64 array, Axes axes, u64 start, u64 bytes, u64 packed, bool unpacks) {
@@ -114,26 +88,36 @@ void bind_plan(nb::module_& module) {
 }
 
 template <void (DeviceBarrier::*half)() const>
-void meet(GpuQueue& self, u32 ticket, u64 stream, bool captured) {
-  LazyGilRelease gil;
-  gil.before_blocking();
-  (DeviceBarrier(self.setup.value(), self.api, self.member, gil, ticket, stream, captured).*half)();
+void meet(GpuQueue& self, u64 stream) {
+  WithoutGil released;
+  (DeviceBarrier(self.setup.value(), self.api, self.member, released.gil, self.member.call(), stream).*half)();
 }
 
 }  // namespace
 
 void bind_gpu(nb::module_& module) {
-  bind_flights(module), bind_directory(module), bind_plan(module);
+  bind_flights(module), bind_plan(module);
   module.def("ticket", ticket_of);
+  module.def("tag", [](nb::bytes call) { return tag_of(unpack<Signature>(call)); });
+  module.def("set_freeing", [](bool freeing) { GpuQueue::freeing = freeing; });
   nb::class_<GpuQueue>(module, "GpuQueue")
-      .def(nb::init<nb::handle, nb::handle, nb::handle, nb::object>())
+      .def(nb::init<nb::handle, nb::handle, nb::handle, nb::object, bool>())
       .def("set_up",
-           [](GpuQueue& self, const GpuPlan& plan, nb::bytes comm, u64 staging_offset, u64 staging_bytes,
+           [](GpuQueue& self, const GpuPlan& plan, nb::bytes comm, u64 answers, std::tuple<u64, u64, u64> staging,
               bool through_host, bool announces, Words events, nb::dict common) {
              const auto kernel = [&](const char* name) { return nb::cast<u64>(common[name]); };
-             self.setup = {plan, unpack<DeviceComm>(comm), staging_offset, staging_bytes, through_host, announces,
-                           events, kernel("meet"), kernel("admit"), kernel("dismiss"), kernel("strided")};
+             const auto [address, bytes, round_bytes] = staging;
+             self.setup = {plan, unpack<DeviceComm>(comm), answers, address, bytes, round_bytes, through_host, announces,
+                           events, kernel("meet"), kernel("enter"), kernel("admit"), kernel("dismiss"), kernel("strided")};
            })
+      .def("log", [](GpuQueue& self) { self.log(self.member.call()); })
+      .def("find_call",
+           [](GpuQueue& self, u32 tag) -> nb::object {
+             const std::optional<Signature> call = find_call(self.member.block, tag);
+             if (!call) return nb::none();
+             return nb::bytes(&*call, sizeof *call);
+           })
+      .def("waits_for_a_peer", &GpuQueue::waits_for_a_peer)
       .def("enter", meet<&DeviceBarrier::enter>)
       .def("leave", meet<&DeviceBarrier::leave>)
       .def_rw("calls", &GpuQueue::calls)

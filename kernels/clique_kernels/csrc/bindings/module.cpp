@@ -57,6 +57,7 @@ NB_MODULE(_host, module) {
 
   bind_process(module);
   bind_device(module);
+  bind_ipc(module);
   bind_gpu(module);
   bind_calls(module);
   bind_codec(module);

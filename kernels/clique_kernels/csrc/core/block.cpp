@@ -56,10 +56,14 @@ void Block::check_lives() {
   if (ended) bury(ended);
 }
 
-void Block::force_gates() {
+// Rank 0 works only while every rank is at its gate, and looks at the failure record first.
+void Block::force_gates(bool impatient) {
+  fence();
+  bool at_work = !impatient;
+  for (u32 peer = 0; peer < size; ++peer) at_work &= load_acquire(ranks[peer].arrive.passed) != 0;
   for (u32 peer = 0; peer < size; ++peer) {
     store_release(ranks[peer].arrive.forced, 1);
-    store_release(ranks[peer].release.forced, 1);
+    if (!at_work) store_release(ranks[peer].release.forced, 1);
     store_release(me.lanes[peer].ready.forced, 1);
     store_release(me.lanes[peer].done.forced, 1);
   }

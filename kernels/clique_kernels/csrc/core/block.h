@@ -44,7 +44,8 @@ class Block {
   void check_lives();
 
   // Lets every stream that waits at a gate, now or later, through. Each rank forces its own lanes.
-  void force_gates();
+  // Unless `impatient`, streams stay held for as long as rank 0 may be writing their arrays.
+  void force_gates(bool impatient = false);
 
   // Call after a store that a sleeping rank may be waiting for.
   void wake_sleepers() { wake(header.sleeping); }

@@ -1,25 +1,52 @@
 #include "core/gate_timer.h"
 
-#include "core/clock.h"
+#include "core/call_log.h"
+#include "core/waiting.h"
 
 namespace clique {
 
 void GateTimer::tick() {
   store_release(block_.me.awake_ms, awake_ns() / 1'000'000 | 1);
   block_.check_lives();
-  if (block_.halted()) return block_.force_gates();
+  if (block_.halted()) {
+    // By then, rank 0's running blocks have ended, and those that start find the clique failed.
+    constexpr u64 kLongestBlockNs = 250'000'000;
+    if (!halted_ns_) halted_ns_ = now_ns();
+    return block_.force_gates(now_ns() - halted_ns_ > kLongestBlockNs);
+  }
+  check_log();
   check_gates();
   check_lane();
+}
+
+// Compares this rank's GPU calls with the peers', as far as they have made them. The wait for the
+// first that they have not is timed from when the stream gets there.
+void GateTimer::check_log() {
+  const u64 logged = load_acquire(block_.me.logged);
+  if (logged - compared_ > kLoggedCalls) compared_ = logged - kLoggedCalls;
+  for (; compared_ < logged && !block_.halted(); ++compared_, late_since_ns_ = 0) {
+    const std::optional<Signature> call = logged_call(block_.me, compared_);
+    const u64 late = call ? late_for(block_, *call) : 0;
+    if (!late) continue;
+    const u32 tag = tag_of(*call);
+    if (load_acquire(block_.me.arrive.passed) != tag && u32(load_acquire(block_.me.stuck)) != tag) return;
+    if (!late_since_ns_) late_since_ns_ = awake_ns();
+    if (!load_acquire(block_.me.waiting_since_ns)) say_awaited(block_.me, late);
+    Report report = blame(Failure::TIMEOUT, culprits_behind(block_, late), *call);
+    report.waited_ns = awake_ns() - late_since_ns_;
+    if (report.waited_ns >= load_acquire(block_.me.timeout_ns)) block_.fail(report);
+    return;
+  }
 }
 
 // A graph's replay runs no host code, so the only signs of a stream that waits are in the
 // control block: its rank has arrived, and the count of rounds stands still.
 void GateTimer::check_gates() {
   const u64 round = load_acquire(block_.header.rounds), now = awake_ns();
-  const u32 ticket = load_acquire(block_.me.arrive.passed);
-  if (!ticket || round != round_ || !since_ns_) {
+  const u32 tag = load_acquire(block_.me.arrive.passed);
+  if (!tag || round != round_ || !since_ns_) {
     round_ = round;
-    since_ns_ = ticket ? now : 0;
+    since_ns_ = tag ? now : 0;
     return;
   }
   u64 absent = 0, gone = 0;
@@ -29,7 +56,7 @@ void GateTimer::check_gates() {
     if (load_acquire(block_.ranks[rank].state) >= State::LEFT) gone |= bit(rank);
   }
   // With everybody there, it is rank 0 that has not queued the work.
-  give_up_after(now - since_ns_, ticket, absent ? absent : bit(0), gone);
+  if (!late_since_ns_) give_up_after(now - since_ns_, tag, absent ? absent : bit(0), gone);
 }
 
 // The stream overwrites the word whenever it moves on, and so wipes out the mark.
@@ -47,10 +74,10 @@ void GateTimer::check_lane() {
 }
 
 // A rank that has gone gets one tick, in which what it did last comes into view.
-void GateTimer::give_up_after(u64 waited_ns, u32 ticket, u64 absent, u64 gone) {
+void GateTimer::give_up_after(u64 waited_ns, u32 tag, u64 absent, u64 gone) {
   if (waited_ns < (gone ? kTickMs * 1'000'000ull : load_acquire(block_.me.timeout_ns))) return;
   Signature call{};
-  call.call = ticket;
+  call.call = tag;
   call.device = Device::CUDA;
   Report report = gone ? blame(Failure::LOST, gone, call) : blame(Failure::TIMEOUT, absent, call);
   report.waited_ns = waited_ns;

@@ -1,4 +1,5 @@
-// Enforces the timeout on a rank's streams that wait at gates, which have none of their own.
+// Watches a rank's queued GPU work: compares its calls with the peers', and enforces the timeout on
+// streams that wait at gates, which have none of their own.
 #pragma once
 
 #include "core/block.h"
@@ -15,13 +16,15 @@ class GateTimer {
   void tick();
 
  private:
+  void check_log();
   void check_gates();
   void check_lane();
-  void give_up_after(u64 waited_ns, u32 ticket, u64 absent, u64 gone);
+  void give_up_after(u64 waited_ns, u32 tag, u64 absent, u64 gone);
 
   Block& block_;
   u64 round_ = 0, since_ns_ = 0;  // the round at which this rank's stream was first seen waiting
-  u64 lane_since_ns_ = 0;
+  u64 compared_ = 0;  // the number of the first call that some peer has yet to make
+  u64 late_since_ns_ = 0, lane_since_ns_ = 0, halted_ns_ = 0;
 };
 
 }  // namespace clique

@@ -41,10 +41,14 @@ class LazyGilRelease final : public Waiter {
   PyThreadState* saved_ = nullptr;
 };
 
+struct WithoutGil {
+  WithoutGil() { gil.before_blocking(); }
+  LazyGilRelease gil;
+};
+
 template <class Work>
 auto without_gil(Work work) {
-  LazyGilRelease gil;
-  gil.before_blocking();
+  const WithoutGil released;
   return work();
 }
 

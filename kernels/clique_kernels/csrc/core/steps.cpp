@@ -3,17 +3,9 @@
 #include <bit>
 #include <cstring>
 
+#include "core/call_log.h"
+
 namespace clique {
-namespace {
-
-Signature refusal(u64 call) {
-  Signature signature{};
-  signature.call = call;
-  signature.collective = Collective::REFUSED;
-  return signature;
-}
-
-}  // namespace
 
 void Steps::post(const Signature& call) {
   // A failure is looked for before posting and while waiting, never after: once any rank has
@@ -69,19 +61,22 @@ u64 Steps::still_missing(u64 ranks, const Signature& call) {
 }
 
 // Each reason to give up is read before a last look at the slots: a peer may post, and then
-// leave, refuse its next call or abort.
+// leave, refuse or log its next call, or abort.
 void Steps::give_up_if_hopeless(u64 missing, const Signature& call, u64 waited_ns) {
   block.check_lives();
   const bool halted = block.over();
-  u64 gone = 0, refusing = 0;
+  u64 gone = 0, passed = 0;
   for (u64 rest = missing; rest; rest &= rest - 1) {
     const u32 peer = std::countr_zero(rest);
     if (load_acquire(block.ranks[peer].state) != State::ACTIVE) gone |= bit(peer);
-    if (load_acquire(block.ranks[peer].refused) > call.call) refusing |= bit(peer);
+    if (std::max(load_acquire(block.ranks[peer].refused), load_acquire(block.ranks[peer].logged)) <= call.call) continue;
+    // Threads log a GPU call, and then take steps in it.
+    const Signature theirs = passed_call(block.ranks[peer], call.call);
+    if (std::memcmp(&theirs, &call, sizeof call)) passed |= bit(peer);
   }
   if (!(missing = still_missing(missing, call))) return;
   if (halted) throw Halted{};
-  if (refusing & missing) mismatch(std::countr_zero(refusing & missing), call, refusal(call.call));
+  for_each_rank(passed & missing, [&](u32 peer) { mismatch(peer, call, passed_call(block.ranks[peer], call.call)); });
 
   Report report;
   if (gone & missing) {
@@ -99,12 +94,9 @@ void Steps::give_up_if_hopeless(u64 missing, const Signature& call, u64 waited_n
 }
 
 void Steps::mismatch(u32 peer, Signature mine, Signature theirs) {
-  // A rank gets ahead in the numbering only by refusing a call.
-  if (mine.call > theirs.call) mine = refusal(theirs.call);
-  if (theirs.call > mine.call) theirs = refusal(mine.call);
-  Report report = blame(Failure::MISMATCH, bit(peer), mine);
-  report.theirs = theirs;
-  block.fail(report);
+  if (mine.call > theirs.call) mine = passed_call(block.me, theirs.call);
+  if (theirs.call > mine.call) theirs = passed_call(block.ranks[peer], mine.call);
+  report_mismatch(block, peer, mine, theirs);
   throw Halted{};
 }
 

@@ -4,6 +4,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <span>
 #include <string>
 
 #include "core/gil.h"
@@ -11,6 +12,16 @@
 namespace clique {
 
 namespace nb = nanobind;
+
+struct IpcHandle {
+  u8 bytes[64];
+};
+
+// The driver's CUstreamBatchMemOpParams.
+struct WordOperation {
+  enum : u64 { kWrite32 = 2, kWait64 = 4, kWrite64 = 5 };
+  u64 operation, address, value, flags = 0, unused[2] = {};
+};
 
 // In the order of `_ENTRY_POINTS` in `_runtime/cuda.py`. Each returns 0 for success.
 struct EntryPoints {
@@ -30,6 +41,8 @@ struct EntryPoints {
   int (*write_word)(u64 stream, u64 address, u32 value, u32 flags);
   int (*wait_for_word)(u64 stream, u64 address, u64 value, u32 flags);
   int (*wait_for_short_word)(u64 stream, u64 address, u32 value, u32 flags);
+  int (*word_operations)(u64 stream, u32 count, const WordOperation* operations, u32 flags);
+  int (*open_handle)(u64* address, IpcHandle handle, u32 flags);
   u64 context;
 };
 
@@ -67,6 +80,27 @@ class DeviceApi {
   // The count may wrap.
   void wait_for_short_count(u64 stream, u64 address, u32 count) const {
     check(driver_.wait_for_short_word(stream, address, count, kAtLeast), "waiting for a stream");
+  }
+
+  // In one call of the driver's, or a few. Each runs after the one before.
+  void queue(std::span<const WordOperation> operations, u64 stream) const {
+    constexpr size_t kMost = 255;
+    for (size_t start = 0; start < operations.size(); start += kMost)
+      check(driver_.word_operations(stream, std::min(operations.size() - start, kMost), &operations[start], 0),
+            "queueing a gate");
+  }
+  static WordOperation any_bit_of(u64 address) { return {WordOperation::kWait64, address, ~0ull, kAnyBit}; }
+
+  // 0 if it cannot be opened. It never waits for the GPU, nor for a thread that does.
+  u64 open_handle(const IpcHandle& handle) const {
+    u64 address;
+    return driver_.open_handle(&address, handle, kLazyPeerAccess) ? 0 : address;
+  }
+
+  // For a thread that never takes the GIL: a `Selection` for the rest of its life.
+  void adopt_thread() const {
+    int mode = kRelaxed;
+    driver_.push_context(driver_.context), driver_.exchange_capture_mode(&mode);
   }
 
   // Also true once the context has broken, since nothing more will run in it.
@@ -109,7 +143,7 @@ class DeviceApi {
   }
 
  private:
-  enum { kNoTiming = 2, kAtLeast = 0, kAnyBit = 2, kRelaxed = 2, kBufferId = 7, kNotReady = 600 };
+  enum { kNoTiming = 2, kAtLeast = 0, kAnyBit = 2, kRelaxed = 2, kBufferId = 7, kNotReady = 600, kLazyPeerAccess = 1 };
 
   friend class Selection;
 

@@ -2,6 +2,8 @@
 // has run, every rank's arrays are ready. When `leave` has, no peer uses them any more.
 #pragma once
 
+#include "calls/call_desc.h"
+#include "core/call_log.h"
 #include "gpu/device_api.h"
 #include "gpu/kernel_arguments.h"
 #include "shm/member.h"
@@ -10,31 +12,36 @@ namespace clique {
 
 // What the ranks settle in their first GPU collective.
 struct GpuSetup {
-  u64 staging(u32 rank) const { return reinterpret_cast<u64>(comm.workspaces) + rank * comm.stride + staging_offset; }
-
   GpuPlan plan;
-  DeviceComm comm;  // without a ticket
-  u64 staging_offset, staging_bytes;
+  DeviceComm comm;  // of no call
+  u64 answers;      // the device's address for the `IpcTables`
+  u64 staging, staging_bytes;  // in this rank's workspace
+  u64 round_bytes;    // a call that keeps its rows goes in rounds of at most this
   bool through_host;  // peers reach none of this rank's arrays
   bool announces;     // a kernel may say when it is done, since streams can wait for a word
   std::vector<u64> events;  // one of each rank's
-  u64 meet, admit, dismiss, strided;  // kernels
+  u64 meet, enter, admit, dismiss, strided;  // kernels
 };
 
-// Of one call. It needs no GIL.
+// Of the member's current call. It needs no GIL.
 class DeviceBarrier {
  public:
-  DeviceBarrier(const GpuSetup& setup, const DeviceApi& api, Member& member, Waiter& waiter, u32 ticket,
-                u64 stream, bool captured);
+  DeviceBarrier(const GpuSetup& setup, const DeviceApi& api, Member& member, Waiter& waiter,
+                const Signature& call, u64 stream);
 
+  // Before kernels that touch no peer's arrays, or before a `move` with these arguments.
   void enter() const;
+  void enter(Moves& moves, const CallDesc& call) const;
   void leave() const;
 
   DeviceComm comm;
   const bool spins;  // one block of each rank's does. Otherwise rank 0 works for all
 
  private:
-  void launch(u64 kernel, u64 at_gates) const;
+  using Operations = std::vector<WordOperation>;
+
+  void arrive(Operations& operations, Moves& moves) const;
+  void launch(u64 kernel, u64 peers) const;
   void meet_on_host() const { member_.step({}, waiter_); }
   u64 group_of(u32 rank) const { return on_host_ ? setup_.plan.groups[rank] : bit(rank); }
   u64 block_of(u32 rank) const;

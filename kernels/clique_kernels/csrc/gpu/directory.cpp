@@ -1,58 +1,60 @@
 #include "gpu/directory.h"
 
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include <algorithm>
 
 namespace clique {
 
-BufferDesc Directory::declare(nb::handle handles, u64 address, u64 bytes, bool across, Held& held) {
-  if (!bytes) return {};
-  for (const auto& [id, region] : regions_) {
-    const u64 own = region.base + rank_ * region.stride;
-    if (address >= own && address + bytes <= own + region.stride)
-      return {address, address - own, id, BufferDesc::kSymmetric};
+bool Directory::drop_region(u64 id) {
+  const auto old = regions_.extract(id);
+  return old && old.mapped().captured;
+}
+
+std::optional<BufferDesc> Directory::declare(nb::handle exports, u64 address, u64 bytes, const Sharing& sharing, Held& held) {
+  if (!bytes) return BufferDesc{};
+  for (auto& [id, region] : regions_) {
+    const u64 base = region.bases[rank_], own = base + rank_ * region.stride;
+    if (address < own || address + bytes > own + region.stride) continue;
+    region.captured |= sharing.captured;
+    return BufferDesc{address, address - base, &region};
   }
-  if (!across) return {address};
+  if (!sharing.importers) return BufferDesc{address};
   const u64 buffer = api_.buffer_id(address);
-  if (const auto found = exports_.find(buffer); found != exports_.end()) {
+  auto found = exports_.find(buffer);
+  // A capture goes to Python, which lets peers map the memory first.
+  if (found != exports_.end() && !sharing.captured && !(sharing.importers & ~found->second.importers) &&
+      covers(found->second, address, bytes)) {
     found->second.last_hit = ++export_hits;
-    held.push_back(found->second.keep);
-    return {address, address - found->second.base, buffer, found->second.row};
+  } else {
+    const nb::object made = exports.attr("find")(address, bytes, sharing.importers, sharing.array, sharing.captured);
+    if (made.is_none()) return {};
+    auto [name, importers, base, piece_bytes, buffers, use] = nb::cast<std::tuple<u64, u64, u64, u64, std::vector<u64>, nb::object>>(made);
+    held.push_back(use);
+    exports_.insert_or_assign(buffer, Entry{name, importers, base, piece_bytes, std::move(buffers), use, export_hits});
+    return BufferDesc{address, name + (address - base)};
   }
-  const nb::object made = handles.attr("export")(address);
-  if (made.is_none()) return {};
-  const auto [base, row, is_new, use] = nb::cast<std::tuple<u64, i32, bool, nb::object>>(made);
-  held.push_back(use);
-  if (!is_new) exports_[buffer] = {base, 0, row, use, export_hits};
-  return {address, address - base, buffer, row, is_new};
+  held.push_back(found->second.use);
+  return BufferDesc{address, found->second.name + (address - found->second.base)};
+}
+
+// An allocator may unmap any piece, and later map other memory at its address.
+bool Directory::covers(const Entry& entry, u64 address, u64 bytes) const {
+  if (entry.buffers.size() == 1) return address - entry.base + bytes <= entry.piece_bytes;
+  const u64 last = (address + bytes - 1 - entry.base) / entry.piece_bytes;
+  if (last >= entry.buffers.size()) return false;
+  for (u64 piece = (address - entry.base) / entry.piece_bytes + 1; piece <= last; ++piece)
+    if (api_.buffer_id(entry.base + piece * entry.piece_bytes) != entry.buffers[piece]) return false;
+  return true;
 }
 
 std::vector<u64> Directory::exports_by_use() const {
-  std::vector<u64> buffers;
-  for (const auto& [buffer, entry] : exports_) buffers.push_back(buffer);
-  std::ranges::sort(buffers, {}, [&](u64 buffer) { return exports_.at(buffer).last_hit; });
-  return buffers;
-}
-
-u64 Directory::reach(nb::handle handles, u32 owner, const BufferDesc& buffer, Held& held) {
-  if (buffer.row == BufferDesc::kSymmetric) {
-    const auto found = regions_.find(buffer.key);
-    if (found == regions_.end()) return 0;
-    held.push_back(found->second.keep);
-    return found->second.base + owner * found->second.stride + buffer.offset;
-  }
-  if (buffer.row < 0) return 0;
-  const std::tuple key(owner, buffer.key, buffer.row);
-  auto found = imports_.find(key);
-  if (found == imports_.end()) {
-    const nb::object mapping = handles.attr("open")(owner, buffer.row, buffer.key, buffer.address - buffer.offset);
-    if (mapping.is_none()) return 0;
-    const u64 base = nb::cast<u64>(mapping.attr("base"));
-    found = imports_.try_emplace(key, Entry{base, 0, buffer.row, mapping}).first;
-  }
-  held.push_back(found->second.keep);
-  return found->second.base + buffer.offset;
+  std::multimap<u64, u64> by_hit;
+  for (const auto& [buffer, entry] : exports_) by_hit.emplace(entry.last_hit, entry.name);
+  std::vector<u64> names;
+  for (const auto& [hit, name] : by_hit) names.push_back(name);
+  return names;
 }
 
 }  // namespace clique

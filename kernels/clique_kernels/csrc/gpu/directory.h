@@ -1,60 +1,79 @@
-// How a rank tells its peers where an array is, and how they get an address for it. IPC handles are
-// opened and evicted by `_gpu/handles.py`, whose tables this mirrors.
+// How a rank tells its peers where an array is. `_gpu/exports.py` makes and evicts the exports, and
+// this mirrors those that are in use.
 #pragma once
 
 #include <map>
-#include <tuple>
+#include <optional>
 #include <vector>
 
-#include "gpu/device_api.h"
+#include "gpu/ipc_tables.h"
 
 namespace clique {
 
 using Held = std::vector<nb::object>;  // what must outlive a call
 
+// Memory that all ranks have mapped: each has one copy after another from a base of its own.
+struct SharedRegion {
+  u64 id;
+  std::vector<u64> bases;
+  u64 stride;
+  bool captured = false;  // a graph has told peers of it
+};
+
+// Where some contiguous memory is.
 struct BufferDesc {
-  static constexpr i32 kSymmetric = -1, kPlain = -2;
-  u64 address = 0;  // for its owner; 0 if the owner must stage it
-  u64 offset = 0;   // in its allocation
-  u64 key = 0;      // the allocation's buffer id, or its region's id
-  i32 row = kPlain;  // in the owner's export table
-  u32 is_new = 0;    // no collective has had the ranks open it yet
+  u64 address = 0;  // for its owner
+  u64 locator = 0;  // in an export; or an offset from the region's base
+  SharedRegion* region = nullptr;
+};
+
+// What a rank wants of a buffer.
+struct Sharing {
+  u64 importers;  // the ranks in other contexts that will use it
+  bool captured;
+  nb::handle array = nb::none();  // or none for staging, which is always shared
 };
 
 class Directory {
  public:
-  Directory(DeviceApi api, u32 rank) : api_(std::move(api)), rank_(rank) {}
+  Directory(DeviceApi api, IpcTables tables, u32 rank) : api_(std::move(api)), tables_(tables), rank_(rank) {}
 
-  // Rank r's copy starts at base + r * stride.
-  void add_region(u64 id, u64 base, u64 stride, nb::object keep) { regions_[id] = {base, stride, 0, keep}; }
-  void drop_region(u64 id) { const auto old = regions_.extract(id); }
+  void add_region(SharedRegion region) { regions_[region.id] = std::move(region); }
+  // Returns whether a graph may still use it.
+  bool drop_region(u64 id);
 
-  // An entry holds its export or mapping, so the tables call this before they give any up.
-  void clear() { const auto old = std::pair(std::exchange(exports_, {}), std::exchange(imports_, {})); }
+  // An entry holds its export, so the table calls this before it gives any up.
+  void clear() { const auto old = std::exchange(exports_, {}); }
 
-  // Of contiguous memory. `across` is whether a rank in another context will use it.
-  BufferDesc declare(nb::handle handles, u64 address, u64 bytes, bool across, Held& held);
+  // Nothing if it must be staged.
+  std::optional<BufferDesc> declare(nb::handle exports, u64 address, u64 bytes, const Sharing& sharing, Held& held);
 
-  // This rank's address for an array in another context, or 0 if there can be none.
-  u64 reach(nb::handle handles, u32 owner, const BufferDesc& buffer, Held& held);
+  // For a rank in another context.
+  u64 locator(const BufferDesc& buffer, u32 importer) const {
+    if (buffer.region) return kIsAddress | (buffer.region->bases[importer] + buffer.locator);
+    return buffer.locator ? tables_.resolve(importer, rank_, buffer.locator) : kIsAddress;
+  }
 
-  // The buffer ids of the exports that it holds, least recently used first.
+  // The names of the exports that it holds, least recently used first.
   std::vector<u64> exports_by_use() const;
 
   u64 export_hits = 0;
 
  private:
   struct Entry {
-    u64 base, stride;
-    i32 row;
-    nb::object keep;
-    u64 last_hit = 0;
+    u64 name, importers, base, piece_bytes;
+    std::vector<u64> buffers;  // the ids of its pieces
+    nb::object use;
+    u64 last_hit;
   };
 
+  bool covers(const Entry& entry, u64 address, u64 bytes) const;
+
   const DeviceApi api_;
+  const IpcTables tables_;
   const u32 rank_;
-  std::map<u64, Entry> regions_, exports_;
-  std::map<std::tuple<u32, u64, i32>, Entry> imports_;
+  std::map<u64, SharedRegion> regions_;
+  std::map<u64, Entry> exports_;  // by the buffer id of an array's first byte
 };
 
 }  // namespace clique

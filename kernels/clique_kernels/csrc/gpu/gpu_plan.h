@@ -19,11 +19,10 @@ enum class Algorithm {
 inline u64 divide_up(u64 whole, u64 part) { return (whole + part - 1) / part; }
 
 struct GpuPlan {
-  // `bytes` is the length of all the call's transfers together.
+  // `bytes` is the length of all the call's pieces together. Ranks may differ on it, and so between
+  // the last two algorithms, only in an all_to_all.
   Algorithm algorithm(u8 collective, u64 bytes, bool captured) const {
     if (!spins[captured] || bytes > two_shot_bytes) return Algorithm::kMove;
-    // One launch must hold all of a rank's moves.
-    if (collective == Collective::ALL_TO_ALL && groups.size() > MAX_MOVES) return Algorithm::kMove;
     if (collective != Collective::ALL_REDUCE || bytes > std::max(push_bytes, one_shot_bytes)) return Algorithm::kTwoShot;
     return bytes <= push_bytes ? Algorithm::kPush : Algorithm::kOneShot;
   }

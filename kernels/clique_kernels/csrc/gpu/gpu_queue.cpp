@@ -1,7 +1,8 @@
 #include "gpu/gpu_queue.h"
 
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/vector.h>
+#include <nanobind/stl/tuple.h>
+
+#include "gpu/work.h"
 
 namespace clique {
 namespace {
@@ -9,16 +10,24 @@ namespace {
 // A look at the GPU's progress is not free, so the arrays of small calls are let go in batches.
 constexpr u64 kSweepCalls = 16, kSweepBytes = 1 << 20;
 
-template <class T>
-std::span<const u8> bytes_of(const T& value) {
-  return {reinterpret_cast<const u8*>(&value), sizeof value};
-}
-
 }  // namespace
 
-GpuQueue::GpuQueue(nb::handle member, nb::handle flights, nb::handle directory, nb::object handles)
-    : owners(nb::make_tuple(member, flights, directory)), handles(handles), member(nb::cast<Member&>(member)),
-      flights(nb::cast<InflightOps&>(flights)), directory(nb::cast<Directory&>(directory)) {}
+GpuQueue::GpuQueue(nb::handle member, nb::handle flights, nb::handle directory, nb::object exports, bool holds_arrays)
+    : owners(nb::make_tuple(member, flights, directory)), exports(exports), member(nb::cast<Member&>(member)),
+      flights(nb::cast<InflightOps&>(flights)), directory(nb::cast<Directory&>(directory)), holds_arrays(holds_arrays) {}
+
+void GpuQueue::log(const Signature& call) {
+  while (freeing) without_gil([] { usleep(50); });
+  log_call(member.block.me, call);
+  if (!call.captured) eager_calls_end = call.call + 1;
+}
+
+bool GpuQueue::waits_for_a_peer() const {
+  const Block& block = member.block;
+  bool waits = false;
+  for_each_rank(block.peers, [&](u32 peer) { waits |= load_acquire(block.ranks[peer].logged) < eager_calls_end; });
+  return waits && !block.halted();
+}
 
 GpuCall::GpuCall(GpuQueue& queue, nb::handle engine, const CallDesc& call, u64 stream)
     : captured(queue.api.is_capturing(stream)), queue_(queue), engine_(engine), call_(call), stream_(stream),
@@ -40,26 +49,26 @@ void GpuCall::run(const Signature& signature) {
   if (!queue_.setup) engine_.attr("set_up")();
 
   flight_.ticket = ticket_of(signature.call), flight_.signature = signature;
-  flight_.held.reserve(4 + 2 * size_);
+  flight_.held.reserve(4);
   const nb::object graph = captured ? engine_.attr("open_graph")(stream_) : nb::object();
   if (!captured) queue_.flights.follow(stream_);
+  const auto give_up = [&] {
+    // Peers may use the arrays of a call that is half queued until they acknowledge the failure.
+    queue_.raised_in = flight_.ticket, announced_ = false;
+    hold_arrays(), commit(graph);
+  };
   try {
-    for (const Array* array : own_) {
-      if (!array) continue;
-      flight_.held.push_back(nb::borrow(array->keeper()));
-      if (!captured && array->producer.value_or(stream_) != stream_) engine_.attr("follow")(stream_, *array->producer);
-    }
+    if (queue_.holds_arrays) hold_arrays();
+    for (const Array* array : own_)
+      if (array && !captured && array->producer.value_or(stream_) != stream_) engine_.attr("follow")(stream_, *array->producer);
     serial_ = queue_.flights.added() + 1;
     queue_kernels();
   } catch (const Halted&) {
-    // Peers hold this rank's arrays until they acknowledge a failure, so it needs one.
     queue_.member.abort("closed in the middle of a call");
-    queue_.raised_in = flight_.ticket, announced_ = false;
-    commit(graph);
+    give_up();
     throw;
   } catch (const std::exception&) {
-    queue_.raised_in = flight_.ticket, announced_ = false;
-    commit(graph);
+    give_up();
     throw;
   }
   commit(graph);
@@ -69,165 +78,161 @@ void GpuCall::run(const Signature& signature) {
   sweep();
 }
 
-// Whichever way it goes, the ranks first compare their signatures in a step on the host.
+void GpuCall::hold_arrays() {
+  for (const Array* array : own_)
+    if (array) flight_.held.push_back(nb::borrow(array->keeper()));
+}
+
+void GpuCall::note_overwritten() {
+  const Array* const input = call_.overwritten();
+  if (!input) return;
+  flight_.address = input->address;
+  if (queue_.holds_arrays) return void(flight_.overwritten = nb::borrow(input->object));
+  flight_.overwritten = nb::weakref(input->object.attr("untyped_storage")());
+  flight_.axes = input->packed ? Axes{{input->bytes(), 1}} : axes_[1];
+}
+
 void GpuCall::queue_kernels() {
-  Member& member = queue_.member;
   const GpuSetup& setup = *queue_.setup;
   const Traits& traits = call_.traits;
-  Schedule& schedule = queue_.schedule;
-  if (traits.rows == Rows::kExchanged) {
-    schedule.assign(traits.collective, size_, 0, member.agree(call_.sends, call_.receives));
-  } else {
-    const Partition& pieces = traits.rows == Rows::kJoined ? call_.receives : call_.sends;
-    const u32 count = traits.rows != Rows::kKept ? size_ : traits.collective != Collective::BARRIER;
-    u64 lengths[kMaxRanks];
-    for (u32 rank = 0; rank < count; ++rank) lengths[rank] = pieces.bytes(rank);
-    schedule.assign(traits.collective, size_, call_.root, {lengths, count});
-  }
-  if (schedule.transfers.empty()) {
+  const bool exchanges = traits.rows == Rows::kExchanged;
+  const u64 sent = call_.sends.start(size_), received = call_.receives.start(size_);
+  const u64 bytes = exchanges ? received * size_ : std::max(sent, received);
+  if (!bytes && !exchanges) {
+    queue_.log(flight_.signature);
     LazyGilRelease gil;
-    member.step({}, gil);
     gil.before_blocking();
-    const DeviceBarrier barrier(setup, queue_.api, member, gil, flight_.ticket, stream_, captured);
+    const DeviceBarrier barrier(setup, queue_.api, queue_.member, gil, flight_.signature, stream_);
     barrier.enter();
     if (!barrier.spins) barrier.leave();
     return;
   }
-  if (const Array* input = call_.overwritten()) flight_.overwritten = nb::borrow(input->object), flight_.address = input->address;
-  const Algorithm algorithm = setup.plan.algorithm(traits.collective, schedule.bytes, captured);
-  if (algorithm == Algorithm::kPush || algorithm == Algorithm::kOneShot) return run_local(algorithm);
-  find_arrays(setup.plan.spins[captured] || rank_ == 0);
-  run_direct(algorithm);
+  if (exchanges && call_.sends.bytes(rank_) != call_.receives.bytes(rank_)) {
+    Report report = blame(Failure::MISMATCH, bit(rank_), flight_.signature);
+    describe_lengths(report, rank_, rank_, call_.sends.bytes(rank_), call_.receives.bytes(rank_));
+    queue_.member.block.fail(report);
+    throw Halted{};
+  }
+  note_overwritten();
+  const Algorithm algorithm = setup.plan.algorithm(traits.collective, bytes, captured);
+  if (algorithm == Algorithm::kPush || algorithm == Algorithm::kOneShot) run_local(algorithm);
+  else run_direct(algorithm, bytes);
 }
 
 // The data travels through the workspaces, so no peer needs to reach these arrays.
 void GpuCall::run_local(Algorithm algorithm) {
   const GpuSetup& setup = *queue_.setup;
-  const u64 bytes = call_.source->bytes(), staging = setup.staging(rank_);
+  const u64 bytes = call_.source->bytes();
   queue_.staged_calls += !call_.all_packed();
+  queue_.log(flight_.signature);
   LazyGilRelease gil;
-  queue_.member.step({}, gil);
   gil.before_blocking();
-  const DeviceBarrier barrier(setup, queue_.api, queue_.member, gil, flight_.ticket, stream_, captured);
-  const auto place = [&](const Array* array) { return reinterpret_cast<u8*>(array->packed ? array->address : staging); };
+  const DeviceBarrier barrier(setup, queue_.api, queue_.member, gil, flight_.signature, stream_);
+  const auto place = [&](const Array* array) { return reinterpret_cast<u8*>(array->packed ? array->address : setup.staging); };
   LocalArguments<DeviceComm> arguments{barrier.comm, place(call_.source), place(call_.target), bytes,
                                        call_.target->packed ? take_serial(barrier) : 0};
-  if (!call_.source->packed) copy(0, 0, bytes, staging);
+  if (!call_.source->packed) copy(0, 0, bytes, setup.staging);
   const bool pushes = algorithm == Algorithm::kPush;
   queue_.api.launch(pushes ? kernels_->push : kernels_->one_shot, setup.plan.blocks(algorithm, bytes),
                     pushes ? PUSH_THREADS : THREADS, &arguments, stream_);
-  if (!call_.target->packed) copy(1, 0, bytes, staging);
+  if (!call_.target->packed) copy(1, 0, bytes, setup.staging);
 }
 
-// Declares this rank's arrays, and learns where everybody's are. A rank that does no work can only
-// test the addresses.
-void GpuCall::find_arrays(bool works) {
-  Member& member = queue_.member;
+// An array that the workers cannot reach goes through staging, which no peer needs to know.
+void GpuCall::declare_arrays(u64 round_bytes) {
   const GpuSetup& setup = *queue_.setup;
-  const u64 group = setup.plan.groups[rank_];
-  const auto declare = [&](const Array* array) {
-    if (!array || !array->packed || setup.through_host) return BufferDesc{};
-    return queue_.directory.declare(queue_.handles, array->address, array->bytes(), member.block.peers & ~group, flight_.held);
+  const u64 workers = setup.plan.spins[captured] ? queue_.member.block.peers : bit(0);
+  const auto declare = [&](u64 address, u64 bytes, nb::handle array) {
+    const Sharing sharing{workers & ~setup.plan.groups[rank_], captured, array};
+    return queue_.directory.declare(queue_.exports, address, bytes, sharing, flight_.held);
   };
-  BufferDesc own[2];
-  own[1] = declare(call_.target);
-  // In place, a piece of an all_to_all would be overwritten before its reader has had it.
-  if (!call_.in_place()) own[0] = declare(call_.source);
-  else if (call_.traits.rows != Rows::kExchanged) own[0] = own[1];
-  queue_.symmetric_calls += own[0].row == BufferDesc::kSymmetric || own[1].row == BufferDesc::kSymmetric;
-  LazyGilRelease gil;
-  member.step(bytes_of(own), gil);
-  gil.acquire();
+  const Rows rows = call_.traits.rows;
+  u64 lengths[2] = {};
+  for (u32 side : {1, 0}) {
+    const Array* const array = own_[side];
+    if (!array || !array->bytes()) continue;
+    std::optional<BufferDesc> buffer;
+    if (side || !call_.in_place()) {
+      if (array->packed && !setup.through_host) buffer = declare(array->address, array->bytes(), array->object);
+    } else if (!staged_[1] && rows != Rows::kExchanged) {
+      buffer = buffers_[1];  // but a piece of an all_to_all would be overwritten before it is read
+    }
+    if (buffer) buffers_[side] = *buffer;
+    else staged_[side] = true, lengths[side] = rows == Rows::kKept ? round_bytes : array->bytes();
+  }
+  queue_.symmetric_calls += buffers_[0].region || buffers_[1].region;
+  if (!staged_[0] && !staged_[1]) return;
 
-  u64 fresh[2] = {};
-  bool opened = true, lost = false;
-  for (u32 rank = 0; rank < size_; ++rank) {
-    BufferDesc theirs[2];
-    std::memcpy(theirs, member.inbox(rank), sizeof theirs);
-    for (u32 side : {0, 1}) {
-      u64& address = arrays_[rank][side] = theirs[side].address;
-      fresh[side] |= theirs[side].is_new ? bit(rank) : 0;
-      if (!works || !address || group & bit(rank)) continue;
-      const bool again = side && address == theirs[0].address;
-      address = again ? arrays_[rank][0] : queue_.directory.reach(queue_.handles, rank, theirs[side], flight_.held);
-      if (!address) opened = false, lost |= !theirs[side].is_new;
-    }
+  ++queue_.staged_calls;
+  // A call that keeps its rows works in place.
+  const u64 target_start = rows == Rows::kKept ? 0 : divide_up(lengths[0], 256) * 256;
+  const u64 needed = std::max(lengths[0], target_start + lengths[1]);
+  flight_.copied_back = staged_[1] && (rows != Rows::kKept || !staged_[0]);
+  u64 staging = setup.staging;
+  if (needed > setup.staging_bytes) {
+    const auto [address, keep] = nb::cast<std::tuple<u64, nb::object>>(engine_.attr("staging")(needed));
+    staging = address, flight_.held.push_back(keep);
   }
-  if (fresh[0] | fresh[1]) {
-    // If any rank cannot open any new handle, they are all staged, now and from now on.
-    member.step(bytes_of(opened), gil);
-    gil.acquire();
-    for (u32 rank = 0; rank < size_; ++rank) opened &= *member.inbox(rank);
-    for (u32 side : {0, 1}) {
-      if (own[side].is_new) queue_.handles.attr("announce")(own[side].key, opened);
-      for_each_rank(opened ? 0 : fresh[side], [&](u32 rank) { arrays_[rank][side] = 0; });
-    }
-  }
-  if (lost && member.block.halted()) throw Halted{};  // its owner has gone in the middle of the call
-  if (lost) queue_.api.raise("a peer's memory can no longer be mapped");
+  const BufferDesc whole = declare(staging, needed, nb::none()).value();
+  if (staged_[0]) buffers_[0] = whole;
+  if (staged_[1]) buffers_[1] = {whole.address + target_start, whole.locator + target_start, whole.region};
 }
 
-// Peers work on these arrays. One that they cannot reach goes through its owner's staging, and then
-// the call goes in rounds: a stretch of every transfer in each.
-void GpuCall::run_direct(Algorithm algorithm) {
+// Peers work on these arrays. The rounds depend on the size alone, and bound the staging.
+void GpuCall::run_direct(Algorithm algorithm, u64 bytes) {
   const GpuSetup& setup = *queue_.setup;
-  const Schedule& schedule = queue_.schedule;
-  u64 staged[2] = {};
-  for (u32 side : {0, 1})
-    for_each_rank(schedule.ranks[side], [&](u32 rank) { staged[side] |= arrays_[rank][side] ? 0 : bit(rank); });
-  flight_.in_rounds = staged[0] | staged[1];
-  queue_.staged_calls += bool((staged[0] | staged[1]) & bit(rank_));
-  const u64 width = flight_.in_rounds ? (setup.staging_bytes - target_staging()) / schedule.pieces / 256 * 256 : schedule.longest;
+  const bool keeps_rows = call_.traits.rows == Rows::kKept;
+  const u64 round_bytes = keeps_rows ? std::min(bytes, setup.round_bytes) : bytes;
+  declare_arrays(round_bytes);
+  queue_.log(flight_.signature);
+  flight_.in_rounds = round_bytes < bytes;
 
   LazyGilRelease gil;
   gil.before_blocking();
-  const DeviceBarrier barrier(setup, queue_.api, queue_.member, gil, flight_.ticket, stream_, captured);
-  for (u64 start = 0; start < schedule.longest; start += width) {
+  const DeviceBarrier barrier(setup, queue_.api, queue_.member, gil, flight_.signature, stream_);
+  u64 start = 0;
+  do {
+    const u64 length = std::min(round_bytes, bytes - start);
     const auto stage = [&](u32 side) {
-      if (!(staged[side] & bit(rank_))) return;
-      for (const Transfer& transfer : schedule.transfers)
-        if (const Ends& ends = transfer.ends[side]; ends.ranks & bit(rank_) && transfer.bytes > start)
-          copy(side, ends.offset + start, std::min(transfer.bytes - start, width), locate(ends, rank_, side, start, width));
+      if (staged_[side]) copy(side, start, keeps_rows ? length : own_[side]->bytes(), buffers_[side].address);
     };
     stage(0);
-    launch_moves(barrier, algorithm, start, width, start + width >= schedule.longest && !(staged[1] & bit(rank_)));
+    launch_moves(barrier, algorithm, start, length, start + length == bytes && !staged_[1]);
     stage(1);
-  }
+  } while ((start += round_bytes) < bytes);
 }
 
 // `last`: nothing of the call follows in the stream.
-void GpuCall::launch_moves(const DeviceBarrier& barrier, Algorithm algorithm, u64 start, u64 width, bool last) {
-  const GpuPlan& plan = queue_.setup->plan;
-  const Schedule& schedule = queue_.schedule;
+void GpuCall::launch_moves(const DeviceBarrier& barrier, Algorithm algorithm, u64 start, u64 bytes, bool last) {
+  const GpuSetup& setup = *queue_.setup;
+  const Rows rows = call_.traits.rows;
+  const u32 workers = barrier.spins ? size_ : 1;
   Moves moves(barrier.comm);
-  const auto launch = [&] {
-    u64 bytes = 0, tiles = 0;
-    for (const Move& move : std::span(moves.moves, moves.count)) bytes += move.bytes, tiles += plan.blocks(algorithm, move.bytes);
-    if (algorithm == Algorithm::kTwoShot)
-      queue_.api.launch(kernels_->two_shot, plan.blocks(algorithm, schedule.bytes / size_), THREADS, &moves, stream_);
-    else
-      queue_.api.launch(kernels_->move, barrier.spins ? plan.meeting_blocks(bytes) : tiles, THREADS, &moves, stream_);
-    moves.count = 0;
-  };
-
-  if (algorithm == Algorithm::kMove) barrier.enter();
-  for (const Transfer& transfer : schedule.transfers) {
-    if (transfer.bytes <= start) continue;
-    const auto [offset, bytes] = transfer.part(std::min(transfer.bytes - start, width), rank_, barrier.spins ? size_ : 1);
-    if (!bytes) continue;
-    u64 ends[2][kMaxRanks];
-    size_t counts[2] = {};
-    for (u32 side : {0, 1})
-      for_each_rank(transfer.ends[side].ranks, [&, offset = offset](u32 rank) {
-        ends[side][counts[side]++] = locate(transfer.ends[side], rank, side, start, width) + offset;
-      });
-    if (!moves.has_room(counts[0] + counts[1])) launch();
-    moves.add({ends[0], counts[0]}, {ends[1], counts[1]}, bytes);
+  const Share share(call_.traits, size_, call_.root, rows == Rows::kSplit ? call_.sends : call_.receives, bytes,
+                    rank_ % workers, workers, moves.table.starts);
+  moves.work = share.work, moves.bytes = bytes, moves.answers = reinterpret_cast<const u64*>(setup.answers);
+  moves.spins = barrier.spins, moves.same_grids = !share.work.exchanges, moves.serial = last ? take_serial(barrier) : 0;
+  for (u32 worker = 0; worker < workers; ++worker) {
+    for (u32 side : {0, 1}) moves.table.arrays[side][worker] = locator(side, worker) + (own_[side] && !staged_[side] ? start : 0);
+    if (!share.work.exchanges || !barrier.spins) continue;
+    moves.table.arrays[0][worker] += call_.sends.start(worker);
+    if (worker != rank_) moves.table.arrays[1][worker] = kIsAddress | call_.sends.bytes(worker);
   }
-  // Where ranks spin, the last kernel also leaves, which saves a launch.
-  moves.then_meet = barrier.spins, moves.serial = last ? take_serial(barrier) : 0;
-  if (barrier.spins || moves.count) launch();
-  if (!barrier.spins) barrier.leave();
+
+  if (algorithm == Algorithm::kTwoShot)
+    return queue_.api.launch(kernels_->two_shot, setup.plan.blocks(algorithm, bytes / size_), THREADS, &moves, stream_);
+  barrier.enter(moves, call_);
+  // Where ranks spin, this kernel also leaves, which saves a launch.
+  if (barrier.spins) return queue_.api.launch(kernels_->move, setup.plan.meeting_blocks(share.bytes), THREADS, &moves, stream_);
+  // Rank 0 does not know how long the other ranks' pieces of an all_to_all are, and fills the GPU.
+  const u32 blocks = share.work.exchanges ? setup.plan.move_blocks * size_ : setup.plan.blocks(algorithm, share.tiles * TILE_BYTES);
+  if (!rank_) queue_.api.launch(kernels_->move, blocks, THREADS, &moves, stream_);
+  barrier.leave();
+}
+
+u64 GpuCall::locator(u32 side, u32 worker) const {
+  if (queue_.setup->plan.groups[rank_] & bit(worker)) return kIsAddress | buffers_[side].address;
+  return queue_.directory.locator(buffers_[side], worker);
 }
 
 // Into staging from the source, or out of it to the target.
@@ -235,15 +240,6 @@ void GpuCall::copy(u32 side, u64 start, u64 bytes, u64 staging) const {
   const Array& array = *own_[side];
   StridedCopy arguments(array.address, array.packed ? Axes{{array.bytes(), 1}} : axes_[side], start, bytes, staging, side);
   queue_.api.launch(queue_.setup->strided, arguments.blocks(), THREADS, &arguments, stream_);
-}
-
-// Where a staged target starts. A call that keeps its rows works in place, in half as many rounds.
-u64 GpuCall::target_staging() const { return call_.traits.rows == Rows::kKept ? 0 : queue_.setup->staging_bytes / 2; }
-
-u64 GpuCall::locate(const Ends& ends, u32 rank, u32 side, u64 start, u64 width) const {
-  const GpuSetup& setup = *queue_.setup;
-  if (arrays_[rank][side]) return arrays_[rank][side] + ends.offset + start;
-  return setup.staging(rank) + side * target_staging() + ends.piece * width;
 }
 
 // For the call's last kernel, in the place of an event, which would cost the host as much again.

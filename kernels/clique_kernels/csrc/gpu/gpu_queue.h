@@ -1,36 +1,43 @@
-// Plans a rank's collectives on the GPU, and queues their kernels. Python's `GpuEngine` owns it, and
-// is called for set-up, for kernels that are not loaded yet, for new IPC handles and for graphs.
+// Plans a rank's collectives on the GPU, and queues their kernels. What it launches depends only on
+// the call and on this rank's own arrays, so it waits for no peer. Python's `GpuEngine` owns it, and
+// is called for set-up, for kernels that are not loaded yet, for new exports and for graphs.
 #pragma once
 
 #include "calls/call_desc.h"
 #include "gpu/device_barrier.h"
 #include "gpu/directory.h"
 #include "gpu/inflight_ops.h"
-#include "gpu/transfers.h"
 
 namespace clique {
-
-// What GPU work knows of its call's number. Never 0, which is an empty flag.
-inline u32 ticket_of(u64 call) { return static_cast<u32>(call) | 1u << 31; }
 
 struct CollectiveKernels {
   u64 push, one_shot, two_shot, move;
 };
 
 struct GpuQueue {
-  GpuQueue(nb::handle member, nb::handle flights, nb::handle directory, nb::object handles);
+  GpuQueue(nb::handle member, nb::handle flights, nb::handle directory, nb::object exports, bool holds_arrays);
 
-  const nb::object owners, handles;
+  // Before a call's first launch, with the GIL.
+  void log(const Signature& call);
+
+  // Whether the GPU's queued work can only end after a peer's host has made another call.
+  bool waits_for_a_peer() const;
+
+  // Set while some thread of the process frees GPU memory: see `_gpu/frees.py`.
+  static inline bool freeing = false;
+
+  const nb::object owners, exports;
   Member& member;
   InflightOps& flights;
   Directory& directory;
   const DeviceApi& api = flights.api;
+  const bool holds_arrays;  // or else their allocator frees them in the order of the call's stream
   std::optional<GpuSetup> setup;
   std::map<std::pair<u8, u8>, CollectiveKernels> kernels;  // by type and op
-  Schedule schedule;  // of the call whose turn it is
   u64 calls = 0, captured_calls = 0, staged_calls = 0, symmetric_calls = 0, bytes = 0;
   u64 unswept_calls = 0, unswept_bytes = 0;
-  u32 raised_in = 0;  // the ticket of a call that raised while it was being queued
+  u64 eager_calls_end = 0;  // 1 + the number of the last
+  u32 raised_in = 0;        // the ticket of a call that raised while it was being queued
 };
 
 class GpuCall {
@@ -45,13 +52,14 @@ class GpuCall {
 
  private:
   void queue_kernels();
+  void hold_arrays();
+  void note_overwritten();
   void run_local(Algorithm algorithm);
-  void find_arrays(bool works);
-  void run_direct(Algorithm algorithm);
-  void launch_moves(const DeviceBarrier& barrier, Algorithm algorithm, u64 start, u64 width, bool last);
+  void declare_arrays(u64 round_bytes);
+  void run_direct(Algorithm algorithm, u64 bytes);
+  void launch_moves(const DeviceBarrier& barrier, Algorithm algorithm, u64 start, u64 bytes, bool last);
+  u64 locator(u32 side, u32 worker) const;
   void copy(u32 side, u64 start, u64 bytes, u64 staging) const;
-  u64 target_staging() const;
-  u64 locate(const Ends& ends, u32 rank, u32 side, u64 start, u64 width) const;
   u64 take_serial(const DeviceBarrier& barrier);
   void commit(nb::handle graph);
   void sweep();
@@ -67,7 +75,8 @@ class GpuCall {
   InflightOp flight_;
   u64 serial_ = 0;  // with which a kernel may announce the call's end
   bool announced_ = false;
-  u64 arrays_[kMaxRanks][2];  // this rank's addresses for everybody's, or 0 for one that is staged
+  BufferDesc buffers_[2];  // what peers work on: the arrays, or their staging
+  bool staged_[2] = {};
 };
 
 }  // namespace clique

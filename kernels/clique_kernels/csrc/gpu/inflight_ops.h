@@ -2,13 +2,16 @@
 // whichever streams they are on. The GIL guards the members, and one thread at a time adds calls.
 #pragma once
 
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+
 #include <algorithm>
 #include <deque>
 #include <utility>
 #include <vector>
 
 #include "gpu/device_api.h"
-#include "core/gil.h"
+#include "gpu/kernel_arguments.h"
 
 namespace clique {
 
@@ -17,7 +20,7 @@ struct InflightOp {
   nb::tuple to_python() const {
     nb::list all;
     for (const nb::object& each : held) all.append(each);
-    const nb::object in_place = overwritten.is_valid() ? nb::object(nb::make_tuple(overwritten, address, in_rounds)) : nb::none();
+    const nb::object in_place = overwritten.is_valid() ? nb::object(nb::make_tuple(overwritten, address, axes, in_rounds, copied_back)) : nb::none();
     return nb::make_tuple(ticket, nb::bytes(&signature, sizeof signature), all, in_place);
   }
 
@@ -25,9 +28,11 @@ struct InflightOp {
   Signature signature{};
   std::vector<nb::object> held{}; // what the call uses
   u64 event = 0;                 // recorded after it, unless its last kernel announces its end
-  nb::object overwritten{};        // an input, which was at this address
-  u64 address = 0;
-  bool in_rounds = false;  // through staging, which is copied back whatever has happened
+  nb::object overwritten{};  // an input, or a weak reference to a tensor's storage
+  u64 address = 0;           // where it was
+  Axes axes{};               // only with a storage
+  bool in_rounds = false;
+  bool copied_back = false;  // from staging that never held it, whatever has happened
 };
 
 // Call n, counted from 1, announces its end by storing n in a word of pinned memory.

@@ -10,19 +10,11 @@ namespace clique {
 
 using Axes = std::vector<std::pair<u64, i64>>;  // lengths and strides; the last is a run of bytes
 
+// Only the parts of the table that are in use are ever filled in.
 struct Moves : MoveArguments<DeviceComm> {
-  explicit Moves(const DeviceComm& comm) { meeting = comm, count = then_meet = serial = 0; }
-
-  u32 used() const { return count ? moves[count - 1].first + moves[count - 1].sources + moves[count - 1].targets : 0; }
-  bool has_room(size_t ends) const { return count < MAX_MOVES && used() + ends <= std::size(pointers); }
-
-  void add(std::span<const u64> sources, std::span<const u64> targets, u64 bytes) {
-    const u16 first = used();
-    u64 all_bits = 0;
-    u8** next = pointers + first;
-    for (const std::span<const u64> ends : {sources, targets})
-      for (const u64 address : ends) *next++ = reinterpret_cast<u8*>(address), all_bits |= address;
-    moves[count++] = {bytes, first, u16(sources.size()), u16(targets.size()), all_bits % PACK_BYTES == 0};
+  explicit Moves(const DeviceComm& comm) {
+    meeting = comm, answers = nullptr, work = {};
+    serial = bytes = at_gates = tables = spins = same_grids = 0;
   }
 };
 

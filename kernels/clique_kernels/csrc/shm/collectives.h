@@ -96,10 +96,8 @@ void all_gather(const Job& job, const Partition& pieces);  // likewise a gather
 void scatter(const Job& job, const Partition& pieces);
 void all_to_all(const Job& job, const Partition& sends, const Partition& receives);
 
-// One step, in which ranks check that each will send what the other will receive. Until the next
-// step, `sent` gives every rank's pieces.
-void agree_on_pieces(const Job& job, const Partition& sends, const Partition& receives);
-size_t sent(const Steps& steps, u32 from, u32 to);
+// Words an all_to_all's mismatch of lengths.
+void describe_lengths(Report& report, u32 from, u32 to, size_t given, size_t expected);
 
 // symmetric.cpp. Rank r's copy of a region starts at base + r * stride.
 struct Region {

@@ -108,14 +108,12 @@ size_t check_counts(const Job& job) {
   size_t longest = 0;
   for (u32 from = 0; from < job.size(); ++from) {
     for (u32 to = 0; to < job.size(); ++to) {
-      const size_t given = sent(job.steps, from, to);
+      const size_t given = counts_of(job.steps, from)[2 * to];
       const size_t expected = counts_of(job.steps, to)[2 * from + 1];
       longest = std::max(longest, given);
       if (given == expected) continue;
       Report report = blame(Failure::MISMATCH, bit(from) | bit(to), job.call);
-      std::snprintf(report.text, sizeof report.text,
-                    "rank %u sends rank %u %zu B, but rank %u expects %zu B", from, to, given, to,
-                    expected);
+      describe_lengths(report, from, to, given, expected);
       job.steps.block.fail(report);
       throw Halted{};
     }
@@ -188,12 +186,9 @@ void all_to_all(const Job& job, const Partition& sends, const Partition& receive
   } while (relay.advance(longest));
 }
 
-size_t sent(const Steps& steps, u32 from, u32 to) { return counts_of(steps, from)[2 * to]; }
-
-void agree_on_pieces(const Job& job, const Partition& sends, const Partition& receives) {
-  post_counts(job, sends, receives);
-  job.step();
-  check_counts(job);
+void describe_lengths(Report& report, u32 from, u32 to, size_t given, size_t expected) {
+  std::snprintf(report.text, sizeof report.text, "rank %u sends rank %u %zu B, but rank %u expects %zu B", from, to,
+                given, to, expected);
 }
 
 }  // namespace clique

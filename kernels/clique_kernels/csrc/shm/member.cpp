@@ -116,16 +116,6 @@ void Member::run_job(const Job& job, const Arrays& arrays) {
   }
 }
 
-std::vector<u64> Member::agree(const Partition& sends, const Partition& receives) {
-  LazyGilRelease gil;
-  agree_on_pieces({steps_, call_, gil, tuning_, {}, {}, {}}, sends, receives);
-  std::vector<u64> all;
-  all.reserve(block.size * block.size);
-  for (u32 from = 0; from < block.size; ++from)
-    for (u32 to = 0; to < block.size; ++to) all.push_back(sent(steps_, from, to));
-  return all;
-}
-
 void Member::transfer(const Message& message) {
   ++messages, ++submitted.count;
   host_bytes += message.bytes;

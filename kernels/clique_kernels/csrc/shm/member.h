@@ -55,11 +55,8 @@ class Member {
   const Signature& call() const { return call_; }
   // One step of the current call. Every rank's message can then be read until the next.
   void step(std::span<const u8> message, Waiter& waiter);
-  const u8* inbox(u32 rank) const { return steps_.inbox(rank, 0); }
   nb::bytes exchange(nb::bytes message);
   void run(const Arrays& arrays);
-  // One step that checks an all_to_all. Returns all ranks' `sends`, one after another.
-  std::vector<u64> agree(const Partition& sends, const Partition& receives);
   void transfer(const Message& message);
   void fail(u32 kind, u64 culprits, const Signature& call, const std::string& text);
   void abort(const std::string& reason) { fail(Failure::ABORTED, bit(block.rank), {}, reason); }
@@ -89,6 +86,7 @@ Loop find_loop(u8 dtype, u8 op);
 
 void bind_process(nb::module_& module);
 void bind_device(nb::module_& module);
+void bind_ipc(nb::module_& module);
 void bind_gpu(nb::module_& module);
 void bind_calls(nb::module_& module);
 void bind_codec(nb::module_& module);

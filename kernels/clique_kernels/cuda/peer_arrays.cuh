@@ -1,0 +1,123 @@
+// How kernels learn where their peers' arrays are, and how they give them back.
+//
+// When a call ends on a rank's stream, failed or not, no peer can still write that rank's arrays.
+// So a block that gives up first waits for the peers that may be at work.
+#pragma once
+
+#include "spin.cuh"
+
+namespace clique {
+
+using Moves = MoveArguments<Meeting>;
+
+// Waits until the importer has mapped the export. 0 if the clique has failed.
+__device__ __noinline__ u64 await_import(const Moves& call, u32 owner, u32 importer, u64 locator) {
+  const Meeting& meeting = call.meeting;
+  constexpr u64 kLowBits = (1ull << kGenerationShift) - 1;
+  const u64 row = (locator & kLowBits) >> kRowShift, offset = locator % (1ull << kRowShift);
+  const u64* const answer = call.answers + (importer * meeting.size + owner) * ALL_EXPORT_ROWS + row;
+  const u32 no_epoch = 0;
+  for (Patience patience(kForAnImport); !patience.exhausted(meeting, importer, 0, no_epoch);) {
+    const u64 seen = load_acquire(answer, false), value = seen & kLowBits;
+    if ((seen ^ locator) >> kGenerationShift) continue;
+    if (value >= kLeastAddress) return kIsAddress | (value + offset);
+    if (value != kCannotMap) continue;
+    if (meeting.halted()) break;
+    meeting.fail(Failure::ABORTED, 1ull << importer, [](Report& report) {
+      const char* text = "the driver would not map a peer's GPU memory";
+      for (char* next = report.text; (*next++ = *text++);) {}
+    });
+    break;
+  }
+  return 0;
+}
+
+// The importer's address for an array, with kIsAddress. 0 if the clique has failed.
+__device__ inline u64 resolve(const Moves& call, u32 owner, u32 importer, u64 locator) {
+  return locator & kIsAddress ? locator : await_import(call, owner, importer, locator);
+}
+
+__device__ __noinline__ void refuse_lengths(const Meeting& meeting, u32 giver, u32 taker, u64 sent, u64 expected) {
+  meeting.fail(Failure::MISMATCH, 1ull << giver, [&](Report& report) {
+    report.reporter = taker;
+    report.theirs.call = meeting.tag;
+    report.mine.count = expected, report.theirs.count = sent;
+  });
+}
+
+// Meets the block in this seat on every rank, and fills in their arrays. Several blocks may share a
+// seat, of which one `leads`. False, in all threads, if the clique has failed.
+__device__ inline bool trade_locators(const Moves& call, u32 epoch, u32 seat, bool leads, u64 (&arrays)[2][kMaxRanks]) {
+  const Meeting& meeting = call.meeting;
+  Workspace& mine = meeting.space(meeting.rank);
+  const u32 peer = threadIdx.x;
+  bool sound = true;
+  if (peer < meeting.size) {
+    u64 source = call.table.arrays[0][peer], target = call.table.arrays[1][peer];
+    if (peer != meeting.rank) {
+      const u64 flag = u64(epoch) << 32 | meeting.tag;
+      sound = !meeting.stopped();
+      if (sound && leads) {
+        source = resolve(call, meeting.rank, peer, source), target = resolve(call, meeting.rank, peer, target);
+        sound = source && target;
+      }
+      if (sound && leads) {
+        store_relaxed(&mine.lending[seat], 1u);
+        store_relaxed(&meeting.space(peer).locators[seat][meeting.rank], to_pack(source, target));
+        // What earlier kernels of the stream wrote on this GPU is visible already, and needs no release.
+        store_relaxed(&meeting.space(peer).flags[epoch & 1][seat][meeting.rank], flag);
+      }
+      for (Patience patience; sound;) {
+        const Pack theirs = load_relaxed(&mine.locators[seat][peer]);
+        sound = !meeting.stopped();
+        const bool came = load_acquire(&mine.flags[epoch & 1][seat][peer], meeting.one_gpu) == flag;
+        source = half_of(theirs, 0), target = half_of(theirs, 1);
+        if (came && source && target) break;
+        sound = sound && !patience.exhausted(meeting, peer, epoch, mine.push_epochs[seat]);
+      }
+      const u64 expected = call.table.starts[peer + 1] - call.table.starts[peer];
+      if (sound && call.work.exchanges && target != (kIsAddress | expected))
+        refuse_lengths(meeting, peer, meeting.rank, target & ~kIsAddress, expected), sound = false;
+    }
+    arrays[0][peer] = source & ~kIsAddress, arrays[1][peer] = target & ~kIsAddress;
+  } else if (threadIdx.x == blockDim.x - 1) {
+    sound = sound_lately(meeting);  // in another warp, so that it overlaps the wait
+  }
+  sound = __syncthreads_and(sound);
+  if (threadIdx.x == 0) sound ? meeting.begin() : meeting.abandon();
+  return sound;
+}
+
+// For a block that has given up, in all its threads. SIGSTOP does not stop a kernel, so a peer that
+// is at work will finish. One that is lending for longer has died, or was stopped between two
+// launches, and its next kernel will find the clique failed.
+__device__ __noinline__ void withdraw(const Moves& call, u32 seat) {
+  const Meeting& meeting = call.meeting;
+  u32* const lending = &meeting.space(meeting.rank).lending[seat];
+  if (!__syncthreads_or(load_relaxed(lending))) return;
+  if (threadIdx.x == 0) store_release(lending, 0);
+  const u32 peer = threadIdx.x;
+  if (peer < meeting.size && peer != meeting.rank) {
+    // A peer says that it is lending and then looks at `stop`, with no fence between them.
+    constexpr u64 kInFlightNs = 200'000, kLongestNs = 250'000'000;
+    const u64 start = now_ns(), limit_ns = kLongestNs + call.bytes;  // at a byte in a nanosecond
+    while (!load_relaxed(&meeting.control->halt) && now_ns() - start < limit_ns) {}
+    store_release(&meeting.space(peer).stop, 1);
+    __threadfence_system();
+    for (const u64 told = now_ns(); now_ns() - told < kInFlightNs;) {}
+    while (load_relaxed(&meeting.space(peer).lending[seat]) && now_ns() - start < limit_ns) {}
+  }
+  __syncthreads();
+}
+
+// After `trade_locators` and the moves. When it returns, no peer uses this rank's arrays.
+__device__ inline void leave(const Moves& call, u32 epoch, u32 seat, bool sound) {
+  const Meeting& meeting = call.meeting;
+  Workspace& mine = meeting.space(meeting.rank);
+  if (threadIdx.x < meeting.size) store_relaxed(&mine.locators[seat][threadIdx.x], Pack{});
+  // Peers would take the flag for proof that this rank has written its part.
+  if (!sound || !barrier<Purpose::kAfterWrites>(meeting, epoch, seat)) return withdraw(call, seat);
+  if (threadIdx.x == 0) store_relaxed(&mine.lending[seat], 0u);
+}
+
+}  // namespace clique
