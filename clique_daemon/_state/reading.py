@@ -53,7 +53,9 @@ def read_ranks(
                 status.wait, waited_for = RankStatus.HOST_TRANSFER, [block.waiting_for - 1]
             else:
                 status.wait = RankStatus.HOST
-                waited_for = [peer for peer, step in enumerate(steps) if step < slot.step]
+                waited_for = [peer for peer, step in enumerate(steps) if step < slot.step] or [
+                    peer for peer, each in enumerate(blocks) if each.logged < block.logged
+                ]
         elif block.arrive.passed:
             # With everybody there, it is rank 0 that has not queued the work.
             status.wait, waited_for = RankStatus.GPU, not_at_gate or [0]

@@ -172,8 +172,8 @@ def test_where_handles_do_not_open_at_set_up_all_arrays_are_staged(run):
         gpu.opens_handles = False
         try:
             with comm.split(0) as team:
-                for round in range(2):
-                    check(team, team.all_reduce(mine(comm, stream, round)), round)
+                for count in (COUNT, 9_000_001):
+                    check(team, team.all_reduce(mine(comm, stream, count=count)))
                 return team.stats()["staged_calls"]
         finally:
             gpu.opens_handles = True
@@ -184,9 +184,10 @@ def test_where_handles_do_not_open_at_set_up_all_arrays_are_staged(run):
 def test_a_handle_that_does_not_open_later_fails_the_clique_and_writes_nothing(run):
     def rank(comm, gpu, stream):
         gpu.opens_handles = False
-        comm.barrier()
         x = mine(comm, stream)
-        error = harness.caught(lambda: (comm.all_reduce(x), comm.synchronize()))
+        gpu.may_open.clear(), comm.barrier(), comm.all_reduce(x), comm.barrier()
+        gpu.may_open.set()
+        error = harness.caught(comm.synchronize)
         gpu.opens_handles = True
         assert "rank 0 aborted the clique: the driver would not map" in str(error)
         reference.assert_same_bits(x.host, reference.data(comm.rank, COUNT))

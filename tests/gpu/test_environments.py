@@ -163,7 +163,7 @@ def test_calls_of_58_ranks_at_gates():
 def test_memcheck_is_clean():
     job = Path(__file__).with_name("memcheck_job.py")
     done = run_job(2, "compute-sanitizer", "--error-exitcode=9", sys.executable, job)
-    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
+    assert done.returncode == 0, done.stdout[:6000] + done.stderr[-3000:]
     assert done.stdout.count("ERROR SUMMARY: 0 errors") == done.stdout.count("checked") == 2
 
 

@@ -171,15 +171,17 @@ def test_symmetric_memory_that_does_not_fit_or_differs_raises_on_all(ranks):
     ranks.run(rank)
 
 
-def test_teams_share_the_processs_mappings(ranks):
+def test_a_team_that_closes_leaves_its_parents_mappings_open(ranks):
     def rank(comm):
         x = comm.all_reduce(gpu.mine(comm, gpu.COUNTS[2]))
         with comm.split(0) as team:
             gpu.write(x, reference.data(comm.rank, x.size, round=1))
             gpu.check(team, team.all_reduce(x), 1)
-            return team.stats()["imports_opened"]
+        time.sleep(0.2)
+        gpu.write(x, reference.data(comm.rank, x.size, round=2))
+        gpu.check(comm, comm.all_reduce(x), 2)
 
-    assert ranks.run(rank) == [0] * 3
+    ranks.run(rank)
 
 
 def test_messages_need_no_third_rank_and_no_wait_for_the_gpu(ranks):
@@ -243,7 +245,7 @@ def test_replayed_messages_never_hang(ranks, fault):
 def test_different_calls_are_a_mismatch(ranks, call):
     def rank(comm):
         with pytest.raises(clique.MismatchError):
-            call(comm, gpu.mine(comm, 9))
+            call(comm, gpu.mine(comm, 9)), comm.synchronize()
 
     ranks.run(rank)
 
@@ -257,7 +259,8 @@ def test_survivors_shrink_and_go_on(ranks):
         if comm.rank == 0:
             return harness.die() if dies else None  # its GPU is idle
         with pytest.raises(clique.PeerLostError):
-            comm.recv(gpu.mine(comm, 9), 0) if comm.rank == 1 else gpu.check_every_algorithm(comm)
+            x = gpu.mine(comm, 9)
+            comm.recv(x, 0) if comm.rank == 1 else comm.all_reduce(x), comm.synchronize()
         with comm.shrink() as survivors:
             gpu.check_every_algorithm(survivors)
             return survivors.rank, survivors.size

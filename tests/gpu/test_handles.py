@@ -5,6 +5,7 @@ import gc
 import numpy as np
 import pytest
 
+import clique_client as clique
 import gpu_tools as gpu
 import harness
 import reference
@@ -122,25 +123,34 @@ def test_memory_that_cannot_be_exported_is_staged(ranks, unexportable):
     assert ranks.run(rank) == [(3, True) if r in staging else (0, False) for r in range(2)]
 
 
-@pytest.mark.parametrize("from_the_start", [True, False])
-def test_handles_that_do_not_open_mean_staging_or_else_an_error(ranks, from_the_start):
+def test_where_handles_do_not_open_all_arrays_are_staged(ranks):
     def rank(comm):
         runtime = comm._dispatcher.gpu_on(0)._runtime
-        if not from_the_start:
-            comm.barrier(device="cuda")
         with pytest.MonkeyPatch.context() as patch:
             if comm.rank == 1:
                 export = runtime.export
                 patch.setattr(runtime, "export", lambda at: (*export(at)[:2], b"\1" * 64))
             for count in (COUNT, 9_000_001):
-                x = refill(comm, unpooled(count), 0)
-                if not from_the_start:
-                    return str(harness.caught(lambda x=x: (comm.all_reduce(x), comm.synchronize())))
-                gpu.check(comm, comm.all_reduce(x))
+                gpu.check(comm, comm.all_reduce(refill(comm, unpooled(count), 0)))
         return comm.stats()["staged_calls"]
 
-    refusal = "rank 0 aborted the clique: the driver would not map a peer's GPU memory"
-    assert ranks.run(rank)[1] == (2 if from_the_start else refusal)
+    assert ranks.run(rank)[1] == 2
+
+
+def test_a_handle_that_does_not_open_after_its_call_is_queued_fails_the_clique(ranks):
+    def rank(comm):
+        comm.barrier(device="cuda")
+        x, runtime = refill(comm, unpooled(COUNT), 0), comm._dispatcher.gpu._runtime
+        with pytest.MonkeyPatch.context() as patch:
+            if comm.rank == 1:
+                export = runtime.export
+                patch.setattr(runtime, "export", lambda at: (*export(at)[:2], b"\1" * 64))
+                patch.setattr("clique_client._gpu.export.Export.pieces_mapped", lambda *_: [0])
+            with pytest.raises(clique.AbortedError, match=r"rank 0 .* would not map a peer's"):
+                comm.all_reduce(x), comm.synchronize()
+        reference.assert_same_bits(gpu.download(x), reference.data(comm.rank, COUNT))
+
+    ranks.run(rank)
 
 
 def test_peer_access_that_does_not_work_sends_all_ranks_through_host_memory(ranks):
@@ -157,7 +167,10 @@ def test_peer_access_that_does_not_work_sends_all_ranks_through_host_memory(rank
             if comm.rank == 1:
                 patch.setattr(CudaRuntime, "map", map_other_memory)
             gpu.check_every_algorithm(comm)
-        return comm.stats(), comm.explain(gpu.mine(comm, COUNT))
+            held = comm.stats()
+            joined = gpu.download(comm.all_gather(gpu.mine(comm, 3_000_000)))  # it needs more
+            reference.assert_same_bits(joined[3_000_000:], reference.data(1, 3_000_000))
+        return held, comm.explain(gpu.mine(comm, COUNT))
 
     for stats, path in ranks.run(rank):
         assert (stats["host_fallback"], stats["device_bytes"]) == (1, 0)

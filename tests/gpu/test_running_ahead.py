@@ -137,3 +137,21 @@ def test_a_graph_may_use_symmetric_memory_that_has_been_freed(ranks):
             gpu.check(comm, x)
 
     ranks.run(rank)
+
+
+def test_memory_may_be_freed_while_a_peer_needs_a_posted_recv(ranks):
+    """The free waits for the GPU, and would hold up the launch that the sender is waiting for."""
+
+    def rank(comm):
+        x, y = gpu.mine(comm, 250), gpu.mine(comm, 250)
+        comm.all_reduce(gpu.mine(comm, 250)), comm.synchronize(), comm.barrier()
+        if comm.rank == 0:
+            time.sleep(0.3), comm.send(y, 1)
+        work = comm.recv(y, 0, async_op=True) if comm.rank == 1 else None
+        comm.all_reduce(x)
+        gpu.cupy().cuda.runtime.free(gpu.cupy().cuda.runtime.malloc(1))
+        gpu.check(comm, x)
+        if work:
+            reference.assert_same_bits(gpu.download(work.wait()), reference.data(0, 250))
+
+    ranks.run(rank, timeout=5)

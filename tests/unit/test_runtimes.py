@@ -414,8 +414,8 @@ def test_ordinary_memory_is_shared_by_handle(bench, runtime, index, other):
         other.send(b".")
         return
     inside = bench.memory(4 << 20) + 4096
-    base, handle = runtime.export(inside)
-    assert base == inside - 4096 and len(handle) == 64
+    base, nbytes, handle = runtime.export(inside)
+    assert (base, nbytes) == (inside - 4096, 4 << 20) and len(handle) == 64
     other.send((inside - base).to_bytes(8) + handle)
     assert other.recv(1) and (bench.read(inside) == 11).all()
 

@@ -41,7 +41,7 @@ class Exports:
     ) -> None:
         """`sweep_calls` lets go of what finished calls use, and says whether all have finished."""
         self.directory = Directory(runtime.native(), tables)
-        self.host_staging: dict[int, Memory] = {}  # by address
+        self.staging: dict[int, Memory] = {}  # by address, where it has a descriptor
         self.uses_ipc = True
         self._session = session
         self._lease = session.membership.lease
@@ -119,7 +119,7 @@ class Exports:
 
     def retire_at(self, base: int) -> None:
         with self._lock:
-            self.host_staging.pop(base, None)
+            self.staging.pop(base, None)
             for export in [each for each in self._entries.values() if each.memory.base == base]:
                 self._retire(export)
 
@@ -140,7 +140,7 @@ class Exports:
                 self._counters.export_hits += 1
                 return export if export.is_usable else None
             importers |= export.importers
-        found = self.host_staging.get(address) or Memory.around(
+        found = self.staging.get(address) or Memory.around(
             self._runtime, address, nbytes, self.uses_ipc
         )
         if not found:

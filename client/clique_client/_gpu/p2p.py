@@ -31,7 +31,7 @@ from clique_client._runtime.base import Capture, DeviceError, Runtime
 from clique_client._shm.p2p_progress import P2pOp
 from clique_client._shm.plan import WINDOW_BYTES
 from clique_kernels import shapes
-from clique_kernels._host import Marker
+from clique_kernels._host import Marker, add_reasons_to_wait
 from clique_kernels.launch import Diverted, Kernels, Meeting
 from clique_proto import layout
 from clique_proto.layout import Collective, Lane, RankBlock, rank_offset
@@ -111,9 +111,11 @@ class Messages:
             ready = mark_after(runtime, stream, None if capture else view.producer)
         signature = call.signature(call.tag, bool(capture))
         transfer = _Transfer(call, view, signature, ready, side.handle, capture, [view.owner, side])
+        add_reasons_to_wait(1)  # until the progress thread has launched it all
         try:
             yield from (self._send if call.source else self._receive)(transfer)
         finally:
+            add_reasons_to_wait(-1)
             if transfer.ticket:
                 with runtime.selected():
                     entry = self._ledger.open(side.handle, capture)

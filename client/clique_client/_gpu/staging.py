@@ -74,17 +74,20 @@ class Staging:
         if self._exports.uses_ipc:
             cleanup.callback(runtime.free, address := runtime.allocate(nbytes))
             return address
-        with open(runtime.allocate_shareable(nbytes), "rb", buffering=0) as memory:
-            cleanup.callback(runtime.unreserve, address := runtime.reserve(nbytes), nbytes)
-            runtime.map(address, nbytes, memory.fileno())
+        cleanup.callback(os.close, fd := runtime.allocate_shareable(nbytes))
+        cleanup.callback(runtime.unreserve, address := runtime.reserve(nbytes), nbytes)
+        runtime.map(address, nbytes, fd)
         cleanup.callback(runtime.unmap, address, nbytes)
-        return address
+        return self._describe(Kind.GPU_DESCRIPTORS, address, nbytes, fd)
 
     def _on_host(self, nbytes: int, cleanup: contextlib.ExitStack) -> int:
         cleanup.callback(os.close, fd := sealed_memfd(nbytes))
         address = pin_shared(self._runtime, fd, nbytes, cleanup)
+        return self._describe(Kind.HOST_DESCRIPTOR, address, nbytes, fd)
+
+    def _describe(self, kind: Kind, address: int, nbytes: int, fd: int) -> int:
         buffers = [self._runtime.buffer_id(address)]
-        self._exports.host_staging[address] = Memory(
-            Kind.HOST_DESCRIPTOR, address, nbytes, buffers, descriptor_of=lambda _: os.dup(fd)
+        self._exports.staging[address] = Memory(
+            kind, address, nbytes, buffers, descriptor_of=lambda _: os.dup(fd)
         )
         return address

@@ -99,6 +99,7 @@ void bind_gpu(nb::module_& module) {
   bind_flights(module), bind_plan(module);
   module.def("ticket", ticket_of);
   module.def("tag", [](nb::bytes call) { return tag_of(unpack<Signature>(call)); });
+  module.def("add_reasons_to_wait", [](int count) { GpuQueue::reasons_to_wait += count; });
   module.def("set_freeing", [](bool freeing) { GpuQueue::freeing = freeing; });
   nb::class_<GpuQueue>(module, "GpuQueue")
       .def(nb::init<nb::handle, nb::handle, nb::handle, nb::object, bool>())

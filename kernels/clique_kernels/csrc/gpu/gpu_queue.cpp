@@ -19,7 +19,25 @@ GpuQueue::GpuQueue(nb::handle member, nb::handle flights, nb::handle directory, 
 void GpuQueue::log(const Signature& call) {
   while (freeing) without_gil([] { usleep(50); });
   log_call(member.block.me, call);
-  if (!call.captured) eager_calls_end = call.call + 1;
+  member.block.wake_sleepers();
+  if (call.captured) return;
+  eager_calls_end = call.call + 1;
+  if (reasons_to_wait) await_peers(call);
+}
+
+void GpuQueue::await_peers(const Signature& call) {
+  Block& block = member.block;
+  LazyGilRelease gil;
+  Asleep asleep(block.me);
+  const auto may_go = [&] { return !reasons_to_wait || !waits_for_a_peer(); };
+  wait_until(block, block.header.sleeping, gil, may_go, [&](u64 waited_ns) {
+    asleep.note(waited_ns);
+    const u64 late = late_for(block, call);
+    say_awaited(block.me, late);
+    Report report = blame(Failure::TIMEOUT, culprits_behind(block, late), call);
+    report.waited_ns = waited_ns;
+    if (late && waited_ns >= load_acquire(block.me.timeout_ns)) block.fail(report);
+  });
 }
 
 bool GpuQueue::waits_for_a_peer() const {
@@ -173,7 +191,9 @@ void GpuCall::declare_arrays(u64 round_bytes) {
     const auto [address, keep] = nb::cast<std::tuple<u64, nb::object>>(engine_.attr("staging")(needed));
     staging = address, flight_.held.push_back(keep);
   }
-  const BufferDesc whole = declare(staging, needed, nb::none()).value();
+  const std::optional<BufferDesc> declared = declare(staging, needed, nb::none());
+  if (!declared) queue_.api.raise("this rank's staging cannot be shared with its peers");
+  const BufferDesc& whole = *declared;
   if (staged_[0]) buffers_[0] = whole;
   if (staged_[1]) buffers_[1] = {whole.address + target_start, whole.locator + target_start, whole.region};
 }

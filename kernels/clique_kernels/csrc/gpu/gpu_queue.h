@@ -19,12 +19,18 @@ struct GpuQueue {
 
   // Before a call's first launch, with the GIL.
   void log(const Signature& call);
+  void await_peers(const Signature& call);
 
   // Whether the GPU's queued work can only end after a peer's host has made another call.
   bool waits_for_a_peer() const;
 
   // Set while some thread of the process frees GPU memory: see `_gpu/frees.py`.
   static inline bool freeing = false;
+
+  // Loading a kernel or freeing memory waits for the GPU, and holds up all the process's launches.
+  // If peers may need a launch of another thread's before they make a call, a queued call could
+  // then never end. So while the process has such threads, calls wait for their peers on the host.
+  static inline std::atomic<int> reasons_to_wait = 0;
 
   const nb::object owners, exports;
   Member& member;
