@@ -310,3 +310,6 @@ def install(rank):
             del sys.modules["cupy"]
             sys.modules["clique_client._runtime.cuda"] = SimpleNamespace(CudaDriver=Driver)
             GPU = Gpu()
+            from clique_client._gpu import small_allocations
+
+            small_allocations._BLOCK_BYTES = mmap.PAGESIZE  # here, none shares a block

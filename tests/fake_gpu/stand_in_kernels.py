@@ -62,11 +62,10 @@ Range = struct(first=c_uint16, count=c_uint16)
 Moves = struct(
     meeting=Meeting,
     **words(c_uint64, "answers serial bytes at_gates"),
-    **words(c_uint32, "tables spins same_grids"),
+    **words(c_uint32, "is_met spins"),
     **words(Range, "sources targets pieces"),
-    exchanges=c_uint32,
-    arrays=c_uint64 * MAX_RANKS * 2,
-    starts=c_uint64 * (MAX_RANKS + 1),
+    **words(c_uint16, "givers takers skipped exchanges"),
+    rows=struct(arrays=c_uint64 * 2, start=c_uint64) * (MAX_RANKS + 1),
 )
 IS_ADDRESS, GENERATION, ROW = 1 << 63, 1 << 48, 1 << 39
 CANNOT_MAP, LEAST_ADDRESS = 1, 1 << 24
@@ -98,13 +97,13 @@ def tabulate(call):
     meeting, ranks = call.meeting, range(call.meeting.size)
     sources, targets = (
         [
-            resolve(call, r, meeting.block(r).arrays[side] if r else call.arrays[side][0])
+            resolve(call, r, meeting.block(r).arrays[side] if r else call.rows[0].arrays[side])
             for r in ranks
         ]
         for side in (0, 1)
     )
     if not call.exchanges:
-        return [(sources, targets, call.starts[:])]
+        return [(sources, targets, [row.start for row in call.rows])]
     sent, taken = ([[0, *meeting.block(r).piece_ends[side]] for r in ranks] for side in (0, 1))
     for giver, taker in itertools.product(ranks, ranks):
         counts = np.diff(taken[taker])[giver], np.diff(sent[giver])[taker]
@@ -145,25 +144,31 @@ def move(dtype, op, call):
     if meeting.halted():
         progress.abandoned = progress.abandoned or meeting.ticket
         return
-    for *arrays, starts in _tables.pop(meeting.workspaces):
-        for piece in range(call.pieces.first, call.pieces.first + call.pieces.count):
-            if nbytes := starts[piece + 1] - starts[piece]:
-                sources, targets = (
-                    [
-                        memory(at, nbytes).view(dtype)
-                        for at in ends(each, ranks, piece, starts[piece])
-                    ]
-                    for each, ranks in zip(arrays, (call.sources, call.targets), strict=True)
-                )
-                total = reference.reduce(sources, op)
-                for target in targets:
-                    target[:] = total
+    pieces = range(call.pieces.first, call.pieces.first + call.pieces.count)
+    for (sources, targets, starts), piece in itertools.product(
+        _tables.pop(meeting.workspaces), pieces
+    ):
+        start, nbytes = starts[piece], starts[piece + 1] - starts[piece]
+        if call.exchanges:
+            ends = [sources[piece]], [targets[0] + start]
+        else:
+            ends = (
+                addresses(sources, call.sources, piece, start, None),
+                addresses(targets, call.targets, piece, start, call.skipped),
+            )
+        assert tuple(map(len, ends)) == (call.givers, call.takers)
+        if nbytes:
+            total = reference.reduce([memory(at, nbytes).view(dtype) for at in ends[0]], op)
+            for at in ends[1]:
+                memory(at, nbytes).view(dtype)[:] = total
 
 
-def ends(arrays, ranks, piece, start):
+def addresses(arrays, ranks, piece, start, skipped):
     if not ranks.count:
         return [arrays[piece]]
-    return [array + start for array in arrays[ranks.first :][: ranks.count] if array]
+    return [
+        arrays[r] + start for r in range(ranks.first, ranks.first + ranks.count) if r != skipped
+    ]
 
 
 def strided(call):

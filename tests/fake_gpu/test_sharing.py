@@ -161,3 +161,26 @@ def test_peers_unmap_a_large_allocation_before_its_dropped_tensor_is_freed(run):
         return counts
 
     assert run(rank)[0] == [0, 4]
+
+
+def test_a_small_allocation_is_staged_until_the_one_before_it_is_closed(run):
+    def rank(comm, gpu, stream):
+        from clique_client._gpu import frees
+
+        staged = []
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("clique_client._gpu.small_allocations._BLOCK_BYTES", 2 << 20)
+            patch.setitem(frees.needs_the_host, "the test", lambda: len(staged) < 2)
+            for round in range(3):
+                x = mine(comm, stream, round, 7777)
+                address = x.host.ctypes.data
+                check(comm, comm.all_reduce(x), round)
+                staged.append(comm.stats()["staged_calls"])
+                del x
+                harness.eventually(lambda at=address: not gpu.buffer_id(at))
+                if round:
+                    harness.eventually(lambda: not comm.stats()["imports"])
+                comm.barrier()
+        return staged
+
+    assert run(rank) == [[0, 0, 0], [0, 1, 1], [0, 1, 1]]

@@ -1,6 +1,7 @@
 """IPC handles, their caches, and staging where there are none."""
 
 import gc
+import random
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import reference
 from clique_kernels.shapes import EXPORT_ROWS
 
 pytestmark = gpu.on(("processes", 2), ("mps", 2))
-COUNT = gpu.COUNTS[2]
+COUNT = 600_001  # in an allocation of over 2 MiB, and for the two-shot kernel
 
 
 def unpooled(count, dtype="float32", allocator=None):
@@ -49,6 +50,24 @@ def test_an_address_that_comes_back_is_a_cache_miss(ranks, reallocating):
     addresses, stats = ranks.run(rank)[1]
     assert len(set(addresses)) < len(addresses)
     assert (stats["export_misses"], stats["staged_calls"]) == (6, 0)
+
+
+def test_small_allocations_that_take_each_others_bytes_are_all_right(ranks):
+    """The driver packs them into blocks, and will not open one over another that is still open."""
+
+    def rank(comm):
+        draw, live = random.Random(0), []
+        for round in range(300):
+            live.append(x := refill(comm, unpooled(draw.choice([128, 25_000, 200_000])), round))
+            comm.broadcast(x, round % 2), comm.synchronize()
+            reference.assert_same_bits(
+                gpu.download(x), reference.data(round % 2, x.size, round=round)
+            )
+            while len(live) > draw.randrange(5):
+                live.pop(draw.randrange(len(live)))
+        return comm.stats()["staged_calls"]
+
+    assert 0 < ranks.run(rank)[1] < 300
 
 
 def test_arrays_at_different_offsets_of_one_block_share_a_handle(ranks):

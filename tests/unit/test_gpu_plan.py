@@ -78,6 +78,7 @@ def test_slices_tile_the_message_and_stay_aligned(nbytes, parts):
     [
         (Collective.ALL_REDUCE, (100, 0, 0, 0), 400, 400),
         (Collective.REDUCE, (100, 0, 0, 0), 400, 100),
+        (Collective.BROADCAST, (100, 0, 0, 0), 100, 300),
         (Collective.ALL_GATHER, (10, 0, 40, 50), 100, 400),
         (Collective.REDUCE_SCATTER, (10, 0, 40, 50), 400, 100),
         (Collective.GATHER, (25,) * 4, 100, 100),

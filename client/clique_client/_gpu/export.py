@@ -96,6 +96,9 @@ class Export:
     def is_mapped(self, tables: IpcTables) -> bool:
         return min(self.pieces_mapped(tables)) == len(self.memory.buffers)
 
+    def is_mapped_anywhere(self, tables: IpcTables) -> bool:
+        return max(self.pieces_mapped(tables)) > 0
+
     def has_descriptors_to_pass(self) -> bool:
         unfinished = bool(self.handles) or self.offered < len(self.memory.buffers)
         return self.memory.kind is not Kind.IPC and self.is_usable and unfinished

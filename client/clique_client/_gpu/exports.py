@@ -13,6 +13,7 @@ from clique_client._arrays import View
 from clique_client._bootstrap.lease import Check
 from clique_client._bootstrap.session import Session
 from clique_client._core.errors import CliqueError
+from clique_client._gpu import small_allocations
 from clique_client._gpu.counters import GpuCounters
 from clique_client._gpu.export import Export, Kind, Memory, Use
 from clique_client._runtime.base import DeviceError, Runtime
@@ -53,6 +54,7 @@ class Exports:
         self._entries: OrderedDict[int, Export] = OrderedDict()  # by name
         self._free_rows = deque(range(shapes.EXPORT_ROWS))
         self._staging_rows = deque(range(shapes.EXPORT_ROWS, shapes.ALL_EXPORT_ROWS))
+        self._closing: dict[int, Export] = {}  # retired small allocations, by row
         self._passing: list[Export] = []  # that have descriptors to pass, or to withdraw
 
     def __len__(self) -> int:
@@ -116,6 +118,7 @@ class Exports:
         with self._lock:
             self._retire_freed()
             self._cap_orphans()
+            self._note_closed()
 
     def retire_at(self, base: int) -> None:
         with self._lock:
@@ -129,6 +132,7 @@ class Exports:
                 self._retire(export)
             for export in self._passing:
                 export.withdraw_descriptors(self._lease)
+            self._note_closed()
 
     def _look_up(self, address: int, nbytes: int, importers: int, array: Any) -> Export | None:
         for export in reversed(self._entries.values()):
@@ -143,7 +147,8 @@ class Exports:
         found = self.staging.get(address) or Memory.around(
             self._runtime, address, nbytes, self.uses_ipc
         )
-        if not found:
+        self._note_closed()
+        if not found or small_allocations.is_blocked(found):
             return None
         self._counters.export_misses += 1
         rows = self._staging_rows if array is None else self._free_rows
@@ -154,6 +159,8 @@ class Exports:
         row, shape = rows.popleft(), (found.base, len(found.buffers), found.piece_bytes)
         name = self._tables.publish(row, found.kind, array is None, importers, *shape, found.handle)
         export = self._entries[name] = Export(found, row, name, importers)
+        self._closing.pop(row, None)  # the answers to it will be overwritten
+        small_allocations.count(export, 1)
         if found.kind is not Kind.IPC and array is not None:
             self._passing.append(export)
             self._tables.wake_reclaimers(1 << self._session.rank)
@@ -161,6 +168,11 @@ class Exports:
             on_death = (weakref.ref(self), weakref.ref(export), os.getpid())
             weakref.finalize(array.untyped_storage(), Exports._orphan, *on_death).atexit = False
         return export
+
+    def _note_closed(self) -> None:
+        for export in list(self._closing.values()):
+            if not export.is_mapped_anywhere(self._tables):
+                small_allocations.count(self._closing.pop(export.row), -1)
 
     def _is_whole(self, memory: Memory) -> bool:
         return memory.pieces_left(self._runtime) == len(memory.buffers)
@@ -222,7 +234,7 @@ class Exports:
             for each in retired if is_at_rest else ():
                 self._tables.wake_reclaimers(each.importers)
             _wait_until(
-                lambda: all(max(each.pieces_mapped(self._tables)) <= 0 for each in retired),
+                lambda: not any(each.is_mapped_anywhere(self._tables) for each in retired),
                 _UNMAPPING_SECONDS * is_at_rest,
             )
 
@@ -233,6 +245,8 @@ class Exports:
         (self._free_rows if export.row < shapes.EXPORT_ROWS else self._staging_rows).append(
             export.row
         )
+        if small_allocations.is_small(export.memory):
+            self._closing[export.row] = export
         if export not in self._passing:
             export.withdraw_descriptors(self._lease)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 
 from clique_client._core import process_state
@@ -26,6 +27,19 @@ def warn_of_fallback(why: str) -> None:
         process_state.warn(f"GPU data goes through host memory, which is slow: {why}")
 
 
+@functools.cache
+def _known_word(runtime: Runtime) -> tuple[int, bytes]:
+    """Never freed: see `small_allocations.py`."""
+    address, stream = runtime.allocate(4), runtime.create_stream()
+    try:
+        runtime.fill(address, _MARK, 1, stream)
+        runtime.synchronize_stream(stream)
+    finally:
+        runtime.destroy_stream(stream)
+    exported = runtime.export(address)
+    return address, exported[2] if exported else b""
+
+
 class Probe:
     """A driver may grant access that does not work, so a rank first reads a known word of its
     peer's."""
@@ -37,12 +51,10 @@ class Probe:
         self._complaints: dict[int, str | None] = {}
         self._stream = runtime.create_stream()
         cleanup.callback(runtime.destroy_stream, self._stream)
-        self._words = runtime.allocate(8)  # the mark, and room for a peer's
-        cleanup.callback(runtime.free, self._words)
-        runtime.fill(self._words, _MARK, 1, self._stream)
-        runtime.synchronize_stream(self._stream)
-        exported = runtime.export(self._words) if allowed else None
-        self.offer = (self._words, exported[2] if exported else b"")
+        self._copy = runtime.allocate(4)
+        cleanup.callback(runtime.free, self._copy)
+        address, handle = _known_word(runtime)
+        self.offer = (address, handle if allowed else b"")
 
     def complaint(self, peer: int, offer: tuple[int, bytes], same_process: bool) -> str | None:
         """Why this rank cannot read the memory of the peer that has made this offer."""
@@ -51,7 +63,7 @@ class Probe:
         return self._complaints[peer]
 
     def _try(self, peer: int, address: int, handle: bytes, same_process: bool) -> str | None:
-        runtime, copy, word = self._runtime, self._words + 4, ctypes.c_uint32()
+        runtime, copy, word = self._runtime, self._copy, ctypes.c_uint32()
         if not (self._allowed and any(handle)):
             return TURNED_OFF
         try:

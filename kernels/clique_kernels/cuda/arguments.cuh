@@ -51,16 +51,22 @@ struct RankRange {
   u16 first, count;  // a count of 0 stands for the rank that a piece is named after
 };
 
+// Kernels read their arguments through a cold cache, so a small clique's rows are side by side.
 struct ArrayTable {
-  u64 arrays[2][kMaxRanks];  // every rank's source and target; 0 for a target that takes nothing
-  u64 starts[kMaxRanks + 1];  // of the pieces, each of which ends where the next starts
+  struct Row {
+    u64 arrays[2];  // a rank's source and target
+    u64 start;      // of a piece, which ends where the next starts
+  } rows[kMaxRanks + 1];
 };
 
 // For each piece, the sources are combined in rank order and go to every target. A range of ranks
-// has the piece at its start in `starts`, and a piece's own rank has it at the start of its array.
+// has the piece at its `start`, and a piece's own rank has it at the start of its array.
 struct Work {
-  RankRange sources, targets, pieces;
-  u32 exchanges;  // it is an all_to_all
+  RankRange ends[2];  // the sources and the targets
+  RankRange pieces;   // in an all_to_all, the tables: one for each taker
+  u16 counts[2];  // of a piece's sources, and of its targets
+  u16 skipped;    // a rank that is no target, though it is in the range; or kMaxRanks
+  u16 exchanges;  // it is an all_to_all
 };
 
 template <class Comm>
@@ -70,9 +76,8 @@ struct MoveArguments {
   u64 serial;          // see landing.cuh
   u64 bytes;           // about how many the call moves
   u64 at_gates;        // of `admit`: the peers that come through gates, as a bit mask
-  u32 tables;          // of `move`: how many the kernel before it has made; with 0 it uses `table`
-  u32 spins;           // of `move`: whether it ends by meeting the peers
-  u32 same_grids;      // of `two_shot`: whether every rank has launched as many blocks
+  u32 is_met;          // of `move`: the kernel before it has made its tables, or else it uses `table`
+  u32 spins;           // of `move`: it ends by meeting the peers
   Work work;
   // To meet the peers, `arrays` holds the locators of this rank's arrays for each rank. In an
   // all_to_all a peer gets the locator of its piece, and in the place of a target's, its length.

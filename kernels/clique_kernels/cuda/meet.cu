@@ -20,27 +20,34 @@ extern "C" __global__ void meet(const __grid_constant__ Attendance call) {
 extern "C" __global__ void enter(const __grid_constant__ Moves call) {
   const Meeting& meeting = call.meeting;
   ArrayTable& table = meeting.space(meeting.rank).tables[0];
-  if (threadIdx.x <= meeting.size) table.starts[threadIdx.x] = call.table.starts[threadIdx.x];
-  const u32 epoch = next_barrier_epoch(meeting);
-  if (!trade_locators(call, epoch, 0, true, table.arrays)) withdraw(call, 0);
-  if (threadIdx.x == 0) meeting.space(meeting.rank).barrier_epochs[0] = epoch;
+  const u32 epoch = next_barrier_epoch(meeting), rank = threadIdx.x;
+  if (rank <= meeting.size) table.rows[rank].start = call.table.rows[rank].start;
+  u64 arrays[2];
+  const bool sound = trade_locators(call, epoch, 0, true, arrays);
+  if (rank < meeting.size) table.rows[rank].arrays[0] = arrays[0], table.rows[rank].arrays[1] = arrays[1];
+  if (rank == 0) meeting.space(meeting.rank).barrier_epochs[0] = epoch;
+  if (!__syncthreads_and(sound)) return meeting.abandon(), withdraw(call, 0);
+  if (rank == 0) meeting.begin();
 }
 
-// In an all_to_all each taker has a table, of which this thread fills in one giver.
-__device__ inline void tabulate_exchange(const Meeting& meeting, u32 giver, u64 source) {
+// In an all_to_all each taker has a table. The first has all the ranks' arrays so far.
+__device__ inline void tabulate_exchange(const Meeting& meeting) {
+  __shared__ u64 arrays[kMaxRanks][2];
+  ArrayTable* const tables = meeting.space(0).tables;
+  if (threadIdx.x < 2 * meeting.size) arrays[threadIdx.x / 2][threadIdx.x % 2] = tables->rows[threadIdx.x / 2].arrays[threadIdx.x % 2];
+  __syncthreads();
   const auto start = [&](u32 rank, u32 side, u32 piece) {
     return piece ? load_relaxed(&meeting.block(rank).piece_ends[side][piece - 1]) : 0;
   };
-  u64 sent_before = 0;
-#pragma unroll 2
-  for (u32 taker = 0; taker < meeting.size; ++taker) {
-    const u64 sent = start(giver, 0, taker + 1), from = start(taker, 1, giver), to = start(taker, 1, giver + 1);
-    ArrayTable& table = meeting.space(0).tables[taker];
-    table.arrays[0][giver] = source + sent_before;
-    table.starts[giver + 1] = to;
-    if (sent - sent_before != to - from && !meeting.halted())
-      refuse_lengths(meeting, giver, taker, sent - sent_before, to - from);
-    sent_before = sent;
+#pragma unroll 1
+  for (u32 pair = threadIdx.x; pair < meeting.size * meeting.size; pair += blockDim.x) {
+    const u32 giver = pair % meeting.size, taker = pair / meeting.size;
+    const u64 from = start(giver, 0, taker), from_end = start(giver, 0, taker + 1);
+    const u64 to = start(taker, 1, giver), to_end = start(taker, 1, giver + 1);
+    ArrayTable::Row* const row = &tables[taker].rows[giver];
+    row->arrays[0] = arrays[giver][0] + from, row->arrays[1] = arrays[taker][1];
+    row->start = to, row[1].start = to_end;
+    if (from_end - from != to_end - to && !meeting.halted()) refuse_lengths(meeting, giver, taker, from_end - from, to_end - to);
   }
 }
 
@@ -50,7 +57,7 @@ extern "C" __global__ void admit(const __grid_constant__ Moves call) {
   const Meeting& meeting = call.meeting;
   const u32 rank = threadIdx.x;
   u32 tag = meeting.tag;
-  u64 found[2] = {call.table.arrays[0][0], call.table.arrays[1][0]};
+  u64 found[2] = {call.table.rows[0].arrays[0], call.table.rows[0].arrays[1]};
   if (rank && rank < meeting.size) {
     if (call.at_gates) tag = load_relaxed(&meeting.block(rank).arrive.passed);
     if (call.work.pieces.count)
@@ -63,18 +70,13 @@ extern "C" __global__ void admit(const __grid_constant__ Moves call) {
   const u64 looked_ns = now_ns();
   // Once the gates are forced, what was read above may be of later calls.
   if (__syncthreads_or(rank == 0 && meeting.halted()) || __syncthreads_or(meeting.stopped())) return meeting.abandon();
-  if (rank < meeting.size && call.work.pieces.count) {
-    for (u64& locator : found) locator = resolve(call, rank, 0, locator) & ~kIsAddress;
-    ArrayTable* const tables = meeting.space(0).tables;
-    if (call.work.exchanges) {
-      tables[rank].arrays[1][0] = found[1], tables[rank].starts[0] = 0;
-      tabulate_exchange(meeting, rank, found[0]);
-    } else {
-      tables->arrays[0][rank] = found[0], tables->arrays[1][rank] = found[1];
-      tables->starts[rank] = call.table.starts[rank], tables->starts[rank + 1] = call.table.starts[rank + 1];
-    }
+  if (rank <= meeting.size && call.work.pieces.count) {
+    ArrayTable::Row& row = meeting.space(0).tables->rows[rank];
+    for (u32 side = 0; side < 2 && rank < meeting.size; ++side) row.arrays[side] = resolve(call, rank, 0, found[side]) & ~kIsAddress;
+    row.start = call.table.rows[rank].start;
   }
   __syncthreads();
+  if (call.work.exchanges) tabulate_exchange(meeting), __syncthreads();
   if (rank) return;
   meeting.stopped() ? meeting.abandon() : meeting.begin();
   store_relaxed(&meeting.space(0).looked_ns, looked_ns);

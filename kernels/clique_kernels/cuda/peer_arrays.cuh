@@ -45,46 +45,43 @@ __device__ __noinline__ void refuse_lengths(const Meeting& meeting, u32 giver, u
   });
 }
 
-// Meets the block in this seat on every rank, and fills in their arrays. Several blocks may share a
-// seat, of which one `leads`. False, in all threads, if the clique has failed.
-__device__ inline bool trade_locators(const Moves& call, u32 epoch, u32 seat, bool leads, u64 (&arrays)[2][kMaxRanks]) {
+// Thread r meets the block in this seat on rank r, and gets that rank's arrays. Several blocks may
+// share a seat, of which one `leads`. False, in some thread, if the clique has failed.
+__device__ inline bool trade_locators(const Moves& call, u32 epoch, u32 seat, bool leads, u64 (&arrays)[2]) {
   const Meeting& meeting = call.meeting;
   Workspace& mine = meeting.space(meeting.rank);
   const u32 peer = threadIdx.x;
+  if (peer >= meeting.size) return peer != blockDim.x - 1 || sound_lately(meeting);  // it overlaps the wait
+  u64 source = call.table.rows[peer].arrays[0], target = call.table.rows[peer].arrays[1];
   bool sound = true;
-  if (peer < meeting.size) {
-    u64 source = call.table.arrays[0][peer], target = call.table.arrays[1][peer];
-    if (peer != meeting.rank) {
-      const u64 flag = u64(epoch) << 32 | meeting.tag;
-      sound = !meeting.stopped();
-      if (sound && leads) {
-        source = resolve(call, meeting.rank, peer, source), target = resolve(call, meeting.rank, peer, target);
-        sound = source && target;
-      }
-      if (sound && leads) {
-        store_relaxed(&mine.lending[seat], 1u);
-        store_relaxed(&meeting.space(peer).locators[seat][meeting.rank], to_pack(source, target));
-        // What earlier kernels of the stream wrote on this GPU is visible already, and needs no release.
-        store_relaxed(&meeting.space(peer).flags[epoch & 1][seat][meeting.rank], flag);
-      }
-      for (Patience patience; sound;) {
-        const Pack theirs = load_relaxed(&mine.locators[seat][peer]);
-        sound = !meeting.stopped();
-        const bool came = load_acquire(&mine.flags[epoch & 1][seat][peer], meeting.one_gpu) == flag;
-        source = half_of(theirs, 0), target = half_of(theirs, 1);
-        if (came && source && target) break;
-        sound = sound && !patience.exhausted(meeting, peer, epoch, mine.push_epochs[seat]);
-      }
-      const u64 expected = call.table.starts[peer + 1] - call.table.starts[peer];
-      if (sound && call.work.exchanges && target != (kIsAddress | expected))
-        refuse_lengths(meeting, peer, meeting.rank, target & ~kIsAddress, expected), sound = false;
+  if (peer != meeting.rank) {
+    const u64 flag = u64(epoch) << 32 | meeting.tag;
+    sound = !meeting.stopped();
+    if (__builtin_expect(sound && leads && !(source & target & kIsAddress), false)) {
+      source = resolve(call, meeting.rank, peer, source), target = resolve(call, meeting.rank, peer, target);
+      sound = source && target;
     }
-    arrays[0][peer] = source & ~kIsAddress, arrays[1][peer] = target & ~kIsAddress;
-  } else if (threadIdx.x == blockDim.x - 1) {
-    sound = sound_lately(meeting);  // in another warp, so that it overlaps the wait
+    if (sound && leads) {
+      store_relaxed(&meeting.space(peer).locators[seat][meeting.rank], to_pack(source, target));
+      // What earlier kernels of the stream wrote on this GPU is visible already, and needs no release.
+      store_relaxed(&meeting.space(peer).flags[epoch & 1][seat][meeting.rank], flag);
+      store_relaxed(&mine.lending[seat], 1u);
+    }
+    for (Patience patience; sound;) {
+      const Pack theirs = load_relaxed(&mine.locators[seat][peer]);
+      sound = !meeting.stopped();
+      const bool came = load_acquire(&mine.flags[epoch & 1][seat][peer], meeting.one_gpu) == flag;
+      source = half_of(theirs, 0), target = half_of(theirs, 1);
+      if (came && source && target) break;
+      sound = sound && !patience.exhausted(meeting, peer, epoch, mine.push_epochs[seat]);
+    }
+    if (call.work.exchanges && sound) {
+      const u64 expected = call.table.rows[peer + 1].start - call.table.rows[peer].start;
+      sound = target == (kIsAddress | expected);
+      if (!sound) refuse_lengths(meeting, peer, meeting.rank, target & ~kIsAddress, expected);
+    }
   }
-  sound = __syncthreads_and(sound);
-  if (threadIdx.x == 0) sound ? meeting.begin() : meeting.abandon();
+  arrays[0] = source & ~kIsAddress, arrays[1] = target & ~kIsAddress;
   return sound;
 }
 

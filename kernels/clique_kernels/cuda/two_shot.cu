@@ -11,37 +11,67 @@ namespace clique {
 constexpr bool kCopies = CLIQUE_DTYPE == DType::UINT32 && CLIQUE_OP == Op::OR;  // see compiler.py
 constexpr u64 kTileBytes = THREADS * PACKS * sizeof(Pack);
 
-// One piece of some ranks' arrays.
-struct Ends {
-  __device__ Ends(const u64* all, RankRange ranks, u32 piece, u64 start)
-      : arrays(all + (ranks.count ? ranks.first : piece)), count(max(ranks.count, 1)), offset(ranks.count ? start : 0) {}
+// The block's few threads that know the ranks' arrays prepare this, so that all the others have
+// little to do before their first load. An all_to_all has a move for each giver, and any other
+// piece is one move.
+struct MoveList {
+  struct Move {
+    u64 bytes;
+    bool aligned;  // all its ends, to a pack
+  } moves[kMaxRanks];
+  u8* ends[2][kMaxRanks];  // the sources and the targets, from a move's index on
+};
 
-  __device__ u8* operator[](u32 index) const { return reinterpret_cast<u8*>(arrays[index] + offset); }
-
-  // `visit` gets each that takes part.
-  template <class Visit>
-  __device__ void for_each(Visit visit) const {
-#pragma unroll 1
-    for (u32 index = 0; index < count; ++index)
-      if (const u64 array = arrays[index]) visit(reinterpret_cast<u8*>(array + offset));
+// Thread r lists rank r's arrays. All that does not depend on them is done before it waits for them.
+class Lister {
+ public:
+  // `table` gives the pieces.
+  __device__ Lister(const Moves& call, const ArrayTable& table, u32 piece, MoveList& list) : list_(list) {
+    const Work& work = call.work;
+    const u32 rank = threadIdx.x, own = call.meeting.rank;
+    if (rank >= call.meeting.size) return;
+    const u64 start = table.rows[work.exchanges ? rank : piece].start;
+    const u64 bytes = table.rows[(work.exchanges ? rank : piece) + 1].start - start;
+    if (work.exchanges) {
+      // Each rank starts with its own piece and goes round, so that no link serves all at once.
+      indices_[0] = move_ = rank >= own ? rank - own : rank + call.meeting.size - own;
+      list.ends[1][move_] = reinterpret_cast<u8*>(bits_ = table.rows[own].arrays[1] % kIsAddress + start);
+    } else {
+#pragma unroll
+      for (u32 side = 0; side < 2; ++side) {
+        const RankRange ranks = work.ends[side];
+        const u32 index = rank - (ranks.count ? ranks.first : piece) - (side && rank > work.skipped);
+        if (index < work.counts[side] && !(side && rank == work.skipped)) indices_[side] = index;
+        offsets_[side] = ranks.count ? start : 0;
+      }
+    }
+    if (work.exchanges || rank == 0) list.moves[move_] = {bytes, true};
   }
 
-  // The whole warp calls it.
-  __device__ bool are_aligned() const {
-    u32 bits = offset;
-    for (u32 index = threadIdx.x % kWarp; index < count; index += kWarp) bits |= arrays[index];
-    return !__any_sync(kWholeWarp, bits % sizeof(Pack));
+  // Returns whether all threads are `sound`.
+  __device__ bool finish(const u64 (&arrays)[2], bool sound) {
+#pragma unroll
+    for (u32 side = 0; side < 2; ++side)
+      if (const u64 end = arrays[side] + offsets_[side]; indices_[side] != kNone)
+        list_.ends[side][indices_[side]] = reinterpret_cast<u8*>(end), bits_ |= end;
+    if (!__syncthreads_or(!sound || bits_ % sizeof(Pack))) return true;
+    if (bits_ % sizeof(Pack)) list_.moves[move_].aligned = false;
+    return __syncthreads_and(sound);
   }
 
-  const u64* arrays;
-  u32 count;
-  u64 offset;
+ private:
+  static constexpr u32 kNone = ~0u;
+
+  MoveList& list_;
+  u32 move_ = 0, indices_[2] = {kNone, kNone};
+  u64 offsets_[2] = {}, bits_ = 0;
 };
 
 struct Move {
-  Ends sources, targets;
+  u8* const *sources, *const *targets;
+  u32 source_count, target_count;
   u64 bytes;
-  bool aligned;  // all of them, to a pack
+  bool aligned;
 };
 
 __device__ inline void move_tile(const Move& move, u64 tile) {
@@ -49,21 +79,28 @@ __device__ inline void move_tile(const Move& move, u64 tile) {
   constexpr u64 step = THREADS * sizeof(Pack);
   if (move.aligned && (tile + 1) * kTileBytes <= move.bytes) {
     Pack packs[PACKS];
-    combine(move.sources.count, packs,
-            [&](u32 source, u32 pack) { return load_data(move.sources[source] + start + pack * step); });
-    return move.targets.for_each([&](u8* target) {
-#pragma unroll
-      for (u32 pack = 0; pack < PACKS; ++pack) store_data(target + start + pack * step, packs[pack]);
+    const u8* source;
+    combine(move.source_count, packs, [&](u32 index, u32 pack) {
+      if (!pack) source = move.sources[index] + start;
+      return load_data(source + pack * step);
     });
+#pragma unroll 1
+    for (u32 index = 0; index < move.target_count; ++index) {
+      u8* const target = move.targets[index] + start;
+#pragma unroll
+      for (u32 pack = 0; pack < PACKS; ++pack) store_data(target + pack * step, packs[pack]);
+    }
+    return;
   }
 #pragma unroll 1
   for (u64 at = start; at < start + kTileBytes && at < move.bytes; at += step) {
     Total total;
 #pragma unroll 1
-    for (u32 source = 0; source < move.sources.count; ++source)
-      total.add(load_partial(move.sources[source] + at, move.bytes - at), source == 0);
-    const Pack pack = total.finish(move.sources.count);
-    move.targets.for_each([&](u8* target) { store_partial(target + at, move.bytes - at, pack); });
+    for (u32 index = 0; index < move.source_count; ++index)
+      total.add(load_partial(move.sources[index] + at, move.bytes - at), index == 0);
+    const Pack pack = total.finish(move.source_count);
+#pragma unroll 1
+    for (u32 index = 0; index < move.target_count; ++index) store_partial(move.targets[index] + at, move.bytes - at, pack);
   }
 }
 
@@ -74,74 +111,81 @@ __device__ inline void copy_two_tiles(const Move& move, u64 tile) {
            (pack % PACKS * THREADS + threadIdx.x) * sizeof(Pack);
   };
   Pack packs[2 * PACKS];
+  const u8* const source = move.sources[0];
 #pragma unroll
-  for (u32 pack = 0; pack < 2 * PACKS; ++pack) packs[pack] = load_data(move.sources[0] + at(pack));
-  move.targets.for_each([&](u8* target) {
+  for (u32 pack = 0; pack < 2 * PACKS; ++pack) packs[pack] = load_data(source + at(pack));
+#pragma unroll 1
+  for (u32 index = 0; index < move.target_count; ++index) {
+    u8* const target = move.targets[index];
 #pragma unroll
     for (u32 pack = 0; pack < 2 * PACKS; ++pack) store_data(target + at(pack), packs[pack]);
-  });
+  }
 }
 
-// The tiles of all the pieces are dealt round the blocks, and this block's first is `tile`. Returns
-// its next. Each rank starts with its own piece and goes round, so that no link serves all at once.
-__device__ inline u64 move_pieces(const Moves& call, const u64 (&arrays)[2][kMaxRanks], const u64* starts, u64 tile) {
-  const Work& work = call.work;
+// The tiles of all the moves are dealt round the blocks, and this block's first is `tile`. Returns
+// its next.
+__device__ inline u64 move_all(const Moves& call, const MoveList& list, u64 tile) {
+  u32 index = 0;
 #pragma unroll 1
-  for (u32 turn = 0; turn < work.pieces.count; ++turn) {
-    const u32 ahead = work.pieces.count > 1 ? call.meeting.rank + turn : 0;
-    const u32 piece = work.pieces.first + (ahead < work.pieces.count ? ahead : ahead - work.pieces.count);
-    const u64 start = starts[piece], bytes = starts[piece + 1] - start, tiles = (bytes + kTileBytes - 1) / kTileBytes;
-    if (tile < tiles) {
-      const Ends sources(arrays[0], work.sources, piece, start), targets(arrays[1], work.targets, piece, start);
-      const Move move{sources, targets, bytes, sources.are_aligned() && targets.are_aligned()};
-      if (kCopies && sources.count == 1 && move.aligned)
+  do {
+    const Move move{list.ends[0] + index, list.ends[1] + index,    call.work.counts[0],
+                    call.work.counts[1],  list.moves[index].bytes, list.moves[index].aligned};
+    const u64 tiles = (move.bytes + kTileBytes - 1) / kTileBytes;
+    if (kCopies && move.source_count == 1 && move.aligned)
 #pragma unroll 1
-        for (; tile + gridDim.x + 1 < tiles; tile += 2 * gridDim.x) copy_two_tiles(move, tile);
+      for (; tile + gridDim.x + 1 < tiles; tile += 2 * gridDim.x) copy_two_tiles(move, tile);
 #pragma unroll 1
-      for (; tile < tiles; tile += gridDim.x) move_tile(move, tile);
-    }
+    for (; tile < tiles; tile += gridDim.x) move_tile(move, tile);
     tile -= tiles;
-  }
+  } while (call.work.exchanges && ++index < call.meeting.size);
   return tile;
 }
 
-// Where ranks have the same grid, each block meets its own counterparts. Otherwise all the blocks
-// share seat 0, as the kernels around a `move` do, and a peer may be running either.
+// Where ranks have the same grid, each block meets its own counterparts. In an all_to_all they may
+// not. So all the blocks share seat 0, as the kernels around a `move` do, and a peer may run either.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 two_shot(const __grid_constant__ Moves call) {
-  __shared__ u64 arrays[2][kMaxRanks];
+  __shared__ MoveList list;
   const Meeting& meeting = call.meeting;
-  const u32 seat = call.same_grids ? blockIdx.x : 0, epoch = next_barrier_epoch(meeting, seat);
-  bool sound = trade_locators(call, epoch, seat, seat == blockIdx.x, arrays);
-  if (sound) move_pieces(call, arrays, call.table.starts, blockIdx.x);
-  if (!call.same_grids) {
+  const u32 seat = call.work.exchanges ? 0 : blockIdx.x, epoch = next_barrier_epoch(meeting, seat);
+  Lister lister(call, call.table, call.work.pieces.first, list);
+  u64 arrays[2] = {};
+  bool sound = lister.finish(arrays, trade_locators(call, epoch, seat, seat == blockIdx.x, arrays));
+  if (sound) {
+    if (threadIdx.x == THREADS - 1) meeting.begin();
+    move_all(call, list, blockIdx.x);
+  } else {
+    meeting.abandon();
+  }
+  if (call.work.exchanges && gridDim.x > 1) {
     if (!last_block(meeting)) return;
-    if (gridDim.x > 1) sound = !meeting.has_abandoned();
+    sound = !meeting.has_abandoned();
   }
   leave(call, epoch + 1, seat, sound);
-  call.same_grids ? land(meeting, call.serial) : announce(meeting, call.serial);
+  call.work.exchanges ? announce(meeting, call.serial) : land(meeting, call.serial);
 }
 
 // For ranks that have met already. At most its last block spins, so it may fill the GPU.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
 move(const __grid_constant__ Moves call) {
-  __shared__ ArrayTable table;
+  __shared__ MoveList list;
   const Meeting& meeting = call.meeting;
+  const Work& work = call.work;
   u64 tile = blockIdx.x;
 #pragma unroll 1
-  for (u32 index = 0; index < max(call.tables, 1); ++index) {
-    const ArrayTable& given = call.tables ? meeting.space(meeting.rank).tables[index] : call.table;
-    const u32 side = threadIdx.x / kMaxRanks, rank = threadIdx.x % kMaxRanks;
-    if (index) __syncthreads();
-    if (side < 2 && rank < meeting.size) table.arrays[side][rank] = given.arrays[side][rank];
-    if (const u32 piece = threadIdx.x - 2 * kMaxRanks; piece <= meeting.size) table.starts[piece] = given.starts[piece];
-    // This rank may have been stopped since it met the peers, who have then given up.
-    const bool looks = call.tables && threadIdx.x == THREADS - 1;
-    if (!__syncthreads_and(!looks || sound_lately(meeting))) {
+  for (u32 turn = 0; turn < work.pieces.count; ++turn) {
+    const ArrayTable& table = call.is_met ? meeting.space(meeting.rank).tables[work.exchanges ? turn : 0] : call.table;
+    u64 arrays[2] = {};
+    bool sound = true;
+    if (threadIdx.x < meeting.size) arrays[0] = table.rows[threadIdx.x].arrays[0], arrays[1] = table.rows[threadIdx.x].arrays[1];
+    // This rank may have been stopped since it met the peers. Those that spin have then said so.
+    else if (threadIdx.x == THREADS - 1 && call.is_met) sound = call.spins ? !meeting.stopped() : sound_lately(meeting);
+    if (turn) __syncthreads();
+    if (!Lister(call, table, work.pieces.first + turn, list).finish(arrays, sound)) {
       meeting.abandon();
       break;
     }
-    tile = move_pieces(call, table.arrays, table.starts, tile);
+    tile = move_all(call, list, tile);
   }
   if (!call.spins || !last_block(meeting)) return;
   leave(call, next_barrier_epoch(meeting, 0), 0, !meeting.has_abandoned());

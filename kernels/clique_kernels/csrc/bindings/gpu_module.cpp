@@ -62,22 +62,24 @@ void bind_plan(nb::module_& module) {
       .def("blocks", [](const GpuPlan& self, int algorithm, u64 bytes) { return self.blocks(Algorithm(algorithm), bytes); })
       .def("meeting_blocks", &GpuPlan::meeting_blocks);
   module.def("share", [](u8 collective, u32 root, Words lengths, u32 rank, u32 workers) {
-    u64 starts[kMaxRanks + 1];
+    ArrayTable table;
     const u32 size = lengths.size();
     const Partition cuts(size, [&](u32 piece) { return lengths[piece]; });
-    const Work work = Share(traits_of(collective), size, root, cuts, lengths.at(0), rank, workers, starts).work;
+    const Work work = Share(traits_of(collective), size, root, cuts, lengths.at(0), rank, workers, table).work;
     nb::list pieces;
     for (u32 piece = work.pieces.first; piece < work.pieces.first + work.pieces.count; ++piece)
-      pieces.append(nb::make_tuple(starts[piece], starts[piece + 1], std::max<u32>(work.sources.count, 1), std::max<u32>(work.targets.count, 1)));
+      pieces.append(nb::make_tuple(table.rows[piece].start, table.rows[piece + 1].start, work.counts[0], work.counts[1]));
     return pieces;
   });
   module.def("pack_move", [](nb::bytes comm, Words sources, Words targets, u64 bytes) {
     Moves moves(unpack<DeviceComm>(comm));
     moves.meeting.size = std::max(sources.size(), targets.size());
     if (moves.meeting.size > kMaxRanks) throw nb::value_error("the move has too many ends");
-    moves.work = {{0, u16(sources.size())}, {0, u16(targets.size())}, {0, 1}, false};
-    moves.table = {{}, {0, bytes}};
-    std::ranges::copy(sources, moves.table.arrays[0]), std::ranges::copy(targets, moves.table.arrays[1]);
+    const u16 givers = sources.size(), takers = targets.size();
+    moves.work = {{{0, givers}, {0, takers}}, {0, 1}, {givers, takers}, kMaxRanks, false};
+    moves.table = {}, moves.table.rows[1].start = bytes;
+    for (u32 side : {0, 1})
+      for (u32 rank = 0; const u64 address : side ? targets : sources) moves.table.rows[rank++].arrays[side] = address;
     return nb::bytes(&moves, sizeof moves);
   });
   module.def("pack_strided", [](u64 array, Axes axes, u64 start, u64 bytes, u64 packed, bool unpacks) {

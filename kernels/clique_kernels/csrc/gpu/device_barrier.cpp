@@ -27,14 +27,14 @@ void DeviceBarrier::enter() const {
 
 // A rank that launches no kernel has its stream write what rank 0 needs, which a replay does too.
 void DeviceBarrier::enter(Moves& moves, const CallDesc& call) const {
-  moves.tables = moves.work.exchanges && !spins ? comm.size : 1;
+  moves.is_met = true;
   if (spins) return api_.launch(setup_.enter, 1, MEET_THREADS, &moves, stream_);
   Operations operations;
   const auto write = [&](u64 offset, u32 index, u64 value) {
     operations.push_back({WordOperation::kWrite64, block_of(comm.rank) + offset + index * sizeof(u64), value});
   };
   for (u32 side : {0, 1}) {
-    if (comm.rank) write(offsetof(RankBlock, arrays), side, moves.table.arrays[side][0]);
+    if (comm.rank) write(offsetof(RankBlock, arrays), side, moves.table.rows[0].arrays[side]);
     for (u32 piece = 0; moves.work.exchanges && piece < comm.size; ++piece)
       write(offsetof(RankBlock, piece_ends), side * kMaxRanks + piece, (side ? call.receives : call.sends).start(piece + 1));
   }

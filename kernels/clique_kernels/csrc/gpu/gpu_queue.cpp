@@ -229,14 +229,14 @@ void GpuCall::launch_moves(const DeviceBarrier& barrier, Algorithm algorithm, u6
   const u32 workers = barrier.spins ? size_ : 1;
   Moves moves(barrier.comm);
   const Share share(call_.traits, size_, call_.root, rows == Rows::kSplit ? call_.sends : call_.receives, bytes,
-                    rank_ % workers, workers, moves.table.starts);
+                    rank_ % workers, workers, moves.table);
   moves.work = share.work, moves.bytes = bytes, moves.answers = reinterpret_cast<const u64*>(setup.answers);
-  moves.spins = barrier.spins, moves.same_grids = !share.work.exchanges, moves.serial = last ? take_serial(barrier) : 0;
+  moves.spins = barrier.spins, moves.serial = last ? take_serial(barrier) : 0;
   for (u32 worker = 0; worker < workers; ++worker) {
-    for (u32 side : {0, 1}) moves.table.arrays[side][worker] = locator(side, worker) + (own_[side] && !staged_[side] ? start : 0);
+    for (u32 side : {0, 1}) moves.table.rows[worker].arrays[side] = locator(side, worker) + (own_[side] && !staged_[side] ? start : 0);
     if (!share.work.exchanges || !barrier.spins) continue;
-    moves.table.arrays[0][worker] += call_.sends.start(worker);
-    if (worker != rank_) moves.table.arrays[1][worker] = kIsAddress | call_.sends.bytes(worker);
+    moves.table.rows[worker].arrays[0] += call_.sends.start(worker);
+    if (worker != rank_) moves.table.rows[worker].arrays[1] = kIsAddress | call_.sends.bytes(worker);
   }
 
   if (algorithm == Algorithm::kTwoShot)
@@ -244,8 +244,9 @@ void GpuCall::launch_moves(const DeviceBarrier& barrier, Algorithm algorithm, u6
   barrier.enter(moves, call_);
   // Where ranks spin, this kernel also leaves, which saves a launch.
   if (barrier.spins) return queue_.api.launch(kernels_->move, setup.plan.meeting_blocks(share.bytes), THREADS, &moves, stream_);
-  // Rank 0 does not know how long the other ranks' pieces of an all_to_all are, and fills the GPU.
-  const u32 blocks = share.work.exchanges ? setup.plan.move_blocks * size_ : setup.plan.blocks(algorithm, share.tiles * TILE_BYTES);
+  // Rank 0 does not know how long the other ranks' pieces of an all_to_all are.
+  const u32 most = setup.plan.long_move_blocks * size_;
+  const u32 blocks = share.work.exchanges ? most / 2 : std::min<u64>(share.tiles, most);
   if (!rank_) queue_.api.launch(kernels_->move, blocks, THREADS, &moves, stream_);
   barrier.leave();
 }

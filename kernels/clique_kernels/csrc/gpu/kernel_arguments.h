@@ -14,7 +14,7 @@ using Axes = std::vector<std::pair<u64, i64>>;  // lengths and strides; the last
 struct Moves : MoveArguments<DeviceComm> {
   explicit Moves(const DeviceComm& comm) {
     meeting = comm, answers = nullptr, work = {};
-    serial = bytes = at_gates = tables = spins = same_grids = 0;
+    serial = bytes = at_gates = is_met = spins = 0;
   }
 };
 

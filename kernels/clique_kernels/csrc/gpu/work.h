@@ -9,8 +9,8 @@ namespace clique {
 // One worker's share of a call. With one worker, that is rank 0 and it does all.
 struct Share {
   // `cuts` are the pieces of the array that is joined or split. A call that keeps its rows moves
-  // `length` bytes instead. It fills in `starts`.
-  Share(const Traits& traits, u32 size, u32 root, const Partition& cuts, u64 length, u32 rank, u32 workers, u64* starts);
+  // `length` bytes instead. It fills in the table's starts.
+  Share(const Traits& traits, u32 size, u32 root, const Partition& cuts, u64 length, u32 rank, u32 workers, ArrayTable& table);
 
   Work work{};
   u64 bytes = 0;  // of its pieces together
