@@ -4,25 +4,31 @@ import copy
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import TracebackType
-from typing import Any, NoReturn, Protocol, Self
+from typing import Any, NoReturn, Self
 
 from clique_client import _arrays
 from clique_client._bootstrap import symmetric_heap
 from clique_client._calls import checks
-from clique_client._calls.call import Call
+from clique_client._calls.call import RankInfo
 from clique_client._calls.codec_options import LogFMT10
 from clique_client._calls.refusals import Refusing, address_of_message, collective
 from clique_client._core.errors import CLOSED, FORKED, CliqueError
-from clique_client._engine import explanation, forming, teams
+from clique_client._engine import forming, teams
+from clique_client._engine.base import CommEngine
 from clique_client._engine.dispatcher import Dispatcher
 from clique_client._engine.methods import data_call
 from clique_kernels._host import Engine
 from clique_proto.layout import Collective
 
 Counts = Sequence[int] | None
+_DATA_CALLS = {
+    code.name.lower(): code
+    for code in Collective
+    if Collective.ALL_REDUCE <= code <= Collective.RECV
+}
 
 
 class Communicator:
@@ -33,17 +39,19 @@ class Communicator:
     library, and returns once it is queued. One that is dropped is closed.
     """
 
-    _spans_nodes = False
-
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._rank, self._size = dispatcher.who
-        self._timeout = dispatcher.session.timeout
+    def __init__(self, engine: CommEngine) -> None:
+        self._rank, self._size = engine.rank, engine.size
+        self._timeout = engine.timeout
+        self._spans_nodes = not isinstance(engine, Dispatcher)
         self._unusable: CliqueError = CliqueError(CLOSED)
         self._successor: Communicator | None = None
         self._shrinking = threading.Lock()
-        self._dispatcher: Dispatcher | None = dispatcher
-        self._engine: Engine | None = Engine(dispatcher, *dispatcher.who, dispatcher.session.member)
-        self._adopt(dispatcher)
+        self._dispatcher: CommEngine | None = engine
+        self._engine: Engine | None = Engine(engine, engine.rank, engine.size, engine.member)
+        # The engine must not keep this object alive, which closes it when the program drops it.
+        self._on_drop = weakref.finalize(self, engine.close)
+        self._on_drop.atexit = False
+        engine.on_fork = functools.partial(_after_fork, weakref.ref(self))
 
     @property
     def rank(self) -> int:
@@ -61,7 +69,8 @@ class Communicator:
     @timeout.setter
     def timeout(self, seconds: float) -> None:
         self._timeout = checks.seconds(seconds)
-        self._set_timeout()
+        if engine := self._dispatcher:
+            engine.set_timeout(self._timeout)
 
     @data_call
     def all_reduce(
@@ -179,29 +188,20 @@ class Communicator:
     @collective
     def empty(self, shape: int | Sequence[int], dtype: object, device: object = "cpu") -> Any:
         """Allocate symmetric memory on every rank, as a NumPy or CuPy array."""
-        dispatcher = self._open()
-        dispatcher.check()
-        heap = dispatcher.heap
-        call, lengths, element = symmetric_heap.describe_empty(dispatcher.who, shape, dtype, device)
-        on_gpu = call.device is not None
-        allocate = dispatcher.gpu_for(call).allocate if on_gpu else heap.allocate_on_host
-        region = dispatcher.control(call, lambda number: heap.add(allocate(number, call.sends[0])))
-        if isinstance(region, CliqueError):
-            raise region
-        return heap.array(region, lengths, element)
+        engine, ranks = self._sound(), RankInfo(self._rank, self._size)
+        result = engine.empty(*symmetric_heap.describe_empty(ranks, shape, dtype, device))
+        if isinstance(result, CliqueError):
+            raise result
+        return result
 
     def peer(self, x: Any, rank: int) -> Any:
         """Another rank's copy of a symmetric array, or of a view of one. `barrier` orders it."""
-        return self._open().heap.peer(x, rank)
+        return self._usable().peer(x, checks.rank("rank", rank, self._size))
 
     @collective
     def free(self, x: Any) -> None:
         """Give up symmetric memory on every rank. It is unmapped when its last view goes."""
-        dispatcher = self._open()
-        dispatcher.check()
-        region = dispatcher.heap.region_of(_arrays.view(x))
-        call = Call(Collective.FREE, region.device, digest=region.id)
-        dispatcher.control(call, lambda _: dispatcher.heap.drop(region))
+        self._sound().free(_arrays.view(x))
 
     @collective
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
@@ -209,12 +209,12 @@ class Communicator:
 
         All ranks call it. One whose color is None or negative joins no team.
         """
-        return teams.split(self._open(), color, key, Communicator)
+        return teams.split(self._sound(), color, key, Communicator)
 
     @collective
     def split_strided(self, start: int, stride: int, size: int) -> "Communicator | None":
         """The team of `size` ranks `start`, `start + stride`, ..., or None for one outside it."""
-        return teams.split_strided(self._open(), start, stride, size, Communicator)
+        return teams.split_strided(self._sound(), start, stride, size, Communicator)
 
     def shrink(self) -> "Communicator":
         """After a failure, the survivors' new communicator, in their old order.
@@ -225,25 +225,31 @@ class Communicator:
 
     def synchronize(self) -> None:
         """Wait for this rank's queued calls, and raise what has failed."""
-        self._open().synchronize()
+        self._usable().synchronize()
 
     def abort(self, reason: str = "no reason given") -> None:
         """Fail the clique: every rank raises `AbortedError` with this reason."""
-        self._open().abort(str(reason).encode(errors="replace").decode())
+        self._usable().abort(str(reason).encode(errors="replace").decode())
 
     def close(self) -> None:
         """Leave the clique. Never waits for a peer, and may be repeated."""
-        if dispatcher := self._dispatcher:
-            dispatcher.close()
+        if engine := self._dispatcher:
+            engine.close()
             self._let_go()
 
     def explain(self, x: object, collective: str = "all_reduce") -> str:
         """The path that a call on `x` takes, and why. Involves no other rank."""
-        return explanation.explain(self._open(), x, collective)
+        engine = self._usable()
+        if collective not in _DATA_CALLS:
+            known = ", ".join(_DATA_CALLS)
+            raise ValueError(f"cannot explain {collective!r}: the collectives are {known}")
+        view = _arrays.view(x)
+        path = engine.explain(view, _DATA_CALLS[collective])
+        return f"{collective} of {view.nbytes} B over {self._size} ranks on {path}"
 
     def stats(self) -> dict[str, Any]:
         """This rank's counters since it joined, and the memory that it holds."""
-        return self._open().stats()
+        return self._usable().stats()
 
     def __enter__(self) -> Self:
         return self
@@ -255,45 +261,32 @@ class Communicator:
         traceback: TracebackType | None,
     ) -> None:
         try:
-            if error is None:
-                self._raise_what_has_failed()
+            if error is None and (engine := self._dispatcher):
+                engine.raise_what_has_failed()
         finally:
             self.close()
 
     def __repr__(self) -> str:
-        state = "" if self._is_open() else ", closed"
+        state = "" if self._dispatcher else ", closed"
         return f"<Communicator, rank {self._rank} of {self._size}{state}>"
 
     def __reduce__(self) -> str:
         raise TypeError("a Communicator cannot be copied or pickled: each rank calls init")
 
-    def _set_timeout(self) -> None:
-        if self._dispatcher:
-            self._dispatcher.session.set_timeout(self._timeout)
-
-    def _is_open(self) -> bool:
-        return self._dispatcher is not None
-
-    def _adopt(self, rank: "_Rank") -> None:
-        """It must not keep this object alive, which closes it when the program drops it."""
-        self._on_drop = weakref.finalize(self, rank.close)
-        self._on_drop.atexit = False
-        rank.on_fork = functools.partial(_after_fork, weakref.ref(self))
-
     def _shrink(self) -> "Communicator":
         """It goes on if its caller is interrupted, and the next caller gets its result."""
         with self._shrinking:
             if self._successor is None:
-                if not (dispatcher := self._dispatcher):
+                if not (engine := self._dispatcher):
                     raise CliqueError(*self._unusable.args)
-                dispatcher.abort("it called shrink")
-                failure = dispatcher.failure()
+                engine.abort("it called shrink")
+                failure = engine.failure()
 
                 def leave() -> None:
                     self._unusable = failure
                     self.close()
 
-                self._successor = Communicator(forming.shrink(dispatcher, leave))
+                self._successor = engine.shrink(Communicator, leave)
             return self._successor
 
     def _after_error(
@@ -301,8 +294,8 @@ class Communicator:
     ) -> None:
         """Of a data call. It is raised next, unless this raises a better one."""
         if was_submitted:
-            if dispatcher := self._dispatcher:
-                dispatcher.tell(error)
+            if engine := self._dispatcher:
+                engine.tell(error)
         elif kind in (Collective.SEND, Collective.RECV):
             try:
                 address = address_of_message(given, self._size)
@@ -317,45 +310,46 @@ class Communicator:
         return Refusing(self._refuse)
 
     def _refuse(self, error: BaseException) -> None:
-        if dispatcher := self._dispatcher:
-            dispatcher.refuse(error)
+        if engine := self._dispatcher:
+            engine.refuse(error)
 
     def _refuse_message(
         self, error: BaseException, kind: Collective, address: tuple[int, int] | None
     ) -> None:
-        if dispatcher := self._dispatcher:
-            dispatcher.refuse_message(error, kind, address)
-
-    def _raise_what_has_failed(self) -> None:
-        if dispatcher := self._dispatcher:
-            dispatcher.raise_what_has_failed()
+        if engine := self._dispatcher:
+            engine.refuse_message(error, kind, address)
 
     def _raise_if_failed(self) -> None:
         """Unlike `synchronize`, it waits for nothing, and a closed communicator passes."""
-        if dispatcher := self._dispatcher:
-            dispatcher.check()
+        if engine := self._dispatcher:
+            engine.check()
 
     def _raise_unusable(self) -> NoReturn:
         raise copy.copy(self._unusable)
 
-    def _open(self) -> Dispatcher:
-        dispatcher = self._dispatcher
-        if dispatcher is None:
+    def _usable(self) -> CommEngine:
+        engine = self._dispatcher
+        if engine is None:
             self._raise_unusable()
-        if dispatcher.raised:
-            raise dispatcher.failure()
-        return dispatcher
+        if engine.raised:
+            raise engine.failure()
+        return engine
+
+    def _sound(self) -> CommEngine:
+        """For a new call: it also raises a failure that the program has not yet seen."""
+        (engine := self._usable()).check()
+        return engine
+
+    def _open(self) -> Dispatcher:
+        """For a layer above that serves only one node."""
+        engine = self._usable()
+        assert isinstance(engine, Dispatcher)
+        return engine
 
     def _let_go(self) -> None:
         """The shared memory is unmapped when the last call in progress lets go of it too."""
         self._on_drop.detach()
         self._engine = self._dispatcher = None
-
-
-class _Rank(Protocol):
-    on_fork: Callable[[], object]
-
-    def close(self) -> None: ...
 
 
 def _after_fork(reference: "weakref.ref[Communicator]") -> None:

@@ -7,6 +7,7 @@ from clique_client._calls import checks
 from clique_client._communicator import Communicator
 from clique_client._core.errors import UnsupportedError
 from clique_client._engine import forming
+from clique_client._engine.dispatcher import Dispatcher
 
 
 def init(
@@ -28,7 +29,7 @@ def init(
     place = find_place(name, rank, size, os.environ)
     if place.venue is None:
         try:
-            return forming.join_clique(Communicator, place, seconds)
+            return forming.join_clique(Dispatcher, Communicator, place, seconds)
         except BaseException:
             if name is None:
                 give_back_default_name(place)

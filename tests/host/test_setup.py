@@ -126,7 +126,8 @@ def test_death_between_joining_and_the_first_step_is_named(stage):
 
     def member(rank):
         if rank == 0:
-            setattr(clique._engine.forming, stage, lambda *_: die())
+            module = clique._engine.forming if stage == "Session" else clique._init
+            setattr(module, stage, lambda *_: die())
         return caught(clique.init, name, rank=rank, size=2, timeout=30)
 
     with Ranks(2) as ranks:

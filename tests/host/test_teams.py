@@ -265,7 +265,7 @@ def test_split_waits_for_a_daemon_that_is_restarting(tmp_path):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
-@pytest.mark.parametrize("where", ["join", "_attach", "_seat", "start"])
+@pytest.mark.parametrize("where", ["join", "_attach", "Session", "start"])
 @pytest.mark.parametrize("fate", ["dies", "is interrupted"])
 def test_second_fault_while_teams_form_is_told_at_once_without_the_daemon(
     tmp_path, how, where, fate

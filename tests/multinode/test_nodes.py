@@ -4,8 +4,10 @@ import os
 import random
 import signal
 import socket
+import textwrap
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -238,7 +240,7 @@ def test_timeout_names_the_late_rank_not_those_that_wait_for_it(cluster, how, tm
                 (tmp_path / "stopping").touch()
                 os.kill(os.getpid(), signal.SIGSTOP)
             eventually((tmp_path / "shrunk").exists, 60)
-            eventually(lambda: comm._span.watch.error)
+            eventually(lambda: comm._dispatcher.raised)
             return caught(comm.all_reduce, ones()), caught(comm.shrink)
         if how == "stopped":
             eventually((tmp_path / "stopping").exists)
@@ -337,25 +339,72 @@ def test_ctrl_c_ends_a_wait_and_aborts_the_other_nodes(cluster, tmp_path):
     assert isinstance(error, clique.AbortedError) and "rank 0" in str(error)
 
 
-def test_processes_that_never_close_exit_cleanly_after_their_last_call(cluster):
-    from concurrent.futures import ThreadPoolExecutor
-
-    source = """
-        import sys, numpy as np, clique_client as clique
-
+def exits(cluster, source):
+    """The finished processes of two ranks on two nodes that have run this and never closed."""
+    prelude = """
+        import os, sys, time, weakref, numpy as np, clique_client as clique, harness
         comm = clique.init(sys.argv[1], rank=int(sys.argv[2]), size=2, timeout=50)
+    """
+    source = textwrap.dedent(prelude) + textwrap.dedent(source)
+    name, env = clique.unique_id(host="127.0.0.1"), cluster.env("ab")
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(lambda r: harness.script(source, name, r, env=env(r)), range(2)))
+
+
+def test_processes_that_never_close_exit_cleanly_after_their_last_call(cluster):
+    source = """
         if comm.rank:
             print(comm.all_reduce(np.ones(1 << 20)).sum(), comm.recv(np.ones(1), 0))
         else:
             comm.all_reduce(np.ones(1 << 20), async_op=True)
             comm.send(np.zeros(1), 1, async_op=True)
     """
-    name = clique.unique_id(host="127.0.0.1")
-    with ThreadPoolExecutor() as pool:
-        env = cluster.env("ab")
-        done = list(pool.map(lambda r: harness.script(source, name, r, env=env(r)), range(2)))
-    outcomes = [(each.returncode, each.stdout, each.stderr) for each in done]
+    outcomes = [(each.returncode, each.stdout, each.stderr) for each in exits(cluster, source)]
     assert outcomes == [(0, "", ""), (0, "2097152.0 [0.]\n", "")]
+
+
+@pytest.mark.parametrize(
+    ("then", "status", "words"),
+    [
+        ("pass", 1, "nothing raised it: MismatchError"),
+        ("comm.__exit__(None, None, None)", 1, "Traceback"),
+        ("comm.close(); harness.caught(work.wait)", 0, ""),
+    ],
+)
+def test_failure_that_nothing_has_raised_is_not_lost(cluster, then, status, words):
+    source = f"""
+        work = comm.broadcast(np.ones(1 + comm.rank), async_op=True)
+        harness.eventually(comm._dispatcher.has_failed_calls)
+        {then}
+    """
+    for done in exits(cluster, source):
+        assert done.returncode == status and words in done.stderr, done.stderr
+        assert ("nothing raised" in done.stderr) == ("nothing" in words)
+
+
+def test_interrupted_shrink_goes_on_and_close_ends_one(cluster, tmp_path):
+    def body(comm):
+        comm.barrier()
+        if comm.rank == 0:
+            eventually((tmp_path / "ready").exists)
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+            assert isinstance(caught(comm.shrink), KeyboardInterrupt)
+            (tmp_path / "interrupted").touch()
+        (tmp_path / "ready").touch()
+        eventually((tmp_path / "interrupted").exists)
+        with comm.shrink() as survivors:
+            check_sound(survivors)
+            if comm.rank == 1:
+                (tmp_path / "checked").touch()
+                eventually((tmp_path / "closed").exists)
+                return survivors.size
+            eventually((tmp_path / "checked").exists)
+            threading.Timer(0.3, survivors.close).start()
+            error = caught(survivors.shrink)
+            (tmp_path / "closed").touch()
+            return str(error)
+
+    assert cluster.run("ab", body) == ["the communicator is closed", 2]
 
 
 def test_death_in_the_middle_of_a_transfer_ends_the_waits_for_it(cluster):
@@ -410,7 +459,7 @@ def test_timeout_spares_a_rank_that_is_itself_waiting_for_the_culprit(cluster):
         comm.barrier()
         comm.timeout = 0.5 if comm.rank == 2 else 30
         if comm.rank == 1:
-            eventually(lambda: comm._span.watch.error, 30)
+            eventually(lambda: comm._dispatcher.raised, 30)
             return None
         error = caught(comm.recv, ones(), 1) if comm.rank == 0 else caught(comm.barrier)
         comm.timeout = 30

@@ -44,7 +44,7 @@ def finish_leaving():
     from clique_client._core import process_state
 
     for resident in list(process_state.present):
-        if type(resident).__name__ == "Span":
+        if type(resident).__name__ == "MultinodeEngine":
             resident.close_at_exit()
             resident.finish_at_exit()
 

@@ -14,9 +14,10 @@ class Backlog:
     that is inside torch when the interpreter stops takes the process down.
 
     `interrupt` must make all jobs end soon. It is called if the process is exiting on an error.
+    An owner that is itself in `process_state.present` sees to that, and gives none.
     """
 
-    def __init__(self, interrupt: Callable[[str], None]) -> None:
+    def __init__(self, interrupt: Callable[[str], None] | None = None) -> None:
         self._interrupt = interrupt
         self._worker = Worker("clique-calls")
         self._lock = threading.RLock()
@@ -68,7 +69,7 @@ class Backlog:
             raise CliqueError(FORKED)
 
     def start_exit(self, uncaught: BaseException | None) -> None:
-        if uncaught and not self.idle():
+        if uncaught and self._interrupt and not self.idle():
             self._interrupt(f"it is exiting on {type(uncaught).__name__}")
 
     def close_at_exit(self) -> None:

@@ -1,30 +1,44 @@
-"""Owns a rank's engines, runs what the extension leaves to Python, and raises failures."""
+"""The engine of a clique on one node. It owns the rank's host and GPU engines, runs what the
+extension leaves to Python, and raises failures."""
 
 import copy
 import dataclasses
 import functools
 import os
+import struct
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from clique_client import _arrays
+from clique_client._arrays import View
+from clique_client._bootstrap.launcher import Place
 from clique_client._bootstrap.session import Session
 from clique_client._bootstrap.symmetric_heap import SymmetricHeap
 from clique_client._calls import checks, codec_options, failure_report, torn_inputs
-from clique_client._calls.call import Call, RankInfo
+from clique_client._calls.call import Call
 from clique_client._core import process_state
-from clique_client._core.errors import CLOSED, FORKED, CliqueError
+from clique_client._core.dtypes import NumpyType
+from clique_client._core.errors import (
+    CLOSED,
+    FORKED,
+    AbortedError,
+    CliqueError,
+    CollectiveTimeoutError,
+    PeerLostError,
+)
 from clique_client._core.limits import explained
 from clique_client._core.threads import Task, Worker
 from clique_client._core.work import Work
+from clique_client._engine import forming
+from clique_client._engine.base import CommEngine, Own, Owner, abort_reason
 from clique_client._gpu.counters import GpuCounters
 from clique_client._runtime import cuda_driver
 from clique_client._shm.engine import HostEngine
 from clique_client._shm.p2p_progress import P2pProgress
 from clique_kernels import _host
 from clique_kernels._host import Halted, Member
-from clique_proto.layout import Collective, Report, State
+from clique_proto.layout import Collective, Failure, Report, State
 
 if TYPE_CHECKING:
     from clique_client._gpu.engine import GpuEngine
@@ -35,14 +49,12 @@ T = TypeVar("T")
 _inherited: list[object] = []
 
 
-class Dispatcher:
+class Dispatcher(CommEngine):
     def __init__(self, session: Session) -> None:
+        super().__init__(session.rank, session.size, session.member)
         self.session = session
-        self.who = RankInfo(session.rank, session.size)
         self.gpu: GpuEngine | None = None
         self.heap = SymmetricHeap(session)
-        self.raised: CliqueError | None = None
-        self.on_fork: Callable[[], object] = lambda: None
         self.drops_unmatched_calls_at_exit = True
         self._member = session.member
         self._pid = os.getpid()
@@ -50,19 +62,23 @@ class Dispatcher:
         self._p2p = P2pProgress(session, functools.partial(_abort, self._member))
         self._worker = Worker()  # for collectives on the host with async_op
         self._lost_a_call = False  # one of those did not finish
-        self._told = False  # the program knows that the clique has failed
-        self._key = object()  # in `_process.unreported`
         self._closing = self._closed = False
         process_state.present.add(self)
 
+    @property
+    def timeout(self) -> float:
+        return self.session.timeout
+
+    def set_timeout(self, seconds: float) -> None:
+        self.session.set_timeout(seconds)
+
     def start(self) -> None:
-        """The clique's first call."""
         self.host = self.control(Call(Collective.INIT), lambda _: HostEngine(self.session))
         self.session.usage.shared_bytes = self.host.shared_bytes
 
     def submit(self, call: Call, stream: object, async_op: bool) -> Any:
         """A collective that is queued or strided on the host, or brings its own procedure."""
-        handle = self.admit(call, stream, async_op)
+        handle = self.check_call(call, stream, async_op)
         if call.device is not None:
             self._perform_next(self.gpu_for(call).run, call, handle)
             if not async_op:
@@ -74,8 +90,8 @@ class Dispatcher:
         return call.result
 
     def transfer(self, call: Call, stream: object, async_op: bool) -> Any:
-        """A send or recv that is queued, strided or on the GPU. These take no number or turn."""
-        handle = self.admit(call, stream, async_op)
+        """A send or recv that is queued, strided or on the GPU."""
+        handle = self.check_call(call, stream, async_op)
         if call.device is None and not async_op:
             self._guard(self.host.transfer, call)
             return call.result
@@ -96,7 +112,7 @@ class Dispatcher:
         return Work(functools.partial(self._await, finish), call.result)
 
     def control(self, call: Call, run: Callable[[int], T]) -> T:
-        """A call that moves no arrays: `run(number)` takes steps under its signature."""
+        """`run` takes steps under the call's signature."""
 
         def begin_and_run(number: int) -> T:
             self._member.begin(call.signature(number))
@@ -107,15 +123,53 @@ class Dispatcher:
 
         return self._perform_next(begin_and_run)
 
+    def share_numbers(self, numbers: Sequence[int]) -> list[tuple[int, ...]]:
+        packing = struct.Struct(f"{len(numbers)}q")
+        return [packing.unpack(raw) for raw in self.session.exchange(packing.pack(*numbers))]
+
+    def mismatch(self, call: Call, number: int, culprit: int, text: str) -> NoReturn:
+        self._member.fail(Failure.MISMATCH, 1 << culprit, call.signature(number), text)
+        raise Halted
+
+    def join_team(self, call: Call, number: int, members: list[int], own: Own[Owner]) -> Owner:
+        session = self.session
+        name = f"team {members[0]} of call {number} of {session.clique:016x}".encode()
+        place = Place(name, members.index(self.rank), len(members))
+        daemon = session.membership.lease.daemon
+        try:
+            return forming.join_clique(Dispatcher, own, place, self.timeout, session.check, daemon)
+        except CollectiveTimeoutError as error:
+            culprits = sum(1 << members[rank] for rank in error.ranks)
+            self._member.fail(Failure.TIMEOUT, culprits, call.signature(number), "")
+            raise Halted from None
+        except (PeerLostError, AbortedError):
+            session.exchange(b"")  # the culprit will not come
+            raise
+
+    def shrink(self, own: Own[Owner], leave: Callable[[], None]) -> Owner:
+        return forming.shrink(Dispatcher, own, self.session, leave)
+
+    def empty(self, call: Call, shape: tuple[int, ...], dtype: NumpyType) -> Any:
+        heap = self.heap
+        allocate = heap.allocate_on_host if call.device is None else self.gpu_for(call).allocate
+        region = self.control(call, lambda number: heap.add(allocate(number, call.sends[0])))
+        return region if isinstance(region, CliqueError) else heap.array(region, shape, dtype)
+
+    def peer(self, x: object, rank: int) -> Any:
+        return self.heap.peer(x, rank)
+
+    def free(self, view: View) -> None:
+        region = self.heap.region_of(view)
+        call = Call(Collective.FREE, region.device, digest=region.id)
+        self.control(call, lambda _: self.heap.drop(region))
+
     def refuse(self, error: BaseException) -> None:
-        """In the place of a collective that raised before it had a number."""
         if self._goes_on_after(error):
             self._member.skip(self._member.take())
 
     def refuse_message(
         self, error: BaseException, kind: Collective, address: tuple[int, int] | None
     ) -> None:
-        """Likewise for a send or recv, given its peer and tag if they are known."""
         if not self._goes_on_after(error):
             return
         if address is None:
@@ -128,7 +182,7 @@ class Dispatcher:
         self._told = True
         self._member.abort(reason)
 
-    def admit(self, call: Call, stream: object, async_op: bool) -> int:
+    def check_call(self, call: Call, stream: object, async_op: bool) -> int:
         """The last checks. Returns the call's stream."""
         handle = stream_for(call, stream)
         if _host.any_torn():
@@ -181,25 +235,22 @@ class Dispatcher:
             _abort(self._member, explained(error))
 
     def tell(self, error: BaseException) -> None:
-        """The program is about to get this from a call that was submitted."""
         self._told |= self._member.halted()
-        if (named := explained(error)) is not error:
-            raise named from error
+        super().tell(error)
 
     def check(self) -> None:
         if self._member.halted():
             raise self.failure()
 
     def failure(self) -> CliqueError:
-        """For the program, which may then use its arrays again."""
         if not self.raised:
-            if not (error := self._verdict()):
+            if not (error := self._reported_error()):
                 return CliqueError(CLOSED)
             self._worker.drain()
             if self.gpu:
                 self.gpu.aftermath.mark_torn_inputs()
-            self.raised, self._told = error, True
-            process_state.unreported.pop(self._key, None)
+            self.raised = error
+            self._note_told()
         error = copy.copy(self.raised)  # the original would collect tracebacks, and their arrays
         if self._member.tore or (self.gpu and self.gpu.aftermath.tore):
             error.args = (f"{error}{torn_inputs.NOTE}",)
@@ -213,15 +264,31 @@ class Dispatcher:
         self._guard(self._p2p.drain)
         if self.gpu:
             self.gpu.synchronize()
-        if not was_sound or self._has_failed_calls():
+        if not was_sound or self.has_failed_calls():
             self.check()
 
     def raise_what_has_failed(self) -> None:
         """Waits for the GPU, whose queued calls every peer has made, and for nothing else."""
         if self.gpu and not self._told:
             self.gpu.synchronize()
-        if not self._told and self._has_failed_calls():
-            raise self.failure()
+        super().raise_what_has_failed()
+
+    def has_failed_calls(self) -> bool:
+        lost = self._lost_a_call or self._p2p.lost_a_send
+        return self._member.halted() and (
+            lost or bool(self.gpu and self.gpu.aftermath.has_failed_calls())
+        )
+
+    def explain(self, view: View, collective: Collective) -> str:
+        if view.device is not None:
+            known = self.gpu and self.gpu.explain(collective, view)
+            path = known or "undecided until a GPU call has placed the ranks"
+            return f"cuda:{view.device}: {path}"
+        symmetric = view.strides is None and self.heap.find(view) is not None
+        path = f"the host: {self.host.plan.explain(collective, view.nbytes, symmetric)}"
+        if view.strides is not None:
+            path += "; packed first, because it is not contiguous"
+        return path
 
     def stats(self) -> dict[str, Any]:
         member = self._member
@@ -237,10 +304,7 @@ class Dispatcher:
         )
 
     def close(self) -> None:
-        """Never waits: what is still queued runs on, and the rank leaves after it.
-
-        Each step may be taken twice, so that it can be called again after an interrupt.
-        """
+        """Each step may be taken twice, so that it can be called again after an interrupt."""
         with self._lock:
             if self._closed:
                 return
@@ -263,14 +327,14 @@ class Dispatcher:
     def close_at_exit(self) -> None:
         self._closing = True
         self._worker.drain()
-        if self._member.state(self.who.rank) == State.ACTIVE:
+        if self._member.state(self.rank) == State.ACTIVE:
             self._drain_and_stop()
         self._closed = True
 
     def finish_at_exit(self) -> None:
         if self.gpu:
             self.gpu.drain_at_exit()
-        self._note_unreported()
+        self._note_unreported(self._reported_error)
         self._member.advance_state(State.LEFT)
 
     def disown(self) -> None:
@@ -285,24 +349,11 @@ class Dispatcher:
             _abort(self._member, error)
         return not (self._closing or self._member.halted())
 
-    def _verdict(self) -> CliqueError | None:
+    def _reported_error(self) -> CliqueError | None:
         if (report := self._member.verdict()) is None:
             return None
         by_ticket = self.gpu.signature_of if self.gpu else lambda _: None
         return failure_report.to_error(Report.from_buffer_copy(report), by_ticket)
-
-    def _has_failed_calls(self) -> bool:
-        """Among those that were queued. A recv does not count: it may have been posted in case."""
-        lost = self._lost_a_call or self._p2p.lost_a_send
-        return self._member.halted() and (
-            lost or bool(self.gpu and self.gpu.aftermath.has_failed_calls())
-        )
-
-    def _note_unreported(self) -> None:
-        if not self._told and self._has_failed_calls() and (error := self._verdict()):
-            process_state.unreported[self._key] = error
-        if self._told:  # by now
-            process_state.unreported.pop(self._key, None)
 
     def _idle(self) -> bool:
         return self._member.idle() and self._p2p.idle()
@@ -314,9 +365,7 @@ class Dispatcher:
             sends = (each.call.collective is Collective.SEND for each in self._p2p.pending())
             self._p2p.lost_a_send |= any(sends)
         if (self._lost_a_call or self._p2p.lost_a_send) and not self._member.halted():
-            process_state.warn(
-                f"rank {self.who.rank} has dropped a queued call that no peer had made"
-            )
+            process_state.warn(f"rank {self.rank} has dropped a queued call that no peer had made")
         self._stop_calling()
 
     def _stop_calling(self) -> None:
@@ -328,7 +377,7 @@ class Dispatcher:
             self._leave()
 
     def _leave(self) -> None:
-        self._note_unreported()
+        self._note_unreported(self._reported_error)
         self.session.leave()
         process_state.present.discard(self)
 
@@ -391,9 +440,7 @@ def _finished(queued: Task[bool]) -> None:
 
 
 def _abort(member: Member, error: BaseException) -> None:
-    """The call is half made, so no later one could be paired."""
-    reason = f"{type(error).__name__} in the middle of a call: {error}"
-    member.abort(reason.encode(errors="replace").decode().removesuffix(": "))
+    member.abort(abort_reason(error))
 
 
 def stream_for(call: Call, stream: object) -> int:

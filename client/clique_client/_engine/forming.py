@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from clique_client._bootstrap.daemon import Daemon
-from clique_client._bootstrap.join import Membership, join, regroup
+from clique_client._bootstrap.join import join, regroup
 from clique_client._bootstrap.launcher import Place
 from clique_client._bootstrap.lease import Check, nothing
 from clique_client._bootstrap.session import Session
@@ -22,72 +22,76 @@ from clique_client._core.errors import (
 )
 from clique_client._core.limits import naming_limits
 from clique_client._core.threads import Task, start_thread
-from clique_client._engine.dispatcher import Dispatcher
+from clique_client._engine.base import CommEngine, Own, Owner
 from clique_proto.layout import State
 
 T = TypeVar("T")
-# Makes the object that closes a rank when it is dropped, as an interrupt may do to any result.
-Own = Callable[[Dispatcher], T]
+NodeEngine = Callable[[Session], CommEngine]
 _GIVING_UP_SECONDS = 0.5
 
 
 def join_clique(
-    own: Own[T],
+    new_engine: NodeEngine,
+    own: Own[Owner],
     place: Place,
     timeout: float,
     check: Check = nothing,
     daemon: Daemon | None = None,
     busy_threads: int = 1,
-) -> T:
+) -> Owner:
     """Of ranks that have one daemon. If `check` raises, the peers are told that this rank left."""
-    seated: list[Dispatcher] = []
+    engines: list[CommEngine] = []
     given_up = False
 
     def check_wanted() -> None:
         if given_up:
             raise CliqueError(CLOSED)
 
-    def form() -> T:
-        dispatcher = _seat(join(place, timeout, check_wanted, daemon), timeout, busy_threads)
-        seated.append(dispatcher)
+    def form() -> Owner:
+        joined = join(place, timeout, check_wanted, daemon)
+        engine = new_engine(Session(joined, joined.place.rank, timeout, busy_threads))
+        engines.append(engine)
         try:
             check_wanted()
-            dispatcher.start()
-            return own(dispatcher)
+            engine.start()
+            return own(engine)
         except BaseException:
-            dispatcher.close()
+            engine.close()
             raise
 
-    task = Task[T]()
+    task = Task[Owner]()
     try:
         return sheltered(form, check, task)
     except BaseException:
         given_up = True
-        for dispatcher in seated:
-            dispatcher.close()
+        for engine in engines:
+            engine.close()
         task.wait(_GIVING_UP_SECONDS)  # so that the name is free again
         raise
 
 
-def shrink(failed: Dispatcher, leave: Callable[[], None]) -> Dispatcher:
-    """The survivors' clique. `leave` must close the failed one, and is called when it may."""
-    timeout = failed.session.timeout
+def shrink(
+    new_engine: NodeEngine, own: Own[Owner], failed: Session, leave: Callable[[], None]
+) -> Owner:
+    """`CommEngine.shrink`, for ranks that have one daemon."""
+    timeout = failed.timeout
 
     def check_open() -> None:
-        if failed.session.member.state(failed.who.rank) != State.ACTIVE:
+        if failed.member.state(failed.rank) != State.ACTIVE:
             raise CliqueError(CLOSED)
 
-    successor = _seat(regroup(failed.session.membership, timeout, check_open), timeout)
+    joined = regroup(failed.membership, timeout, check_open)
+    successor = new_engine(Session(joined, joined.place.rank, timeout))
     try:
         leave()
         try:
             successor.start()
         except (PeerLostError, CollectiveTimeoutError, AbortedError):  # another rank, meanwhile
-            return shrink(successor, successor.close)
+            return successor.shrink(own, successor.close)
+        return own(successor)
     except BaseException:
         successor.close()
         raise
-    return successor
 
 
 def sheltered(work: Callable[[], T], check: Check = nothing, task: Task[T] | None = None) -> T:
@@ -101,7 +105,3 @@ def sheltered(work: Callable[[], T], check: Check = nothing, task: Task[T] | Non
     with naming_limits():
         start_thread(run, "clique-set-up")
         return task.result(check)
-
-
-def _seat(membership: Membership, timeout: float, busy_threads: int = 1) -> Dispatcher:
-    return Dispatcher(Session(membership, membership.place.rank, timeout, busy_threads))

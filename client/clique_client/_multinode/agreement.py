@@ -60,9 +60,9 @@ class Agreement:
             if theirs != calls[0]:
                 self.mismatch(difference(ranks[0], calls[0], rank, theirs))
 
-    def share_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
+    def share_numbers(self, numbers: Sequence[int]) -> list[tuple[int, ...]]:
         shared = self.share(np.array(numbers, np.int64).tobytes())
-        return [np.frombuffer(message, np.int64).tolist() for message in shared]
+        return [tuple(np.frombuffer(message, np.int64).tolist()) for message in shared]
 
     def require_counts_to_fit(self, sends: Sequence[int], receives: Sequence[int]) -> None:
         sent = [row[self._link.rank] for row in self.share_numbers(sends)]

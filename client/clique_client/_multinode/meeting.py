@@ -15,7 +15,7 @@ from clique_client._bootstrap.daemon import Daemon
 from clique_client._bootstrap.launcher import Place, Venue, listen
 from clique_client._communicator import Communicator
 from clique_client._core.errors import MismatchError, PeerLostError, UnsupportedError
-from clique_client._multinode.communicator import form
+from clique_client._multinode.engine import form
 from clique_client._multinode.layout import Layout
 from clique_client._multinode.patience import absent, tries
 
@@ -28,7 +28,8 @@ def meet(
 ) -> Communicator:
     """`address` is this rank's own, if one is known at which the others can reach it."""
     name, nodes = _register(store, rank, size, timeout)
-    return form(name, Layout(nodes), rank, _StoreBoard(store, name), address, timeout)
+    board = _StoreBoard(store, name)
+    return form(Communicator, name, Layout(nodes), rank, board, address, timeout)
 
 
 def meet_at(venue: Venue, place: Place, timeout: float) -> Communicator:

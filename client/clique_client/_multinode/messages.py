@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
 
 import torch
 
@@ -22,21 +21,21 @@ class Messages:
 
     def __init__(self, link: Link, agreement: Agreement, watch: Watch) -> None:
         self.count = 0
+        self.lost_a_send = False
         self._link = link
         self._agreement = agreement
         self._watch = watch
         self._pending: dict[Task[None], Call] = {}
 
-    def start(self, call: Call, memory: HostMemory, stream: int) -> Callable[[], None]:
-        """Returns the function that waits for it."""
+    def start(self, call: Call, memory: HostMemory, stream: int) -> Task[None]:
         link, peer, view = self._link, call.root, call.source or call.target
         assert view
         self.count += 1
         taker = peer if call.source else link.rank
         expected = sign(dataclasses.replace(call, collective=Collective.SEND), call.tag, taker)
-        signed = bytearray(expected)
+        own, signed = sign(call, call.tag), bytearray(expected)
         ready = memory.mark(call, stream)
-        with self._watch.guarding(lambda: describe(sign(call, call.tag))):
+        with self._watch.guarding(lambda: describe(own)):
             if call.source:
                 ready()
                 with memory.working():
@@ -50,22 +49,27 @@ class Messages:
                 transfers.append(begin(peer, data, Use.MESSAGE_DATA.tag(expected)))
 
         def finish() -> None:
-            with self._watch.guarding(lambda: describe(sign(call, call.tag))):
-                for transfer in transfers:
-                    link.wait([transfer])
-                    if signed != expected:
-                        own = sign(call, call.tag)
-                        self._agreement.mismatch(difference(link.rank, own, peer, bytes(signed)))
-                if call.target:
-                    ready()
-                    with memory.working(), memory.writing(view) as target:
-                        if target.data_ptr() != data.data_ptr():
-                            target.copy_(data)
+            try:
+                with self._watch.guarding(lambda: describe(own)):
+                    for transfer in transfers:
+                        link.wait([transfer])
+                        if signed != expected:
+                            self._agreement.mismatch(
+                                difference(link.rank, own, peer, bytes(signed))
+                            )
+                    if call.target:
+                        ready()
+                        with memory.working(), memory.writing(view) as target:
+                            if target.data_ptr() != data.data_ptr():
+                                target.copy_(data)
+            except BaseException:
+                self.lost_a_send |= call.collective is Collective.SEND
+                raise
 
         # In a thread also when the call blocks, so that it outlasts a Ctrl-C.
         self._pending[done := in_a_thread(finish, "clique-message")] = call
         done.then(lambda: self._pending.pop(done))
-        return lambda: self._wait(done, call)
+        return done
 
     def idle(self) -> bool:
         return not self._pending
@@ -73,10 +77,5 @@ class Messages:
     def drain(self) -> None:
         """Raises nothing: a failure is the watch's to tell."""
         for done, call in self._pending.copy().items():
-            with contextlib.suppress(Exception):
-                self._wait(done, call)
-
-    def _wait(self, done: Task[None], call: Call) -> None:
-        """The timeout runs only while somebody waits."""
-        with self._watch.waiting(lambda: describe(sign(call, call.tag)), peer=call.root):
-            done.result()
+            with contextlib.suppress(Exception), self._watch.waiting_for_peer(call):
+                done.result()

@@ -1,21 +1,22 @@
 """After a failure across nodes, finds the ranks that go on."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
+from clique_client._bootstrap.lease import Check
 from clique_client._calls.failure_report import name_ranks
-from clique_client._communicator import Communicator
 from clique_client._core.errors import CliqueError, CollectiveTimeoutError
 from clique_client._multinode.patience import tries
 from clique_client._multinode.watch import NEWS, Watch
 
-Regroup = Callable[[list[int], Callable[[], None]], Communicator]
+T = TypeVar("T")
 
 
 class _OutdatedError(CliqueError):
     """Another rank has gone meanwhile."""
 
 
-def gather(watch: Watch, regroup: Regroup) -> Communicator:
+def gather(watch: Watch, regroup: Callable[[list[int], Check], T], check_open: Check) -> T:
     """No rank decides. Each forms a clique that is named for those it believes to be left, and
     starts again when it hears of one more loss. So all end up in the same."""
     notices = watch.notices
@@ -23,6 +24,7 @@ def gather(watch: Watch, regroup: Regroup) -> Communicator:
     notices.write(everyone, f"shrink/{rank}", b"")
 
     def remaining() -> list[int]:
+        check_open()
         watch.keep_in_touch()
         unreachable = notices.unreachable.copy()
         notices.poll()

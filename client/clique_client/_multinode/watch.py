@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from clique_client._calls.call import Call
 from clique_client._calls.failure_report import name_ranks
 from clique_client._core import errors
 from clique_client._core.errors import (
@@ -21,9 +22,10 @@ from clique_client._core.errors import (
     MismatchError,
     PeerLostError,
 )
+from clique_client._engine.base import abort_reason
 from clique_client._multinode.notices import Notices
 from clique_client._multinode.patience import tries
-from clique_client._multinode.signatures import difference
+from clique_client._multinode.signatures import describe, difference, sign
 from clique_client._multinode.transfers import BrokenLinkError
 from clique_kernels._host import awake_seconds
 
@@ -67,8 +69,12 @@ class Watch:
 
     def check(self) -> None:
         if self.error:
-            with self._lock:  # until Gloo has let go of the call's arrays
-                raise copy.copy(self.error) from None
+            raise self.failure() from None
+
+    def failure(self) -> CliqueError:
+        assert self.error
+        with self._lock:  # until Gloo has let go of the call's arrays
+            return copy.copy(self.error)
 
     def fail(self, error: CliqueError) -> None:
         """The first error stands. Every rank passes it on before it does what others would see."""
@@ -102,6 +108,10 @@ class Watch:
         finally:
             self._waits.discard(wait)
 
+    def waiting_for_peer(self, call: Call) -> contextlib.AbstractContextManager[None]:
+        """The timeout of a send or recv runs only while somebody waits."""
+        return self.waiting(lambda: describe(sign(call, call.tag)), peer=call.root)
+
     @contextlib.contextmanager
     def guarding(self, describe: Callable[[], str] = lambda: "a call") -> Iterator[None]:
         """What goes wrong in the block fails the clique."""
@@ -113,8 +123,7 @@ class Watch:
             self._trace(error, describe())
         except BaseException as error:
             if not (self.error and isinstance(error, Exception)):
-                reason = f"{type(error).__name__} in the middle of a call: {error}"
-                self.abort(reason.removesuffix(": "))
+                self.abort(abort_reason(error))
                 raise
         else:
             return

@@ -71,7 +71,7 @@ nb::object Engine::queue_on_gpu(CallDesc& call, nb::handle given_stream, bool as
 void Engine::check_torn(const CallDesc& call, nb::handle stream, bool async_op) const {
   for (const Array* array : {call.source, async_op ? call.target : nullptr})
     if (array && (!array->packed || !TornArrays::find(array->address, array->address + array->bytes()).empty()))
-      return void(owner_.attr("admit")(call.to_python(), stream, async_op));
+      return void(owner_.attr("check_call")(call.to_python(), stream, async_op));
 }
 
 // Gives the call the next number, and runs `body` with its finished signature.

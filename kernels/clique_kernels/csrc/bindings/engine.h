@@ -8,8 +8,7 @@ namespace clique {
 
 class Engine {
  public:
-  // `owner` is the rank's `Dispatcher`, or across nodes its `Span`, which has no member and takes
-  // every call as a `Call`.
+  // `owner` is the rank's `CommEngine`. Across nodes it has no member, and takes every call as a `Call`.
   Engine(nb::object owner, u32 rank, u32 size, nb::object member);
 
   nb::object submit(const Traits& traits, const Arguments& given);
