@@ -10,13 +10,12 @@ import contextlib
 import functools
 import math
 import mmap
-import queue
 import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from clique_kernels._host import awake_seconds
+from clique_kernels._host import JobQueue, awake_seconds  # type: ignore[attr-defined]
 
 T = TypeVar("T")
 NAP_SECONDS = 0.01
@@ -114,40 +113,40 @@ class Worker:
     def __init__(self, name: str = "clique-worker") -> None:
         self.thread: threading.Thread | None = None
         self._name = name
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._jobs = JobQueue()
         self._lock = threading.RLock()
-        self._last: Task[None] | None = None  # ends after the last job's callbacks
 
     def idle(self) -> bool:
-        return self._last is None or self._last.done
+        return not self._jobs.finished < self._jobs.pushed
 
-    def submit(self, function: Callable[[], T]) -> Task[T]:
-        task, settled = Task[T](), Task[None]()
-        # The job's arrays go before it is settled. Exit waits no longer than that, and the process
-        # aborts if the interpreter ends a thread in a tensor's destructor.
-        job = [functools.partial(task.run, function)]
+    def push(self, job: Callable[[], object]) -> Callable[..., bool]:
+        """The job must not raise. The result waits for it, for ever or for some seconds, and says
+        whether it has ended.
+
+        A job's arrays go before it counts as ended. Exit waits no longer than that, and the process
+        aborts if the interpreter ends a thread in a tensor's destructor.
+        """
         with self._lock:
             if self.thread is None:
                 # A thread whose start was interrupted is left with a queue that nobody fills.
                 self.stop()
-                jobs = self._jobs = queue.SimpleQueue()
-                self.thread = start_thread(lambda: _serve(jobs), self._name)
-            self._jobs.put(lambda: settled.run(lambda: job.pop()()))
-            self._last = settled
+                self._jobs = JobQueue()
+                self.thread = start_thread(self._jobs.serve, self._name)
+            return functools.partial(self._jobs.wait, self._jobs.push(job))
+
+    def submit(self, function: Callable[[], T]) -> Task[T]:
+        """Like `push`, for a job that has a result or may raise."""
+        task = Task[T]()
+        self.push(functools.partial(task.run, function))
         return task
 
     def drain(self) -> None:
         """Wait for every job so far, and for its callbacks."""
-        if self._last:
-            self._last.wait()
+        jobs = self._jobs
+        jobs.wait(jobs.pushed)
 
     def stop(self) -> None:
         """Ends the thread after the jobs that it has been given. Another job starts a new one."""
         with self._lock:
             self.thread = None
-            self._jobs.put(None)
-
-
-def _serve(jobs: "queue.SimpleQueue[Callable[[], None] | None]") -> None:
-    while job := jobs.get():
-        job()
+            self._jobs.push(None)

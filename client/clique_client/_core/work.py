@@ -9,11 +9,10 @@ T = TypeVar("T")
 class Work(Generic[T]):
     """A call that may still be running. Its arrays must be left alone until `wait`."""
 
-    def __init__(self, finish: Callable[[], object], result: T) -> None:
-        self._finish = finish
-        self._result = result
+    def __init__(self, result: T, finish: Callable[..., object], *arguments: object) -> None:
+        self._result, self._finish, self._arguments = result, finish, arguments
 
     def wait(self) -> T:
         """The call's result. On the GPU this orders the current stream, and does not block."""
-        self._finish()
+        self._finish(*self._arguments)
         return self._result

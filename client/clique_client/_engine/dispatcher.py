@@ -28,7 +28,7 @@ from clique_client._core.errors import (
     PeerLostError,
 )
 from clique_client._core.limits import explained
-from clique_client._core.threads import Task, Worker
+from clique_client._core.threads import Worker
 from clique_client._core.work import Work
 from clique_client._engine import forming
 from clique_client._engine.base import CommEngine, Own, Owner, abort_reason
@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from clique_client._gpu.engine import GpuEngine
 
 T = TypeVar("T")
+_NONE_LOST = 2**64  # above the number of any call
 
 # A forked child must not free its parent's CUDA objects, so it keeps them.
 _inherited: list[object] = []
@@ -61,7 +62,7 @@ class Dispatcher(CommEngine):
         self._lock = threading.RLock()
         self._p2p = P2pProgress(session, functools.partial(_abort, self._member))
         self._worker = Worker()  # for collectives on the host with async_op
-        self._lost_a_call = False  # one of those did not finish
+        self._first_lost = _NONE_LOST  # of those that did not finish, as no later one can
         self._closing = self._closed = False
         process_state.present.add(self)
 
@@ -77,7 +78,7 @@ class Dispatcher(CommEngine):
         self.session.usage.shared_bytes = self.host.shared_bytes
 
     def submit(self, call: Call, stream: object, async_op: bool) -> Any:
-        """A collective that is queued or strided on the host, or brings its own procedure."""
+        """A collective that is strided on the host, or brings its own procedure."""
         handle = self.check_call(call, stream, async_op)
         if call.device is not None:
             self._perform_next(self.gpu_for(call).run, call, handle)
@@ -85,9 +86,23 @@ class Dispatcher(CommEngine):
                 return call.result
             return self.work_after(handle, lambda _: call.current_stream(), call.result)
         if async_op:
-            return Work(functools.partial(self._await, _finished, self._queue(call)), call.result)
+            return self.enqueue(lambda number: self.host.run(number, call), call.result)
         self._perform_next(self.host.run, call)
         return call.result
+
+    def enqueue(self, run: Callable[[int], object], result: T) -> Work[T]:
+        """Has the worker make a collective on the host. A thread that waits for it never makes it
+        instead, because Ctrl-C could then cut it in half."""
+        with self._lock:
+            if self._closing:
+                raise CliqueError(CLOSED)
+            try:
+                number = self._member.take()
+                wait = self._worker.push(functools.partial(self._perform_queued, number, run))
+            except BaseException as error:
+                self.give_up(error)
+                raise
+        return Work(result, self._await, self._finish_queued, wait, number)
 
     def transfer(self, call: Call, stream: object, async_op: bool) -> Any:
         """A send or recv that is queued, strided or on the GPU."""
@@ -109,7 +124,7 @@ class Dispatcher(CommEngine):
             if follow := self._guard(self._p2p.wait, request):
                 follow(call.current_stream())
 
-        return Work(functools.partial(self._await, finish), call.result)
+        return Work(call.result, self._await, finish)
 
     def control(self, call: Call, run: Callable[[int], T]) -> T:
         """`run` takes steps under the call's signature."""
@@ -227,7 +242,7 @@ class Dispatcher(CommEngine):
                 raise Halted
             end.hold(current_stream(gpu.device))
 
-        return Work(functools.partial(self._await, follow), result)
+        return Work(result, self._await, follow)
 
     def give_up(self, error: BaseException) -> None:
         """In the middle of a call."""
@@ -274,9 +289,8 @@ class Dispatcher(CommEngine):
         super().raise_what_has_failed()
 
     def has_failed_calls(self) -> bool:
-        lost = self._lost_a_call or self._p2p.lost_a_send
         return self._member.halted() and (
-            lost or bool(self.gpu and self.gpu.aftermath.has_failed_calls())
+            self._has_lost_host_calls() or bool(self.gpu and self.gpu.aftermath.has_failed_calls())
         )
 
     def explain(self, view: View, collective: Collective) -> str:
@@ -312,7 +326,7 @@ class Dispatcher(CommEngine):
             if self._p2p.idle() and self._worker.idle():
                 self._stop_calling()
             else:
-                self._worker.submit(self._drain_and_stop)
+                self._worker.push(self._drain_and_stop)
             self._closed = True
 
     def start_exit(self, uncaught: BaseException | None) -> None:
@@ -355,6 +369,9 @@ class Dispatcher(CommEngine):
         by_ticket = self.gpu.signature_of if self.gpu else lambda _: None
         return failure_report.to_error(Report.from_buffer_copy(report), by_ticket)
 
+    def _has_lost_host_calls(self) -> bool:
+        return self._first_lost != _NONE_LOST or self._p2p.lost_a_send
+
     def _idle(self) -> bool:
         return self._member.idle() and self._p2p.idle()
 
@@ -364,7 +381,7 @@ class Dispatcher(CommEngine):
         except Halted:
             sends = (each.call.collective is Collective.SEND for each in self._p2p.pending())
             self._p2p.lost_a_send |= any(sends)
-        if (self._lost_a_call or self._p2p.lost_a_send) and not self._member.halted():
+        if self._has_lost_host_calls() and not self._member.halted():
             process_state.warn(f"rank {self.rank} has dropped a queued call that no peer had made")
         self._stop_calling()
 
@@ -381,22 +398,19 @@ class Dispatcher(CommEngine):
         self.session.leave()
         process_state.present.discard(self)
 
-    def _queue(self, call: Call) -> Task[bool]:
-        def perform(number: int) -> bool:
-            try:
-                self._perform(number, self.host.run, call)
-            except BaseException:  # the clique has failed, and its report has the cause
-                self._lost_a_call = True
-                return False
-            return True
+    def _perform_queued(self, number: int, run: Callable[[int], object]) -> None:
+        try:
+            run(number)
+        except BaseException as error:  # the clique's failure report will have the cause
+            self._first_lost = min(self._first_lost, number)
+            self.give_up(error)
+        finally:
+            self._member.finish(number)
 
-        def number_and_enqueue() -> Task[bool]:
-            return self._worker.submit(functools.partial(perform, self._member.take()))
-
-        with self._lock:
-            if self._closing:
-                raise CliqueError(CLOSED)
-            return self._guard(number_and_enqueue)
+    def _finish_queued(self, wait: Callable[[], object], number: int) -> None:
+        wait()
+        if number >= self._first_lost:
+            raise Halted
 
     def _await(self, finish: Callable[..., object], *arguments: object) -> None:
         if os.getpid() != self._pid:
@@ -432,11 +446,6 @@ class Dispatcher(CommEngine):
         except BaseException as error:
             self.give_up(error)
             raise
-
-
-def _finished(queued: Task[bool]) -> None:
-    if not queued.result():
-        raise Halted
 
 
 def _abort(member: Member, error: BaseException) -> None:

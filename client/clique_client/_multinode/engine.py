@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import hashlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -155,7 +154,7 @@ class MultinodeEngine(CommEngine):
                     codec = Encoded(call.codec, memory, self._link, tally) if call.codec else None
                     Algorithms(self._layout, self.rank, self._local, memory, call, codec).run()
 
-        work = Work(functools.partial(self._await, self._queue(call, run, ready)), call.result)
+        work = Work(call.result, self._await, self._queue(call, run, ready))
         return work if async_op else work.wait()
 
     def transfer(self, call: Call, stream: object, async_op: bool) -> Any:
@@ -170,11 +169,11 @@ class MultinodeEngine(CommEngine):
             method = self._local.send if call.collective is Collective.SEND else self._local.recv
             seat = self._layout.seat_of[peer]
             result = watched(lambda: method(x, seat, call.tag, stream=stream, async_op=async_op))
-            return Work(lambda: watched(result.wait), x) if async_op else result
+            return Work(x, watched, result.wait) if async_op else result
         count_submission()
         with self._telling():
             done = self._messages.start(call, memory, handle)
-        work = Work(lambda: watched(done.result), x)
+        work = Work(x, watched, done.result)
         return work if async_op else work.wait()
 
     def control(self, call: Call, run: Callable[[int], T]) -> T:

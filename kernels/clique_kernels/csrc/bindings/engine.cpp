@@ -5,6 +5,12 @@
 #include "core/torn.h"
 
 namespace clique {
+namespace {
+
+u8* data(const Array* array) { return reinterpret_cast<u8*>(array ? array->address : 0); }
+nb::object keeper(const Array* array) { return array ? nb::borrow(array->keeper()) : nb::none(); }
+
+}  // namespace
 
 Engine::Engine(nb::object owner, u32 rank, u32 size, nb::object member)
     : owner_(owner), member_owner_(member), member_(nb::cast<Member*>(member)), rank_(rank), size_(size) {}
@@ -30,20 +36,21 @@ nb::object Engine::check_and_run(const Traits& traits, const Arguments& given) {
     return owner_.attr(call.is_message() ? "transfer" : "submit")(call.to_python(), given[kStream], bool(async_op));
   if (TornArrays::any()) check_torn(call, given[kStream], async_op);
   if (call.on_gpu()) return queue_on_gpu(call, given[kStream], async_op);
+  if (async_op)
+    return owner_.attr("enqueue")(nb::cast(new HostCall(member_owner_, call), nb::rv_policy::take_ownership), call.result);
   run_on_host(call);
   return nb::borrow(call.result);
 }
 
-// Python runs the threads of queued host calls, packs strided host arrays, matches GPU messages and
-// queues the codec's kernels.
+// Python keeps queued host messages going, packs strided host arrays, matches GPU messages and queues
+// the codec's kernels.
 bool Engine::is_pythons(const CallDesc& call, const Arguments& given, bool async_op) const {
   if (!member_) return true;
   if (call.on_gpu()) return call.is_message() || call.signature.codec;
-  return async_op || !call.all_packed() || !given[kStream].is_none();
+  return (async_op && call.is_message()) || !call.all_packed() || !given[kStream].is_none();
 }
 
 void Engine::run_on_host(const CallDesc& call) {
-  const auto data = [](const Array* array) { return reinterpret_cast<u8*>(array ? array->address : 0); };
   if (call.is_message())
     return or_abort([&] { member_->transfer({call.signature, data(call.any_array()), call.any_array()->bytes()}); });
   in_turn(call.signature, [&](const Signature&) { member_->run({data(call.source), data(call.target), call.sends, call.receives}); });
@@ -96,6 +103,71 @@ void Engine::or_abort(Body body) {
     owner_.attr("give_up")(error.value());
     throw error;
   }
+}
+
+HostCall::HostCall(nb::object member, const CallDesc& call)
+    : member_owner_(member), source_keeper_(keeper(call.source)), target_keeper_(keeper(call.target)),
+      member_(nb::cast<Member&>(member)), signature_(call.signature),
+      sends_(member_.block.size, [&](u32 rank) { return call.sends.bytes(rank); }),
+      receives_(member_.block.size, [&](u32 rank) { return call.receives.bytes(rank); }),
+      arrays_{data(call.source), data(call.target), sends_, receives_} {}
+
+void HostCall::run(u64 number) {
+  signature_.call = number;
+  member_.begin(signature_);
+  member_.run(arrays_);
+}
+
+u64 JobQueue::push(nb::object job) {
+  pushed += !job.is_none();
+  jobs_.push_back(std::move(job));
+  wake(server_bell_);
+  return pushed;
+}
+
+void JobQueue::serve() {
+  constexpr u64 kIdleNapNs = 999'999'999;
+  for (;;) {
+    if (jobs_.empty()) {
+      store_release(server_bell_, 1);
+      without_gil([&] {
+        announce();
+        while (load_acquire(server_bell_)) futex_wait(server_bell_, 1, kIdleNapNs);
+      });
+    }
+    announce();
+    nb::object job = std::move(jobs_.front());
+    jobs_.pop_front();
+    if (job.is_none()) return;
+    try {
+      job();
+    } catch (nb::python_error& error) {
+      error.discard_as_unraisable(job);
+    }
+    or_sleep_at_exit([&] { Py_DECREF(job.release().ptr()); });
+    ++finished;
+  }
+}
+
+bool JobQueue::wait(u64 count, double seconds) {
+  constexpr u64 kShortJobNs = 50'000;  // yielding for that long spares a second wake-up
+  if (finished >= count) return true;
+  LazyGilRelease gil;
+  gil.before_blocking();
+  const auto done = [&] { return load_acquire(announced_) >= count; };
+  for (const u64 start = awake_ns(); !done();) {
+    const u64 waited_ns = awake_ns() - start;
+    if (waited_ns >= seconds * 1e9) return false;
+    if (waited_ns < kShortJobNs) {
+      sched_yield();
+      continue;
+    }
+    store_release(waiters_bell_, 1);
+    fence();
+    if (!done()) futex_wait(waiters_bell_, 1, 4 * kNapNs);
+    if (!done()) gil.check_interrupt();
+  }
+  return true;
 }
 
 nb::python_error current_error() {

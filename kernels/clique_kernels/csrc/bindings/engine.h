@@ -1,5 +1,8 @@
-// Where every data call of a communicator enters, from any array library.
+// Where every data call of a communicator enters, from any array library, and the queue for those
+// that run in the background.
 #pragma once
+
+#include <deque>
 
 #include "calls/call_desc.h"
 #include "gpu/gpu_queue.h"
@@ -30,6 +33,41 @@ class Engine {
   nb::object gpu_engine_, gpu_queue_owner_;
   GpuQueue* gpu_queue_ = nullptr;
   int device_ = -1;
+};
+
+// A checked collective on contiguous host arrays, which it keeps alive until another thread runs it.
+class HostCall {
+ public:
+  HostCall(nb::object member, const CallDesc& call);
+  void run(u64 number);
+
+ private:
+  const nb::object member_owner_, source_keeper_, target_keeper_;
+  Member& member_;
+  Signature signature_;
+  const Partition sends_, receives_;
+  const Arrays arrays_;
+};
+
+// Python functions that one thread runs in order. Threads wait here without the GIL, and are woken
+// only when it is free, so that a job costs one wake-up. Every method is called with the GIL.
+class JobQueue {
+ public:
+  // Returns how many jobs must have finished for this one to have.
+  u64 push(nb::object job);
+  // Runs jobs until it comes to None. Each has been let go of before it counts as finished.
+  void serve();
+  // Whether `count` jobs have finished within that time. A signal's handler may raise.
+  bool wait(u64 count, double seconds);
+
+  u64 pushed = 0, finished = 0;
+
+ private:
+  void announce() { store_release(announced_, finished), wake(waiters_bell_); }
+
+  std::deque<nb::object> jobs_;
+  u64 announced_ = 0;  // `finished`, for threads without the GIL
+  u32 server_bell_ = 0, waiters_bell_ = 0;
 };
 
 // Makes the exception that is being handled a Python one.

@@ -3,6 +3,8 @@
 #include <nanobind/stl/vector.h>
 #include <structmember.h>
 
+#include <cmath>
+
 #include "calls/arguments.h"
 #include "bindings/engine.h"
 
@@ -168,6 +170,14 @@ void bind_calls(nb::module_& module) {
   module.def("make_method", make_method);
   nb::class_<Engine>(module, "Engine")
       .def(nb::init<nb::object, u32, u32, nb::object>(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  nb::class_<HostCall>(module, "HostCall").def("__call__", &HostCall::run);
+  nb::class_<JobQueue>(module, "JobQueue")
+      .def(nb::init<>())
+      .def("push", &JobQueue::push, nb::arg().none())
+      .def("serve", &JobQueue::serve)
+      .def("wait", &JobQueue::wait, nb::arg(), nb::arg() = HUGE_VAL)
+      .def_ro("pushed", &JobQueue::pushed)
+      .def_ro("finished", &JobQueue::finished);
 
   module.def("set_glue", set_glue);
   module.def("register_name", register_name);
