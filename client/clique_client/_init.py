@@ -35,11 +35,11 @@ def init(
                 give_back_default_name(place)
             raise
     try:
-        from clique_client._multinode.meeting import meet_at
+        from clique_client._multinode.meeting import init_at
     except ImportError as error:
         text = f"ranks on several nodes need the extra torch of clique-daemon: {error}"
         raise UnsupportedError(text) from error
-    return meet_at(place.venue, place, seconds)
+    return init_at(place.venue, place, seconds)
 
 
 def unique_id(host: str | None = None) -> str:

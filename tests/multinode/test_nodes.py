@@ -22,7 +22,7 @@ import reference
 import torch_ranks
 from calls import blamed
 from clique_client._bootstrap.launcher import Venue, find_place
-from clique_client._multinode.layout import Layout
+from clique_client._multinode.topology import Topology
 from harness import caught, eventually
 from mix import OnHost
 
@@ -46,12 +46,12 @@ def check_sound(comm):
 
 @given(st.text("abcd", min_size=1, max_size=12), st.integers(0, 100_000))
 def test_pieces_cover_an_array_and_every_node_handles_them_in_order(labels, count):
-    layout = Layout(labels)
-    pieces = [piece for piece in layout.spread(count) if piece.length]
+    topology = Topology(labels)
+    pieces = [piece for piece in topology.spread(count) if piece.length]
     assert [0, *(p.stop for p in pieces)] == [*(p.start for p in pieces), count]
-    for node, ranks in enumerate(layout.nodes):
-        assert [piece for seat in layout.by_seat(pieces, node) for piece in seat] == pieces
-        assert all(layout.agent(rank, node) == rank for rank in ranks)
+    for node, ranks in enumerate(topology.nodes):
+        assert [piece for own in topology.by_local_rank(pieces, node) for piece in own] == pieces
+        assert all(topology.agent(rank, node) == rank for rank in ranks)
 
 
 @pytest.mark.parametrize("layout", ["aabb", "abaab", "abc"])
@@ -380,6 +380,26 @@ def test_failure_that_nothing_has_raised_is_not_lost(cluster, then, status, word
     for done in exits(cluster, source):
         assert done.returncode == status and words in done.stderr, done.stderr
         assert ("nothing raised" in done.stderr) == ("nothing" in words)
+
+
+def test_exit_waits_until_a_messages_thread_has_let_go_of_its_array(cluster):
+    """A thread that is ended in a tensor's destructor aborts the process."""
+    source = """
+        def free(_):
+            freeing.append(os.write(1, b"freeing "))
+            time.sleep(2)
+            os.write(1, b"freed")
+
+        freeing = []
+        if comm.rank:
+            reference = weakref.ref(x := np.ones(3), free)
+            comm.recv(x, 0, async_op=True)
+            del x
+        comm.barrier()
+        harness.eventually(lambda: freeing) if comm.rank else comm.send(np.ones(3), 1)
+    """
+    outcomes = [(each.returncode, each.stdout) for each in exits(cluster, source)]
+    assert outcomes == [(0, ""), (0, "freeing freed")]
 
 
 def test_interrupted_shrink_goes_on_and_close_ends_one(cluster, tmp_path):

@@ -9,36 +9,39 @@ import torch
 from clique_client._calls.call import Call
 from clique_client._communicator import Communicator
 from clique_client._core.errors import MismatchError
+from clique_client._multinode.failure_detector import FailureDetector
 from clique_client._multinode.gloo import Link, Use
-from clique_client._multinode.layout import Layout
 from clique_client._multinode.signatures import difference, sign
-from clique_client._multinode.watch import Watch
+from clique_client._multinode.topology import Topology
 from clique_proto.layout import Collective
 
 _COMPLAINT_BYTES = 400
 
 
 class Agreement:
-    def __init__(self, layout: Layout, local: Communicator, link: Link, watch: Watch) -> None:
-        self._layout = layout
+    def __init__(
+        self, topology: Topology, local: Communicator, link: Link, detector: FailureDetector
+    ) -> None:
+        self._topology = topology
         self._local = local
         self._link = link
-        self._watch = watch
-        self._node = layout.node_of[link.rank]
-        self._bounds = np.cumsum([0, *map(len, layout.nodes)]).tolist()
+        self._detector = detector
+        self._node = topology.node_of[link.rank]
+        self._bounds = np.cumsum([0, *map(len, topology.nodes)]).tolist()
         self._rows = [
-            self._bounds[n] + s for n, s in zip(layout.node_of, layout.seat_of, strict=True)
+            self._bounds[n] + s
+            for n, s in zip(topology.node_of, topology.local_rank_of, strict=True)
         ]
 
     def share(self, message: bytes) -> list[bytes]:
         """All ranks' messages, which must be of one length. Each node's first rank carries them."""
-        table = np.empty((self._layout.size, len(message)), np.uint8)
+        table = np.empty((self._topology.size, len(message)), np.uint8)
         blocks = np.split(table, self._bounds[1:-1])
         blocks[self._node][:] = self._share_on_node(message)
         if self._local.rank == 0:
             parts = [
                 (ranks[0], torch.from_numpy(block))
-                for ranks, block in zip(self._layout.nodes, blocks, strict=True)
+                for ranks, block in zip(self._topology.nodes, blocks, strict=True)
             ]
             _, own = parts.pop(self._node)
             self._link.exchange([(peer, own) for peer, _ in parts], parts)
@@ -48,14 +51,14 @@ class Agreement:
     def require_same_call(self, call: Call, signed: bytes) -> None:
         """An all-reduce on the host saves the trip between nodes. It cannot end without data from
         every node, which comes only under the tag of the same call. If ranks differ, none of
-        them gets any further, and the watch finds out why."""
+        them gets any further, and the failure detector finds out why."""
         if call.collective is Collective.ALL_REDUCE and call.device is None and call.count:
             self._link.tag = Use.COLLECTIVE.tag(sign(call, 0))
-            ranks: Sequence[int] = self._layout.nodes[self._node]
+            ranks: Sequence[int] = self._topology.nodes[self._node]
             calls = [row.tobytes() for row in self._share_on_node(signed)]
         else:
             self._link.tag = 0
-            ranks, calls = range(self._layout.size), self.share(signed)
+            ranks, calls = range(self._topology.size), self.share(signed)
         for rank, theirs in zip(ranks, calls, strict=True):
             if theirs != calls[0]:
                 self.mismatch(difference(ranks[0], calls[0], rank, theirs))
@@ -81,7 +84,7 @@ class Agreement:
         return next(filter(None, texts), "")
 
     def mismatch(self, text: str) -> NoReturn:
-        self._watch.fail(error := MismatchError(text))
+        self._detector.fail(error := MismatchError(text))
         raise error
 
     def _share_on_node(self, message: bytes) -> Any:

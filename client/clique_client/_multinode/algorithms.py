@@ -17,8 +17,8 @@ from clique_client._calls.call import Call
 from clique_client._communicator import Communicator
 from clique_client._multinode.encoded import Encoded
 from clique_client._multinode.gloo import Parts
-from clique_client._multinode.layout import Layout, Piece, in_rank_order
 from clique_client._multinode.memory import HostMemory
+from clique_client._multinode.topology import Piece, Topology, in_rank_order
 from clique_proto.layout import Collective, DType, Op
 
 # An all-reduce goes in rounds of this many elements, which bounds its scratch memory.
@@ -35,16 +35,16 @@ class Algorithms:
 
     def __init__(
         self,
-        layout: Layout,
+        topology: Topology,
         rank: int,
         local: Communicator,
         memory: HostMemory,
         call: Call,
         encoded: Encoded | None,
     ) -> None:
-        self._layout = layout
+        self._topology = topology
         self._rank = rank
-        self._node = layout.node_of[rank]
+        self._node = topology.node_of[rank]
         self._local = local
         self._memory = memory
         self._call = call
@@ -64,7 +64,7 @@ class Algorithms:
             if call.op:
                 element = _torch_type(_REAL.get(call.dtype, call.dtype))
                 x, out = x.view(element), out.view(element)
-            size, root = self._layout.size, call.root
+            size, root = self._topology.size, call.root
 
             def only_root(length: int) -> list[int]:
                 return [length * (rank == root) for rank in range(size)]
@@ -92,7 +92,7 @@ class Algorithms:
                     )
 
     def _all_reduce(self, x: Tensor, out: Tensor) -> None:
-        wide, others = _torch_type(self._dtype), len(self._layout.nodes) - 1
+        wide, others = _torch_type(self._dtype), len(self._topology.nodes) - 1
         # Between two nodes one trip moves no more bytes than two.
         one_trip = (others == 1 and wide == x.dtype) or (
             others * x.numel() * wide.itemsize <= _ONE_TRIP_BYTES
@@ -104,25 +104,25 @@ class Algorithms:
         # One round's data is on its way while the node works on the rounds before and after it.
         width = _OVERLAPPED_ROUND if self._memory.overlaps else _ROUND
         unfinished: list[Callable[[], None]] = []
-        for turn, start in enumerate(range(0, x.numel(), width)):
+        for index, start in enumerate(range(0, x.numel(), width)):
             part = slice(start, start + width)
-            unfinished.append(self._start_one_trip(x[part], out[part], turn % 2))
-            if turn:
+            unfinished.append(self._start_one_trip(x[part], out[part], index % 2))
+            if index:
                 unfinished.pop(0)()
         for finish in unfinished:
             finish()
 
-    def _start_one_trip(self, x: Tensor, out: Tensor, bench: int) -> Callable[[], None]:
-        """Returns the function that finishes it. Until then it uses this bench's scratch."""
-        counts, seat = self._layout.shares(x.numel(), self._node), self._local.rank
+    def _start_one_trip(self, x: Tensor, out: Tensor, buffer: int) -> Callable[[], None]:
+        """Returns the function that finishes it. Until then it uses this buffer's scratch."""
+        counts, local_rank = self._topology.shares(x.numel(), self._node), self._local.rank
         uneven = counts if counts[0] != counts[-1] else None  # even calls take a quicker path
-        start, wide = sum(counts[:seat]), _torch_type(self._dtype)
-        own = partial = out[start : start + counts[seat]]
+        start, wide = sum(counts[:local_rank]), _torch_type(self._dtype)
+        own = partial = out[start : start + counts[local_rank]]
         if wide != x.dtype:
             x = self._joined(x, [Piece(0, 0, len(x))], wide)
-            partial = self._memory.scratch(f"partial {bench}", len(own), wide)
+            partial = self._memory.scratch(f"partial {buffer}", len(own), wide)
         self._local.reduce_scatter(x, self._op.name.lower(), out=partial, counts=uneven)
-        theirs = self._room_for_others(partial, bench)
+        theirs = self._room_for_others(partial, buffer)
         wait = self._memory.start([(agent, partial) for agent, _ in theirs], theirs)
 
         def finish() -> None:
@@ -133,14 +133,14 @@ class Algorithms:
         return finish
 
     def _in_two_trips(self, x: Tensor, out: Tensor) -> None:
-        pieces = self._layout.spread(len(x))
+        pieces = self._topology.spread(len(x))
         owned = (out[p.start : p.stop] for p in pieces if p.owner == self._rank)
         self._reduce(x, pieces, own := next(owned, out[:0]))
         self._gather(own, pieces, out)
 
     def _reduce(self, x: Tensor, pieces: Sequence[Piece], out: Tensor) -> None:
         """`out` takes the result for this rank's piece."""
-        wide, handled = _torch_type(self._dtype), self._layout.by_seat(pieces, self._node)
+        wide, handled = _torch_type(self._dtype), self._topology.by_local_rank(pieces, self._node)
         counts, mine = _lengths(handled), handled[self._local.rank]
         partial = self._memory.scratch("partial", counts[self._local.rank], wide)
         source = self._joined(x, list(itertools.chain(*handled)), wide)
@@ -151,10 +151,10 @@ class Algorithms:
         (self._encoded or self._memory).exchange(list(parts.items()), theirs)
         self._combine_nodes(own, theirs, out)
 
-    def _room_for_others(self, own: Tensor, bench: int = 0) -> Parts:
+    def _room_for_others(self, own: Tensor, buffer: int = 0) -> Parts:
         """For the other nodes' partial results, each beside the agent that sends it."""
         return [
-            (agent, self._memory.scratch(f"from {agent} {bench}", own.numel(), own.dtype))
+            (agent, self._memory.scratch(f"from {agent} {buffer}", own.numel(), own.dtype))
             for agent in self._agents(self._rank)
         ]
 
@@ -167,17 +167,17 @@ class Algorithms:
         self._memory.combine(partials, total, self._dtype, self._op)
         if self._call.op is Op.AVG:
             # By a tensor: on the GPU torch would multiply by a number's inverse.
-            total.div_(torch.full((), self._layout.size, dtype=own.dtype, device=own.device))
+            total.div_(torch.full((), self._topology.size, dtype=own.dtype, device=own.device))
         if total is not out:
             out.copy_(total)
 
     def _gather(self, own: Tensor, pieces: Sequence[Piece], out: Tensor) -> None:
         """`out` takes every rank's piece."""
-        handled = self._layout.by_seat(pieces, self._node)
-        counts, seat = _lengths(handled), self._local.rank
+        handled = self._topology.by_local_rank(pieces, self._node)
+        counts, local_rank = _lengths(handled), self._local.rank
         with self._filling(out, list(itertools.chain(*handled))) as joined:
-            block = joined.split(counts)[seat]
-            parts = _by_owner(block, handled[seat])
+            block = joined.split(counts)[local_rank]
+            parts = _by_owner(block, handled[local_rank])
             place, agents = parts.pop(self._rank, own), self._agents(self._rank)
             if self._encoded:
                 self._encoded.publish(own, agents, list(parts.items()))
@@ -188,18 +188,18 @@ class Algorithms:
             self._local.all_gather(block, out=joined, counts=counts)
 
     def _broadcast(self, x: Tensor, root: int) -> None:
-        agent = self._layout.agent(root, self._node)
+        agent = self._topology.agent(root, self._node)
         self._memory.exchange(
             [(peer, x) for peer in self._agents(root)] if self._rank == root else [],
             [(root, x)] if self._rank == agent != root else [],
         )
-        self._local.broadcast(x, self._layout.seat_of[agent])
+        self._local.broadcast(x, self._topology.local_rank_of[agent])
 
     def _deal(self, x: Tensor, sends: Sequence[int], out: Tensor, receives: Sequence[int]) -> None:
         """Each rank gives each other a piece of its own, so nothing is gained by two levels."""
         if -len(out) < out.data_ptr() - x.data_ptr() < len(x):
             x = self._memory.scratch("sent", len(x), x.dtype).copy_(x)
-        near = self._layout.nodes[self._node]
+        near = self._topology.nodes[self._node]
         given, taken = in_rank_order(sends), in_rank_order(receives)
         self._memory.exchange(
             [(p.owner, x[p.start : p.stop]) for p in given if p.owner not in near],
@@ -215,8 +215,8 @@ class Algorithms:
 
     def _agents(self, owner: int) -> list[int]:
         """On the other nodes, in their order."""
-        others = (node for node in range(len(self._layout.nodes)) if node != self._node)
-        return [self._layout.agent(owner, node) for node in others]
+        others = (node for node in range(len(self._topology.nodes)) if node != self._node)
+        return [self._topology.agent(owner, node) for node in others]
 
     def _joined(self, x: Tensor, pieces: Sequence[Piece], dtype: Any) -> Tensor:
         """These pieces of an array side by side, as this type."""

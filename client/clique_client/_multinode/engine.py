@@ -23,16 +23,17 @@ from clique_client._core.work import Work
 from clique_client._engine import forming
 from clique_client._engine.base import CommEngine, Own, Owner, abort_reason
 from clique_client._engine.dispatcher import Dispatcher, stream_for
-from clique_client._multinode import gloo, survivors
+from clique_client._multinode import gloo
 from clique_client._multinode.agreement import Agreement
 from clique_client._multinode.algorithms import Algorithms
 from clique_client._multinode.encoded import Encoded
-from clique_client._multinode.layout import Layout
+from clique_client._multinode.failure_detector import FAILURES, FailureDetector, renumber
+from clique_client._multinode.heartbeat import Heartbeat, Progress, TeamStore
 from clique_client._multinode.memory import HostMemory
-from clique_client._multinode.messages import Messages
-from clique_client._multinode.notices import Notices, Progress, TeamBoard
+from clique_client._multinode.p2p import RemoteP2p
+from clique_client._multinode.shrink import regroup_survivors
 from clique_client._multinode.signatures import describe, sign
-from clique_client._multinode.watch import FAILURES, Watch, renumber
+from clique_client._multinode.topology import Topology
 from clique_kernels._host import count_submission
 from clique_proto.layout import MAX_RANKS, Collective
 
@@ -49,36 +50,36 @@ _BUSY_THREADS = 2  # of a rank: the one that makes its calls, and Gloo's
 def form(
     own: Own[Owner],
     name: str,
-    layout: Layout,
+    topology: Topology,
     rank: int,
-    board: gloo.Board,
+    store: gloo.Store,
     address: str | None,
     timeout: float,
     check: Check = nothing,
 ) -> Owner:
     """A clique on any number of nodes. It calls `check` while it waits, and gives up if that
     raises."""
-    if (most := max(map(len, layout.nodes))) > MAX_RANKS:
+    if (most := max(map(len, topology.nodes))) > MAX_RANKS:
         raise ValueError(f"a node takes at most {MAX_RANKS} ranks, got {most}")
-    node = layout.node_of[rank]
-    neighbours = layout.nodes[node]
-    place = Place(f"{name}/node {node}".encode(), layout.seat_of[rank], len(neighbours))
-    if len(layout.nodes) == 1:
+    node = topology.node_of[rank]
+    neighbours = topology.nodes[node]
+    place = Place(f"{name}/node {node}".encode(), topology.local_rank_of[rank], len(neighbours))
+    if len(topology.nodes) == 1:
         return forming.join_clique(Dispatcher, own, place, timeout, check)
 
-    control, link = gloo.connect(board, rank, layout.size, address, timeout, check)
-    watch = Watch(Notices(control), neighbours, timeout)
-    watch.on_failure.append(link.sever)
+    control, link = gloo.connect(store, rank, topology.size, address, timeout, check)
+    detector = FailureDetector(Heartbeat(control), neighbours, timeout)
+    detector.on_failure.append(link.sever)
 
     def check_both() -> None:
-        watch.check()
+        detector.check()
         check()
 
-    watch.notices.progress = Progress(1, b"")
+    detector.heartbeat.progress = Progress(1, b"")
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(link.close)
-        on_failure.callback(watch.close)
-        with watch.waiting(lambda: "init", number=0):
+        on_failure.callback(detector.close)
+        with detector.waiting(lambda: "init", number=0):
             try:
                 longer = timeout + _TEAM_MARGIN
                 local = forming.join_clique(
@@ -86,10 +87,10 @@ def form(
                 )
             except CliqueError as error:
                 if not isinstance(error, FAILURES):
-                    watch.fail(type(error)(f"on the node of rank {rank}: {error}"))
+                    detector.fail(type(error)(f"on the node of rank {rank}: {error}"))
                 raise
         on_failure.pop_all()
-        engine = MultinodeEngine(name, address, layout, local, link, watch)
+        engine = MultinodeEngine(name, address, topology, local, link, detector)
         on_failure.callback(engine.close)
         engine.start()
         owner = own(engine)
@@ -102,18 +103,18 @@ class MultinodeEngine(CommEngine):
         self,
         name: str,
         address: str | None,
-        layout: Layout,
+        topology: Topology,
         local: Communicator,
         link: gloo.Link,
-        watch: Watch,
+        detector: FailureDetector,
     ) -> None:
         super().__init__(link.rank, link.size, None)
-        self._name, self._address, self._layout = name, address, layout
-        self._local, self._link, self._watch = local, link, watch
+        self._name, self._address, self._topology = name, address, topology
+        self._local, self._link, self._detector = local, link, detector
         self._node = local._open()
-        self._neighbours = layout.nodes[layout.node_of[self.rank]]
-        self._agreement = Agreement(layout, local, link, watch)
-        self._messages = Messages(link, self._agreement, watch)
+        self._neighbours = topology.nodes[topology.node_of[self.rank]]
+        self._agreement = Agreement(topology, local, link, detector)
+        self._p2p = RemoteP2p(link, self._agreement, detector)
         self._host = HostMemory(link)
         self._gpu: GpuMemory | None = None
         self._calls = 0
@@ -125,16 +126,16 @@ class MultinodeEngine(CommEngine):
         local.timeout = _NEVER
         # Its peers may be busy between nodes, in a call that they have matched.
         self._node.drops_unmatched_calls_at_exit = False
-        watch.check_node = local._raise_if_failed
-        watch.on_failure.append(self._abort_node)
+        detector.check_node = local._raise_if_failed
+        detector.on_failure.append(self._abort_node)
         process_state.present.add(self)
 
     @property
     def timeout(self) -> float:
-        return self._watch.timeout
+        return self._detector.timeout
 
     def set_timeout(self, seconds: float) -> None:
-        self._watch.timeout = seconds
+        self._detector.timeout = seconds
 
     def start(self) -> None:
         self.control(Call(Collective.INIT), lambda _: None)
@@ -152,7 +153,7 @@ class MultinodeEngine(CommEngine):
                     memory.prepare()
                     tally = self._node.session.member.tally
                     codec = Encoded(call.codec, memory, self._link, tally) if call.codec else None
-                    Algorithms(self._layout, self.rank, self._local, memory, call, codec).run()
+                    Algorithms(self._topology, self.rank, self._local, memory, call, codec).run()
 
         work = Work(call.result, self._await, self._queue(call, run, ready))
         return work if async_op else work.wait()
@@ -162,17 +163,19 @@ class MultinodeEngine(CommEngine):
         memory = self._memory_for(call, handle)  # what it refuses must not fail the clique
 
         def watched(function: Callable[[], T]) -> T:
-            with self._telling(), self._watch.waiting_for_peer(call):
+            with self._telling(), self._detector.waiting_for_peer(call):
                 return function()
 
         if peer in self._neighbours:
             method = self._local.send if call.collective is Collective.SEND else self._local.recv
-            seat = self._layout.seat_of[peer]
-            result = watched(lambda: method(x, seat, call.tag, stream=stream, async_op=async_op))
+            local_rank = self._topology.local_rank_of[peer]
+            result = watched(
+                lambda: method(x, local_rank, call.tag, stream=stream, async_op=async_op)
+            )
             return Work(x, watched, result.wait) if async_op else result
         count_submission()
         with self._telling():
-            done = self._messages.start(call, memory, handle)
+            done = self._p2p.start(call, memory, handle)
         work = Work(x, watched, done.result)
         return work if async_op else work.wait()
 
@@ -195,10 +198,10 @@ class MultinodeEngine(CommEngine):
 
         name, timeout = f"team {members[0]} of call {number}", self.timeout + _TEAM_MARGIN
         try:
-            return self._form_among(own_team, name, members, timeout, self._watch.check)
+            return self._form_among(own_team, name, members, timeout, self._detector.check)
         except FAILURES as error:
-            self._watch.await_news()
-            self._watch.fail(renumber(error, members))
+            self._detector.await_cause()
+            self._detector.fail(renumber(error, members))
             raise
 
     def shrink(self, own: Own[Owner], leave: Callable[[], None]) -> Owner:
@@ -211,8 +214,8 @@ class MultinodeEngine(CommEngine):
                 raise CliqueError(CLOSED)
 
         self._backlog.drain()
-        self._messages.drain()
-        successor = survivors.gather(self._watch, regroup, check_open)
+        self._p2p.drain()
+        successor = regroup_survivors(self._detector, regroup, check_open)
         self._shrunk = True
         leave()
         return successor
@@ -239,7 +242,7 @@ class MultinodeEngine(CommEngine):
         if rank not in self._neighbours:
             text = f"rank {rank} is on another node: this one has ranks {self._neighbours}"
             raise UnsupportedError(text)
-        return self._node.peer(x, self._layout.seat_of[rank])
+        return self._node.peer(x, self._topology.local_rank_of[rank])
 
     def free(self, view: View) -> None:
         region = self._node.heap.region_of(view).id
@@ -248,7 +251,7 @@ class MultinodeEngine(CommEngine):
         del self._allocations[region]
 
     def refuse(self, error: BaseException) -> None:
-        if not (self._closing or self._watch.error):
+        if not (self._closing or self._detector.error):
             self._queue(Call(Collective.REFUSED), lambda _: None)
 
     def refuse_message(
@@ -258,27 +261,29 @@ class MultinodeEngine(CommEngine):
         if address is None:
             self._node.refuse_message(error, kind, None)
         elif address[0] in self._neighbours:
-            self._node.refuse_message(error, kind, (self._layout.seat_of[address[0]], address[1]))
+            self._node.refuse_message(
+                error, kind, (self._topology.local_rank_of[address[0]], address[1])
+            )
 
     def abort(self, reason: str) -> None:
         self._note_told()
-        self._watch.abort(reason)
+        self._detector.abort(reason)
 
     def check(self) -> None:
-        if self._watch.error:
+        if self._detector.error:
             raise self.failure()
 
     def failure(self) -> CliqueError:
         self._note_told()
-        return self._watch.failure()
+        return self._detector.failure()
 
     def has_failed_calls(self) -> bool:
-        return self._lost_a_call or self._messages.lost_a_send or self._node.has_failed_calls()
+        return self._lost_a_call or self._p2p.lost_a_send or self._node.has_failed_calls()
 
     def synchronize(self) -> None:
         self._backlog.drain()
         with self._telling():
-            self._drain_messages()
+            self._drain_p2p()
         self.check()
 
     def explain(self, view: View, collective: Collective) -> str:
@@ -290,17 +295,20 @@ class MultinodeEngine(CommEngine):
             carrier = self._gpu.carrier
         else:
             carrier = "undecided until a GPU call has been made"
-        sizes = ", ".join(str(len(ranks)) for ranks in self._layout.nodes)
+        sizes = ", ".join(str(len(ranks)) for ranks in self._topology.nodes)
         return (
-            f"{len(self._layout.nodes)} nodes ({sizes} ranks); between nodes: {carrier}; "
+            f"{len(self._topology.nodes)} nodes ({sizes} ranks); between nodes: {carrier}; "
             f"such a call inside this node is on {self._node.explain(view, collective)}"
         )
 
     def stats(self) -> dict[str, Any]:
         counters = self._node.stats()
         counters["calls"] = self._calls - 1
-        counters["messages"] += self._messages.count
-        return counters | {"nodes": len(self._layout.nodes), "network_bytes": self._link.bytes_sent}
+        counters["messages"] += self._p2p.count
+        return counters | {
+            "nodes": len(self._topology.nodes),
+            "network_bytes": self._link.bytes_sent,
+        }
 
     def close(self) -> None:
         with self._lock:
@@ -310,7 +318,7 @@ class MultinodeEngine(CommEngine):
                 self._backlog.stop()
 
     def start_exit(self, uncaught: BaseException | None) -> None:
-        if uncaught is not None and not (self._backlog.idle() and self._messages.idle()):
+        if uncaught is not None and not (self._backlog.idle() and self._p2p.idle()):
             self.abort(f"it is exiting on {type(uncaught).__name__}")
 
     def close_at_exit(self) -> None:
@@ -321,7 +329,7 @@ class MultinodeEngine(CommEngine):
 
     def disown(self) -> None:
         self._link.disown()
-        self._watch.notices.link.disown()
+        self._detector.heartbeat.link.disown()
         self.on_fork()
         # Gloo's destructors would wait for threads that the child does not have.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
@@ -329,13 +337,13 @@ class MultinodeEngine(CommEngine):
     def _form_among(
         self, own: Own[Owner], name: str, members: list[int], timeout: float, check: Check
     ) -> Owner:
-        board = TeamBoard(self._watch.notices, members, name)
+        store = TeamStore(self._detector.heartbeat, members, name)
         unique = "clique-" + hashlib.sha256(f"{self._name}/{name}".encode()).hexdigest()[:32]
-        layout, rank = self._layout.of(members), members.index(self.rank)
+        topology, rank = self._topology.of(members), members.index(self.rank)
         try:
-            return form(own, unique, layout, rank, board, self._address, timeout, check)
+            return form(own, unique, topology, rank, store, self._address, timeout, check)
         finally:
-            board.clear()
+            store.clear()
 
     def _memory_for(self, call: Call, stream: int) -> HostMemory:
         if call.device is None:
@@ -345,7 +353,7 @@ class MultinodeEngine(CommEngine):
         self._node.gpu_for(call)  # it refuses a second GPU
         with self._lock:
             if self._gpu is None:
-                self._gpu = GpuMemory(call.device, self._link, self._agreement, self._watch)
+                self._gpu = GpuMemory(call.device, self._link, self._agreement, self._detector)
         self._gpu.check(call, stream)
         return self._gpu
 
@@ -354,12 +362,12 @@ class MultinodeEngine(CommEngine):
     ) -> Task[None]:
         def perform() -> None:
             try:
-                self._watch.check()
-                with self._watch.guarding():
+                self._detector.check()
+                with self._detector.guarding():
                     ready()
                 signed = sign(call, number)
-                self._watch.notices.progress = Progress(number + 1, signed)
-                with self._watch.waiting(lambda: describe(signed), number=number):
+                self._detector.heartbeat.progress = Progress(number + 1, signed)
+                with self._detector.waiting(lambda: describe(signed), number=number):
                     self._agreement.require_same_call(call, signed)
                     run(number)
             except BaseException:
@@ -387,30 +395,30 @@ class MultinodeEngine(CommEngine):
         try:
             yield
         except BaseException:
-            if self._watch.error:
+            if self._detector.error:
                 self._note_told()
             raise
 
-    def _drain_messages(self) -> None:
-        self._messages.drain()
+    def _drain_p2p(self) -> None:
+        self._p2p.drain()
         # Inside a node a rank waits for its very peer, so the node's own timeout names it.
         self._local.timeout = self.timeout
         try:
-            with self._watch.guarding():
+            with self._detector.guarding():
                 self._local.synchronize()
         finally:
             self._local.timeout = _NEVER
 
     def _abort_node(self) -> None:
-        self.raised = self._watch.error
+        self.raised = self._detector.error
         with contextlib.suppress(CliqueError):  # it has failed already
             self._local.abort("the clique has failed on some node")
 
     def _leave(self) -> None:
         with contextlib.suppress(CliqueError):
-            self._drain_messages()
-        self._note_unreported(lambda: self._watch.error)
-        self._watch.close(self._shrunk)
+            self._drain_p2p()
+        self._note_unreported(lambda: self._detector.error)
+        self._detector.close(self._shrunk)
         self._link.close()
         for memory in filter(None, (self._host, self._gpu)):
             memory.close()

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import enum
+import math
 import os
 import socket
 from collections.abc import Callable, Iterator, Sequence
@@ -14,8 +15,8 @@ from torch import Tensor
 
 from clique_client._calls.call import digest
 from clique_client._core.errors import CliqueError, UnsupportedError
-from clique_client._multinode.patience import absent, tries
-from clique_client._multinode.transfers import BrokenLinkError, Transfer, Waiters
+from clique_client._multinode.backoff import absent, backoff
+from clique_client._multinode.requests import BrokenLinkError, Request, Waiters
 
 Parts = Sequence[tuple[int, Tensor]]  # with the peer that each goes to or comes from
 
@@ -36,7 +37,7 @@ class Use(enum.IntEnum):
         return self * _TAGS_OF_A_USE + digest(key) % _TAGS_OF_A_USE
 
 
-class Board(Protocol):
+class Store(Protocol):
     """Where ranks that are not yet connected leave their addresses."""
 
     def write(self, key: str, value: bytes) -> None: ...
@@ -54,22 +55,22 @@ class Link:
         self._sockets = sockets
         self._waiters = Waiters()
         # Gloo's thread may use an unfinished transfer's memory until the link is severed.
-        self._unfinished: dict[int, list[Transfer]] = {}
+        self._unfinished: dict[int, list[Request]] = {}
 
-    def send(self, peer: int, tensor: Tensor, tag: int) -> Transfer:
+    def send(self, peer: int, tensor: Tensor, tag: int) -> Request:
         self.bytes_sent += tensor.nbytes
         return self._post("send", peer, tensor, tag)
 
-    def receive(self, peer: int, tensor: Tensor, tag: int) -> Transfer:
+    def receive(self, peer: int, tensor: Tensor, tag: int) -> Request:
         """A shorter message will do. A longer one ends the process, so sizes are agreed first."""
         return self._post("recv", peer, tensor, tag)
 
-    def wait(self, transfers: Sequence[Transfer], seconds: float | None = None) -> None:
-        self._waiters.wait(transfers, seconds)
+    def wait(self, requests: Sequence[Request], seconds: float = math.inf) -> None:
+        self._waiters.wait(requests, seconds)
 
     def start(self, sends: Parts, receives: Parts) -> Callable[[], None]:
         """Begins an exchange, and returns the function that waits for it."""
-        started: list[Transfer] = []
+        started: list[Request] = []
         self._unfinished[id(started)] = started
         for begin, parts in ((self.receive, receives), (self.send, sends)):
             started.extend(begin(peer, part, self.tag) for peer, part in parts if part.numel())
@@ -101,15 +102,15 @@ class Link:
             for fd, _ in self._sockets.items() & _network_sockets().items():
                 os.dup2(nothing.fileno(), fd, inheritable=False)
 
-    def _post(self, verb: str, peer: int, tensor: Tensor, tag: int) -> Transfer:
+    def _post(self, verb: str, peer: int, tensor: Tensor, tag: int) -> Request:
         if group := self._group:
             with contextlib.suppress(RuntimeError):
-                return Transfer(peer, getattr(group, verb)([tensor], peer, tag))
+                return Request(peer, getattr(group, verb)([tensor], peer, tag))
         raise BrokenLinkError(peer)
 
 
 def connect(
-    board: Board,
+    store: Store,
     rank: int,
     size: int,
     address: str | None,
@@ -127,9 +128,9 @@ def connect(
         raise UnsupportedError(f"Gloo cannot listen, see GLOO_SOCKET_IFNAME: {error}") from None
 
     def link(name: str) -> Link:
-        before, store = _network_sockets(), _Addresses(board, name, timeout, check)
+        before, addresses = _network_sockets(), _GlooStore(store, name, timeout, check)
         try:
-            group = gloo(store, rank, size, options)
+            group = gloo(addresses, rank, size, options)
         except CliqueError:  # from the store
             raise
         except RuntimeError as error:
@@ -161,22 +162,22 @@ def _starting_batch_threads() -> Iterator[None]:
         yield
 
 
-class _Addresses(dist.Store):  # type: ignore[misc]
-    """As much of a store as Gloo needs. It sets one key, which ends in its rank."""
+class _GlooStore(dist.Store):  # type: ignore[misc]
+    """As much of torch's store as Gloo needs. It sets one key, which ends in its rank."""
 
-    def __init__(self, board: Board, name: str, timeout: float, check: Callable[[], None]) -> None:
+    def __init__(self, store: Store, name: str, timeout: float, check: Callable[[], None]) -> None:
         super().__init__()
-        self._board = board
+        self._store = store
         self._name = name
         self._timeout = timeout
         self._check = check
 
     def set(self, key: str, value: bytes) -> None:
-        self._board.write(f"{self._name}/{key}", value)
+        self._store.write(f"{self._name}/{key}", value)
 
     def get(self, key: str) -> bytes:
-        for _ in tries(self._timeout):
-            if (value := self._board.read(f"{self._name}/{key}")) is not None:
+        for _ in backoff(self._timeout):
+            if (value := self._store.read(f"{self._name}/{key}")) is not None:
                 return value
             self._check()
         raise absent([int(key.rpartition("/")[2])], self._timeout)

@@ -14,9 +14,9 @@ from clique_client._core.errors import UnsupportedError
 from clique_client._gpu.markers import follow_producer
 from clique_client._multinode import nccl
 from clique_client._multinode.agreement import Agreement
+from clique_client._multinode.failure_detector import FailureDetector
 from clique_client._multinode.gloo import Link, Parts
 from clique_client._multinode.memory import HostMemory, as_bytes
-from clique_client._multinode.watch import Watch
 from clique_client._runtime import cuda_driver
 from clique_kernels import shapes
 from clique_proto.layout import DType, Op
@@ -28,14 +28,16 @@ _MOST_SOURCES = shapes.MAX_POINTERS - 1
 class GpuMemory(HostMemory):
     overlaps = False
 
-    def __init__(self, device: int, link: Link, agreement: Agreement, watch: Watch) -> None:
+    def __init__(
+        self, device: int, link: Link, agreement: Agreement, detector: FailureDetector
+    ) -> None:
         if not torch.cuda.is_available():
             raise UnsupportedError("GPU arrays cross nodes only with a build of torch for CUDA")
         super().__init__(link)
         self.device = torch.device("cuda", device)
         self.carrier: str | None = None  # who moves the bytes and why, once that is decided
         self._agreement = agreement
-        self._watch = watch
+        self._detector = detector
         self._runtime = cuda_driver().runtime(device)
         self._stream = torch.cuda.Stream(self.device, priority=-1)
         self._nccl: nccl.Nccl | None = None
@@ -63,7 +65,7 @@ class GpuMemory(HostMemory):
     def working(self) -> Iterator[None]:
         with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             try:
-                with self._watch.guarding(), self._runtime.selected():
+                with self._detector.guarding(), self._runtime.selected():
                     yield
             finally:  # the arrays must outlive the work, which a failure of the clique ends
                 self._stream.synchronize()
@@ -80,7 +82,7 @@ class GpuMemory(HostMemory):
         elif len(set(gpus)) < len(gpus):
             self.carrier = "Gloo through host memory, because NCCL refuses ranks that share a GPU"
         else:
-            self._nccl = nccl.Nccl(self.device, self._link, self._agreement, self._watch)
+            self._nccl = nccl.Nccl(self.device, self._link, self._agreement, self._detector)
             self.carrier = "NCCL"
 
     def exchange(self, sends: Parts, receives: Parts) -> None:
@@ -127,8 +129,8 @@ class GpuMemory(HostMemory):
     def _finish(self) -> None:
         """A node's failed GPU work leaves anything in its outputs, which must go no further."""
         self._stream.synchronize()
-        self._watch.check()
-        self._watch.check_node()
+        self._detector.check()
+        self._detector.check_node()
 
     def _wrap(self, view: View) -> Tensor:
         return torch.as_tensor(as_bytes(view, "__cuda_array_interface__"), device=self.device)

@@ -15,9 +15,9 @@ from clique_client._bootstrap.daemon import Daemon
 from clique_client._bootstrap.launcher import Place, Venue, listen
 from clique_client._communicator import Communicator
 from clique_client._core.errors import MismatchError, PeerLostError, UnsupportedError
+from clique_client._multinode.backoff import absent, backoff
 from clique_client._multinode.engine import form
-from clique_client._multinode.layout import Layout
-from clique_client._multinode.patience import absent, tries
+from clique_client._multinode.topology import Topology
 
 _CONNECT_SECONDS = 0.5
 _STORE_TIMEOUT = datetime.timedelta(seconds=30)  # for one request: none waits for a key
@@ -28,20 +28,22 @@ def meet(
 ) -> Communicator:
     """`address` is this rank's own, if one is known at which the others can reach it."""
     name, nodes = _register(store, rank, size, timeout)
-    board = _StoreBoard(store, name)
-    return form(Communicator, name, Layout(nodes), rank, board, address, timeout)
+    store = _TorchStore(store, name)
+    return form(Communicator, name, Topology(nodes), rank, store, address, timeout)
 
 
-def meet_at(venue: Venue, place: Place, timeout: float) -> Communicator:
+def init_at(store_address: Venue, place: Place, timeout: float) -> Communicator:
     """With a store that lasts only until the ranks have met, unless somebody else serves it."""
-    server = _serve(venue) if place.rank == 0 else None
+    server = _serve(store_address) if place.rank == 0 else None
     try:
-        address = _reach(venue, timeout)
-        client = dist.TCPStore(venue.host, venue.port, timeout=_STORE_TIMEOUT)
-        store = dist.PrefixStore(f"clique/{venue.prefix}", client)
-        comm = meet(store, place.rank, place.size, timeout, address if venue.is_ours else None)
+        address = _reach(store_address, timeout)
+        client = dist.TCPStore(store_address.host, store_address.port, timeout=_STORE_TIMEOUT)
+        store = dist.PrefixStore(f"clique/{store_address.prefix}", client)
+        comm = meet(
+            store, place.rank, place.size, timeout, address if store_address.is_ours else None
+        )
     except dist.DistError as error:
-        text = f"the clique did not form: rank 0's store at {venue} has gone ({error})"
+        text = f"the clique did not form: rank 0's store at {store_address} has gone ({error})"
         raise PeerLostError(text, [0]) from None
     finally:
         del server  # a traceback would keep the port taken
@@ -53,21 +55,23 @@ def meet_at(venue: Venue, place: Place, timeout: float) -> Communicator:
     return comm
 
 
-def _serve(venue: Venue) -> Any:
+def _serve(store_address: Venue) -> Any:
     try:
-        if venue.is_ours or venue.is_loopback:
-            listener = listen(venue.host, venue.port)
+        if store_address.is_ours or store_address.is_loopback:
+            listener = listen(store_address.host, store_address.port)
         else:  # this machine may know its own name by another address than the others do
             both = socket.has_dualstack_ipv6()
             family = socket.AF_INET6 if both else socket.AF_INET
-            listener = socket.create_server(("", venue.port), family=family, dualstack_ipv6=both)
+            listener = socket.create_server(
+                ("", store_address.port), family=family, dualstack_ipv6=both
+            )
     except OSError as error:
-        if error.errno == errno.EADDRINUSE and not venue.is_ours:
+        if error.errno == errno.EADDRINUSE and not store_address.is_ours:
             return None  # torchrun serves it, or this job's own process group does
-        raise UnsupportedError(f"rank 0 cannot listen at {venue}: {error}") from None
+        raise UnsupportedError(f"rank 0 cannot listen at {store_address}: {error}") from None
     return dist.TCPStore(
-        venue.host,
-        venue.port,
+        store_address.host,
+        store_address.port,
         is_master=True,
         timeout=_STORE_TIMEOUT,
         wait_for_workers=False,
@@ -75,23 +79,25 @@ def _serve(venue: Venue) -> Any:
     )
 
 
-def _reach(venue: Venue, timeout: float) -> str:
+def _reach(store_address: Venue, timeout: float) -> str:
     """Waits for the store, which torch's client would do noisily and deaf to Ctrl-C.
 
     Returns the address from which this rank reaches it.
     """
     cause: object = None
-    for _ in tries(timeout):
+    for _ in backoff(timeout):
         try:
-            with socket.create_connection((venue.host, venue.port), _CONNECT_SECONDS) as probe:
+            with socket.create_connection(
+                (store_address.host, store_address.port), _CONNECT_SECONDS
+            ) as probe:
                 if probe.getsockname() != probe.getpeername():  # TCP can connect to itself
                     return str(probe.getsockname()[0])
         except OSError as error:
             cause = error
-    raise absent([0], timeout, f"nothing answers at {venue} ({cause})")
+    raise absent([0], timeout, f"nothing answers at {store_address} ({cause})")
 
 
-class _StoreBoard:
+class _TorchStore:
     def __init__(self, store: Any, name: str) -> None:
         self._store = dist.PrefixStore(name, store)
 
@@ -113,7 +119,7 @@ def _register(store: Any, rank: int, size: int, timeout: float) -> tuple[str, li
     name = ""
     if rank == 0:
         store.set("round", f"clique-{secrets.token_hex(16)}")
-    for _ in tries(timeout):
+    for _ in backoff(timeout):
         if not store.check(["round"]):
             continue
         if (latest := store.get("round").decode()) != name:

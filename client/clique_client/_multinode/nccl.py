@@ -11,8 +11,8 @@ import torch
 
 from clique_client._core.threads import Task, in_a_thread
 from clique_client._multinode.agreement import Agreement
+from clique_client._multinode.failure_detector import FailureDetector
 from clique_client._multinode.gloo import Link, Parts
-from clique_client._multinode.watch import Watch
 
 _ID_BYTES = 128
 _ENTERED_SECONDS = 1.0  # a call that takes longer is waiting for a peer, until it is aborted
@@ -31,12 +31,14 @@ def load() -> Any:
 
 
 class Nccl:
-    def __init__(self, device: Any, link: Link, agreement: Agreement, watch: Watch) -> None:
+    def __init__(
+        self, device: Any, link: Link, agreement: Agreement, detector: FailureDetector
+    ) -> None:
         """Part of a call."""
         self._nccl = nccl = load()
         self._device = device
         self._link = link
-        self._watch = watch
+        self._detector = detector
         self._lock = threading.Lock()
         self._ended: Task[None] | None = None
         name = agreement.share(nccl.get_unique_id() if link.rank == 0 else bytes(_ID_BYTES))[0]
@@ -46,13 +48,13 @@ class Nccl:
             self._comm = nccl.NcclCommunicator(link.size, name, link.rank)
 
         # Nothing can interrupt it, and it waits for ever for a rank that has died.
-        in_a_thread(connect, "clique-nccl").result(watch.check)
-        watch.on_failure.append(self._end)
+        in_a_thread(connect, "clique-nccl").result(detector.check)
+        detector.on_failure.append(self._end)
 
     def exchange(self, sends: Parts, receives: Parts, stream: int) -> None:
         nccl = self._nccl
         with self._lock:
-            if self._watch.error is None:
+            if self._detector.error is None:
                 nccl.groupStart()
                 try:
                     for start, parts in ((self._comm.recv, receives), (self._comm.send, sends)):
@@ -73,7 +75,7 @@ class Nccl:
             torch.cuda.set_device(self._device)
             if self._lock.acquire(timeout=_ENTERED_SECONDS):
                 self._lock.release()
-            (self._comm.abort if self._watch.error else self._comm.destroy)()
+            (self._comm.abort if self._detector.error else self._comm.destroy)()
 
         self._ended = self._ended or in_a_thread(end, "clique-nccl")
         return self._ended

@@ -6,8 +6,8 @@ from typing import TypeVar
 from clique_client._bootstrap.lease import Check
 from clique_client._calls.failure_report import name_ranks
 from clique_client._core.errors import CliqueError, CollectiveTimeoutError
-from clique_client._multinode.patience import tries
-from clique_client._multinode.watch import NEWS, Watch
+from clique_client._multinode.backoff import backoff
+from clique_client._multinode.failure_detector import CAUSE_DELAY, FailureDetector
 
 T = TypeVar("T")
 
@@ -16,25 +16,27 @@ class _OutdatedError(CliqueError):
     """Another rank has gone meanwhile."""
 
 
-def gather(watch: Watch, regroup: Callable[[list[int], Check], T], check_open: Check) -> T:
+def regroup_survivors(
+    detector: FailureDetector, regroup: Callable[[list[int], Check], T], check_open: Check
+) -> T:
     """No rank decides. Each forms a clique that is named for those it believes to be left, and
     starts again when it hears of one more loss. So all end up in the same."""
-    notices = watch.notices
-    rank, everyone = notices.link.rank, range(notices.link.size)
-    notices.write(everyone, f"shrink/{rank}", b"")
+    heartbeat = detector.heartbeat
+    rank, everyone = heartbeat.link.rank, range(heartbeat.link.size)
+    heartbeat.write(everyone, f"shrink/{rank}", b"")
 
     def remaining() -> list[int]:
         check_open()
-        watch.keep_in_touch()
-        unreachable = notices.unreachable.copy()
-        notices.poll()
-        verdicts, farewells = notices.verdicts.copy(), notices.farewells.copy()
-        named = {culprit for *_, culprits in verdicts.values() for culprit in culprits}
+        detector.ping_all()
+        unreachable = heartbeat.unreachable.copy()
+        heartbeat.poll()
+        failures, departures = heartbeat.failures.copy(), heartbeat.departures.copy()
+        named = {culprit for *_, culprits in failures.values() for culprit in culprits}
         if rank in named:
             text = f"cannot shrink: rank {rank} has been left out, because it came too late"
             raise CollectiveTimeoutError(text, [rank])
-        ahead = {peer for peer, (_, shrunk) in farewells.items() if shrunk}
-        gone = (named | unreachable | farewells.keys()) - ahead
+        ahead = {peer for peer, (_, shrunk) in departures.items() if shrunk}
+        gone = (named | unreachable | departures.keys()) - ahead
         return [peer for peer in everyone if peer not in gone]
 
     def check() -> None:
@@ -42,14 +44,14 @@ def gather(watch: Watch, regroup: Callable[[list[int], Check], T], check_open: C
             raise _OutdatedError
 
     while True:
-        for _ in tries(watch.timeout):
+        for _ in backoff(detector.timeout):
             members = remaining()
-            if not (late := [peer for peer in members if f"shrink/{peer}" not in notices.board]):
+            if not (late := [peer for peer in members if f"shrink/{peer}" not in heartbeat.store]):
                 break
         else:
             raise CollectiveTimeoutError(f"cannot shrink: {name_ranks(late)} did not call it", late)
         try:
             return regroup(members, check)
         except CliqueError:
-            if all(remaining() == members for _ in tries(NEWS)):
+            if all(remaining() == members for _ in backoff(CAUSE_DELAY)):
                 raise

@@ -2,29 +2,31 @@
 
 import contextlib
 import dataclasses
+import threading
 
 import torch
 
 from clique_client._calls.call import Call
+from clique_client._core import process_state
 from clique_client._core.threads import Task, in_a_thread
 from clique_client._multinode.agreement import Agreement
+from clique_client._multinode.failure_detector import FailureDetector
 from clique_client._multinode.gloo import Link, Use
 from clique_client._multinode.memory import HostMemory
 from clique_client._multinode.signatures import describe, difference, sign
-from clique_client._multinode.watch import Watch
 from clique_proto.layout import Collective
 
 
-class Messages:
+class RemoteP2p:
     """The data's tag depends on its signature, so data that does not fit is never received, and
     the signature, which travels beside it, says why."""
 
-    def __init__(self, link: Link, agreement: Agreement, watch: Watch) -> None:
+    def __init__(self, link: Link, agreement: Agreement, detector: FailureDetector) -> None:
         self.count = 0
         self.lost_a_send = False
         self._link = link
         self._agreement = agreement
-        self._watch = watch
+        self._detector = detector
         self._pending: dict[Task[None], Call] = {}
 
     def start(self, call: Call, memory: HostMemory, stream: int) -> Task[None]:
@@ -35,7 +37,7 @@ class Messages:
         expected = sign(dataclasses.replace(call, collective=Collective.SEND), call.tag, taker)
         own, signed = sign(call, call.tag), bytearray(expected)
         ready = memory.mark(call, stream)
-        with self._watch.guarding(lambda: describe(own)):
+        with self._detector.guarding(lambda: describe(own)):
             if call.source:
                 ready()
                 with memory.working():
@@ -44,19 +46,19 @@ class Messages:
                 data = torch.empty(view.nbytes, dtype=torch.uint8, device="cpu")
             begin = link.send if call.source else link.receive
             label = torch.frombuffer(signed, dtype=torch.uint8)
-            transfers = [begin(peer, label, Use.MESSAGE_LABEL.tag(call.tag))]
+            requests = [begin(peer, label, Use.MESSAGE_LABEL.tag(call.tag))]
             if view.nbytes:
-                transfers.append(begin(peer, data, Use.MESSAGE_DATA.tag(expected)))
+                requests.append(begin(peer, data, Use.MESSAGE_DATA.tag(expected)))
 
         def finish() -> None:
+            process_state.ending.add(threading.current_thread())
             try:
-                with self._watch.guarding(lambda: describe(own)):
-                    for transfer in transfers:
-                        link.wait([transfer])
+                with self._detector.guarding(lambda: describe(own)):
+                    for request in requests:
+                        link.wait([request])
                         if signed != expected:
-                            self._agreement.mismatch(
-                                difference(link.rank, own, peer, bytes(signed))
-                            )
+                            text = difference(link.rank, own, peer, bytes(signed))
+                            self._agreement.mismatch(text)
                     if call.target:
                         ready()
                         with memory.working(), memory.writing(view) as target:
@@ -75,7 +77,7 @@ class Messages:
         return not self._pending
 
     def drain(self) -> None:
-        """Raises nothing: a failure is the watch's to tell."""
+        """Raises nothing: the failure detector has any error."""
         for done, call in self._pending.copy().items():
-            with contextlib.suppress(Exception), self._watch.waiting_for_peer(call):
+            with contextlib.suppress(Exception), self._detector.waiting_for_peer(call):
                 done.result()

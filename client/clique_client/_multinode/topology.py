@@ -19,8 +19,8 @@ class Piece(NamedTuple):
         return self.stop - self.start
 
 
-class Layout:
-    """Nodes are in the order of their lowest ranks. A rank's seat is its number on its node."""
+class Topology:
+    """Nodes are in the order of their lowest ranks. A local rank is a rank's number on its node."""
 
     def __init__(self, labels: Sequence[Hashable]) -> None:
         """Ranks with equal labels share a node."""
@@ -31,37 +31,37 @@ class Layout:
         self.nodes = list(found.values())
         places = {r: (n, s) for n, ranks in enumerate(self.nodes) for s, r in enumerate(ranks)}
         self.node_of = [places[rank][0] for rank in range(self.size)]
-        self.seat_of = [places[rank][1] for rank in range(self.size)]
+        self.local_rank_of = [places[rank][1] for rank in range(self.size)]
 
-    def of(self, members: Sequence[int]) -> "Layout":
-        """The layout of a team."""
-        return Layout([self.node_of[rank] for rank in members])
+    def of(self, members: Sequence[int]) -> "Topology":
+        """The topology of a team."""
+        return Topology([self.node_of[rank] for rank in members])
 
     def agent(self, owner: int, node: int) -> int:
-        """The rank that handles an owner's piece on a node: the one in the same seat, if any."""
+        """The rank that handles an owner's piece on a node: that of its local rank, if any."""
         ranks = self.nodes[node]
-        return ranks[self.seat_of[owner] % len(ranks)]
+        return ranks[self.local_rank_of[owner] % len(ranks)]
 
-    def by_seat(self, pieces: Sequence[Piece], node: int) -> list[list[Piece]]:
+    def by_local_rank(self, pieces: Sequence[Piece], node: int) -> list[list[Piece]]:
         """The pieces that each rank of a node handles. Empty ones are left out."""
         handled: list[list[Piece]] = [[] for _ in self.nodes[node]]
         for piece in pieces:
             if piece.length:
-                handled[self.seat_of[self.agent(piece.owner, node)]].append(piece)
+                handled[self.local_rank_of[self.agent(piece.owner, node)]].append(piece)
         return handled
 
     def shares(self, count: int, node: int) -> list[int]:
         """The lengths of an array's parts for a node's ranks. They are alike on all nodes, so a
-        seat that some node lacks gets none."""
-        seats = min(map(len, self.nodes))
-        step = -(-count // (seats * GRAIN)) * GRAIN
-        return [min(max(count - seat * step, 0), step) for seat in range(len(self.nodes[node]))]
+        local rank that some node lacks gets none."""
+        common = min(map(len, self.nodes))
+        step = -(-count // (common * GRAIN)) * GRAIN
+        return [min(max(count - local * step, 0), step) for local in range(len(self.nodes[node]))]
 
     def spread(self, count: int) -> list[Piece]:
-        """An array cut among the seats that every node has, so that on each node the pieces
-        that a rank handles lie side by side."""
-        seats = range(min(map(len, self.nodes)))
-        owners = [ranks[seat] for seat in seats for ranks in self.nodes]
+        """An array cut among the local ranks that every node has, so that on each node the
+        pieces that a rank handles lie side by side."""
+        common = range(min(map(len, self.nodes)))
+        owners = [ranks[local] for local in common for ranks in self.nodes]
         step = -(-count // (len(owners) * GRAIN)) * GRAIN
         return [
             Piece(owner, min(index * step, count), min((index + 1) * step, count))

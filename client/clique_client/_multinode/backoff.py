@@ -9,7 +9,7 @@ from clique_client._core.errors import CollectiveTimeoutError
 _LONGEST_NAP = 0.05
 
 
-def tries(seconds: float) -> Iterator[None]:
+def backoff(seconds: float) -> Iterator[None]:
     start = time.monotonic()
     yield
     while (waited := time.monotonic() - start) < seconds:

@@ -23,10 +23,10 @@ from clique_client._core.errors import (
     PeerLostError,
 )
 from clique_client._engine.base import abort_reason
-from clique_client._multinode.notices import Notices
-from clique_client._multinode.patience import tries
+from clique_client._multinode.backoff import backoff
+from clique_client._multinode.heartbeat import Heartbeat
+from clique_client._multinode.requests import BrokenLinkError
 from clique_client._multinode.signatures import describe, difference, sign
-from clique_client._multinode.transfers import BrokenLinkError
 from clique_kernels._host import awake_seconds
 
 FAILURES = (PeerLostError, CollectiveTimeoutError, MismatchError, AbortedError)
@@ -35,7 +35,7 @@ FAILURES = (PeerLostError, CollectiveTimeoutError, MismatchError, AbortedError)
 _TICK = 0.05
 _PING_EVERY = 0.25  # by a rank that has been waiting that long
 _ANSWERING = 1.0  # a rank that takes longer is taken for stopped
-NEWS = 3.0  # how long the cause of a failure may arrive after its effect
+CAUSE_DELAY = 3.0  # how long the cause of a failure may arrive after its effect
 _STUCK = 60.0  # past the timeout, for a call that every rank is in
 
 
@@ -45,26 +45,26 @@ class _Wait:
     number: int | None  # of a collective
     peer: int | None  # of a send or recv
     since: float = field(default_factory=awake_seconds)
-    roll_call: tuple[int, float] | None = None  # a ping sent after the timeout, and when
-    deserted: float | None = None  # when the peer was seen to have left
+    late_check: tuple[int, float] | None = None  # a ping sent after the timeout, and when
+    peer_left: float | None = None  # when the peer was seen to have left
 
 
-class Watch:
-    def __init__(self, notices: Notices, neighbours: Sequence[int], timeout: float) -> None:
+class FailureDetector:
+    def __init__(self, heartbeat: Heartbeat, neighbours: Sequence[int], timeout: float) -> None:
         """`neighbours` are the ranks of this node."""
-        self.notices = notices
+        self.heartbeat = heartbeat
         self.timeout = timeout
         self.error: CliqueError | None = None
         self.on_failure: list[Callable[[], object]] = []  # each ends some waits
         self.check_node: Callable[[], None] = lambda: None
-        self._rank = notices.link.rank
+        self._rank = heartbeat.link.rank
         self._neighbours = neighbours
         self._lock = threading.RLock()
         self._waits: set[_Wait] = set()
-        notices.is_waiting = functools.partial(bool, self._waits)
+        heartbeat.is_waiting = functools.partial(bool, self._waits)
         self._pinged = -_PING_EVERY
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="clique-watch", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="clique-detector", daemon=True)
         self._thread.start()
 
     def check(self) -> None:
@@ -82,17 +82,17 @@ class Watch:
             if self.error is None:
                 self.error = copy.copy(error)
                 culprits = getattr(error, "ranks", [])
-                self.notices.tell_verdict(type(error).__name__, str(error), culprits)
+                self.heartbeat.report_failure(type(error).__name__, str(error), culprits)
                 for end_waits in self.on_failure:
                     end_waits()
 
     def abort(self, reason: str) -> None:
         self.fail(AbortedError(f"rank {self._rank} aborted the clique: {reason}"))
 
-    def hear(self) -> None:
-        self.notices.poll()
-        if self.notices.verdicts and not self.error:
-            name, text, culprits = next(iter(self.notices.verdicts.copy().values()))
+    def poll(self) -> None:
+        self.heartbeat.poll()
+        if self.heartbeat.failures and not self.error:
+            name, text, culprits = next(iter(self.heartbeat.failures.copy().values()))
             kind = getattr(errors, name, CliqueError)
             self.fail(kind(text, culprits) if culprits else kind(text))
 
@@ -129,16 +129,16 @@ class Watch:
             return
         self.check()
 
-    def keep_in_touch(self) -> None:
+    def ping_all(self) -> None:
         """A death shows only when something is sent to the dead."""
         if (now := awake_seconds()) - self._pinged >= _PING_EVERY:
             self._pinged = now
-            self.notices.ping(self.notices.link.peers)
+            self.heartbeat.ping(self.heartbeat.link.peers)
 
-    def await_news(self) -> None:
+    def await_cause(self) -> None:
         """After an effect of a failure, give its cause time to arrive."""
-        for _ in tries(NEWS):
-            self.hear()
+        for _ in backoff(CAUSE_DELAY):
+            self.poll()
             if self.error:
                 return
 
@@ -147,7 +147,7 @@ class Watch:
         self._thread.join()
         with self._lock:
             self.on_failure, self.check_node = [], lambda: None
-            self.notices.close(shrunk)
+            self.heartbeat.close(shrunk)
 
     def _trace(self, error: CliqueError, call: str) -> None:
         """An error of this node's own clique."""
@@ -156,22 +156,22 @@ class Watch:
             if isinstance(error, PeerLostError):
                 self._trace_loss(error.ranks, call)
             elif isinstance(error, AbortedError):
-                self.await_news()
+                self.await_cause()
             self.fail(error)
 
     def _trace_loss(self, suspects: list[int], call: str) -> None:
-        """They may only have reacted to a failure. If so, their verdict is ahead of their end."""
-        notices = self.notices
-        for _ in tries(NEWS):
-            notices.ping(suspects)
-            gone = all(r in notices.unreachable or r in notices.farewells for r in suspects)
-            self.hear()
+        """They may only have reacted to a failure. If so, its report is ahead of their end."""
+        heartbeat = self.heartbeat
+        for _ in backoff(CAUSE_DELAY):
+            heartbeat.ping(suspects)
+            gone = all(r in heartbeat.unreachable or r in heartbeat.departures for r in suspects)
+            self.poll()
             if gone or self.error:
                 break
         self._fail_for_loss(suspects, call)
 
     def _fail_for_loss(self, ranks: list[int], call: str) -> None:
-        if dead := [rank for rank in ranks if rank not in self.notices.farewells]:
+        if dead := [rank for rank in ranks if rank not in self.heartbeat.departures]:
             text = f"{name_ranks(dead)} died, exited without closing, or cannot be reached"
             self.fail(PeerLostError(text, dead))
         else:
@@ -181,9 +181,9 @@ class Watch:
         while not self._stopped.wait(_TICK):
             now, waits = awake_seconds(), self._waits.copy()
             if any(now - wait.since >= _PING_EVERY for wait in waits):
-                self.keep_in_touch()
-            unreachable = self.notices.unreachable.copy()  # first: last words come before it
-            self.hear()
+                self.ping_all()
+            unreachable = self.heartbeat.unreachable.copy()  # first: final messages come before it
+            self.poll()
             if not self.error:
                 with contextlib.suppress(CliqueError), self.guarding():
                     self.check_node()
@@ -194,25 +194,27 @@ class Watch:
                         self._judge_timeout(wait, now)
 
     def _judge_calls(self) -> None:
-        calls, signed = self.notices.progress
-        for peer, (_, theirs) in self.notices.answers.copy().items():
+        calls, signed = self.heartbeat.progress
+        for peer, (_, theirs, _) in self.heartbeat.answers.copy().items():
             if theirs.calls == calls and signed and theirs.signed not in (signed, b""):
                 self.fail(MismatchError(difference(self._rank, signed, peer, theirs.signed)))
 
     def _judge_losses(self, wait: _Wait, unreachable: set[int], now: float) -> None:
-        farewells = self.notices.farewells.copy()
-        lost = unreachable - farewells.keys()
+        departures = self.heartbeat.departures.copy()
+        lost = unreachable - departures.keys()
         if wait.number is not None:
-            lost |= {rank for rank, (calls, _) in farewells.items() if calls <= wait.number}
-        elif wait.peer is not None and wait.peer in farewells:
-            wait.deserted = wait.deserted or now
-            if now - wait.deserted >= NEWS:  # its last message may still have been on the way
+            lost |= {rank for rank, (calls, _) in departures.items() if calls <= wait.number}
+        elif wait.peer is not None and wait.peer in departures:
+            wait.peer_left = wait.peer_left or now
+            if (
+                now - wait.peer_left >= CAUSE_DELAY
+            ):  # its last message may still have been on the way
                 lost.add(wait.peer)
         if lost:
             self._fail_for_loss(sorted(lost), wait.describe())
 
     def _judge_timeout(self, wait: _Wait, now: float) -> None:
-        late = [wait.peer] if wait.peer is not None else self._call_the_roll(wait, now)
+        late = [wait.peer] if wait.peer is not None else self._late_ranks(wait, now)
         waited = f"rank {self._rank} waited {now - wait.since:.3g} s"
         if late:
             text = f"{name_ranks(late)} did not arrive at {wait.describe()}: {waited}"
@@ -221,18 +223,19 @@ class Watch:
             text = f"every rank is in {wait.describe()}, but it does not end: {waited}"
             self.fail(CollectiveTimeoutError(text))
 
-    def _call_the_roll(self, wait: _Wait, now: float) -> list[int]:
+    def _late_ranks(self, wait: _Wait, now: float) -> list[int]:
         """The ranks that are stopped or have not begun the call, once that is known."""
-        notices = self.notices
-        peers = [peer for peer in notices.link.peers if peer not in notices.farewells]
-        ping, when = wait.roll_call = wait.roll_call or (notices.ping(peers), now)
-        calls = {r: at.calls for r, (seen, at) in notices.answers.copy().items() if seen >= ping}
-        if not calls.keys() >= set(peers) and now - when < _ANSWERING:
+        heartbeat = self.heartbeat
+        peers = [peer for peer in heartbeat.link.peers if peer not in heartbeat.departures]
+        ping, when = wait.late_check = wait.late_check or (heartbeat.ping(peers), now)
+        answers = {r: each for r, each in heartbeat.answers.copy().items() if each.ping >= ping}
+        if not answers.keys() >= set(peers) and now - when < _ANSWERING:
             return []
-        wait.roll_call = None
-        late = [peer for peer in peers if calls.get(peer, 0) <= (wait.number or 0)]
+        wait.late_check = None
+        begun = {r for r, each in answers.items() if each.progress.calls > (wait.number or 0)}
+        late = [peer for peer in peers if peer not in begun]
         # Culprits are left out of `shrink`, so spare those that are held up in an earlier call.
-        return [peer for peer in late if peer not in calls or not notices.waiting[peer]] or late
+        return [peer for peer in late if not (peer in answers and answers[peer].is_waiting)] or late
 
 
 def renumber(error: CliqueError, ranks: Sequence[int]) -> CliqueError:
