@@ -421,30 +421,27 @@ class Dispatcher(CommEngine):
             raise self.failure() from None
 
     def _perform_next(self, run: Callable[..., T], *arguments: object) -> T:
-        # Attempted twice over: a signal's handler may raise just after `take`.
-        return self._guard(lambda: self._perform(self._member.take(), run, *arguments))
+        def perform() -> T:
+            number = self._member.take()  # a signal's handler may raise just after it
+            try:
+                return run(number, *arguments)
+            except BaseException as error:
+                self.give_up(error)  # before the next call has its turn
+                raise
+            finally:
+                self._member.finish(number)
 
-    def _perform(self, number: int, run: Callable[..., T], *arguments: object) -> T:
-        try:
-            return self._attempt(run, number, *arguments)
-        finally:
-            self._member.finish(number)
+        return self._guard(perform)
 
     def _guard(self, run: Callable[..., T], *arguments: object) -> T:
-        """`_attempt`, on a thread of the program's."""
+        """On a thread of the program's: an exception in `run` fails the clique."""
         try:
-            return self._attempt(run, *arguments)
+            return run(*arguments)
         except Halted:
             raise self.failure() from None
         except BaseException as error:
-            self.tell(error)
-            raise
-
-    def _attempt(self, run: Callable[..., T], *arguments: object) -> T:
-        try:
-            return run(*arguments)
-        except BaseException as error:
             self.give_up(error)
+            self.tell(error)
             raise
 
 

@@ -1,14 +1,13 @@
 """Small messages among all ranks, and the check that they make the same call."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
 
 from clique_client._calls.call import Call
 from clique_client._communicator import Communicator
-from clique_client._core.errors import MismatchError
 from clique_client._multinode.failure_detector import FailureDetector
 from clique_client._multinode.gloo import Link, Use
 from clique_client._multinode.signatures import difference, sign
@@ -61,7 +60,7 @@ class Agreement:
             ranks, calls = range(self._topology.size), self.share(signed)
         for rank, theirs in zip(ranks, calls, strict=True):
             if theirs != calls[0]:
-                self.mismatch(difference(ranks[0], calls[0], rank, theirs))
+                self._detector.mismatch(difference(ranks[0], calls[0], rank, theirs))
 
     def share_numbers(self, numbers: Sequence[int]) -> list[tuple[int, ...]]:
         shared = self.share(np.array(numbers, np.int64).tobytes())
@@ -76,16 +75,12 @@ class Agreement:
             if sent[peer] != expected
         )
         if complaint := next(complaints, None):
-            self.mismatch(complaint)
+            self._detector.mismatch(complaint)
 
     def first_complaint(self, complaint: str) -> str:
         message = complaint.encode()[:_COMPLAINT_BYTES].ljust(_COMPLAINT_BYTES)
         texts = (text.decode(errors="replace").strip() for text in self.share(message))
         return next(filter(None, texts), "")
-
-    def mismatch(self, text: str) -> NoReturn:
-        self._detector.fail(error := MismatchError(text))
-        raise error
 
     def _share_on_node(self, message: bytes) -> Any:
         return self._local.all_gather(np.frombuffer(message, np.uint8)[None])

@@ -114,7 +114,7 @@ class MultinodeEngine(CommEngine):
         self._node = local._open()
         self._neighbours = topology.nodes[topology.node_of[self.rank]]
         self._agreement = Agreement(topology, local, link, detector)
-        self._p2p = RemoteP2p(link, self._agreement, detector)
+        self._p2p = RemoteP2p(link, detector)
         self._host = HostMemory(link)
         self._gpu: GpuMemory | None = None
         self._calls = 0
@@ -168,10 +168,8 @@ class MultinodeEngine(CommEngine):
 
         if peer in self._neighbours:
             method = self._local.send if call.collective is Collective.SEND else self._local.recv
-            local_rank = self._topology.local_rank_of[peer]
-            result = watched(
-                lambda: method(x, local_rank, call.tag, stream=stream, async_op=async_op)
-            )
+            near = self._neighbours.index(peer)
+            result = watched(lambda: method(x, near, call.tag, stream=stream, async_op=async_op))
             return Work(x, watched, result.wait) if async_op else result
         count_submission()
         with self._telling():
@@ -189,7 +187,7 @@ class MultinodeEngine(CommEngine):
         return self._agreement.share_numbers(numbers)
 
     def mismatch(self, call: Call, number: int, culprit: int, text: str) -> NoReturn:
-        self._agreement.mismatch(f"in {describe(sign(call, number))}, {text}")
+        self._detector.mismatch(f"in {describe(sign(call, number))}, {text}")
 
     def join_team(self, call: Call, number: int, members: list[int], own: Own[Owner]) -> Owner:
         def own_team(team: CommEngine) -> Owner:
@@ -242,7 +240,7 @@ class MultinodeEngine(CommEngine):
         if rank not in self._neighbours:
             text = f"rank {rank} is on another node: this one has ranks {self._neighbours}"
             raise UnsupportedError(text)
-        return self._node.peer(x, self._topology.local_rank_of[rank])
+        return self._node.peer(x, self._neighbours.index(rank))
 
     def free(self, view: View) -> None:
         region = self._node.heap.region_of(view).id
@@ -261,9 +259,7 @@ class MultinodeEngine(CommEngine):
         if address is None:
             self._node.refuse_message(error, kind, None)
         elif address[0] in self._neighbours:
-            self._node.refuse_message(
-                error, kind, (self._topology.local_rank_of[address[0]], address[1])
-            )
+            self._node.refuse_message(error, kind, (self._neighbours.index(address[0]), address[1]))
 
     def abort(self, reason: str) -> None:
         self._note_told()

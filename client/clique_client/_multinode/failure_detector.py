@@ -11,6 +11,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 from clique_client._calls.call import Call
 from clique_client._calls.failure_report import name_ranks
@@ -88,6 +89,10 @@ class FailureDetector:
 
     def abort(self, reason: str) -> None:
         self.fail(AbortedError(f"rank {self._rank} aborted the clique: {reason}"))
+
+    def mismatch(self, text: str) -> NoReturn:
+        self.fail(error := MismatchError(text))
+        raise error
 
     def poll(self) -> None:
         self.heartbeat.poll()

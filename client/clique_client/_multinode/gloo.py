@@ -38,10 +38,11 @@ class Use(enum.IntEnum):
 
 
 class Store(Protocol):
-    """Where ranks that are not yet connected leave their addresses."""
+    """Where ranks that are not yet connected leave their addresses. torch's stores will do."""
 
-    def write(self, key: str, value: bytes) -> None: ...
-    def read(self, key: str) -> bytes | None: ...
+    def set(self, key: str, value: bytes) -> None: ...
+    def check(self, keys: list[str]) -> bool: ...
+    def get(self, key: str) -> bytes: ...
 
 
 class Link:
@@ -173,12 +174,12 @@ class _GlooStore(dist.Store):  # type: ignore[misc]
         self._check = check
 
     def set(self, key: str, value: bytes) -> None:
-        self._store.write(f"{self._name}/{key}", value)
+        self._store.set(f"{self._name}/{key}", value)
 
     def get(self, key: str) -> bytes:
         for _ in backoff(self._timeout):
-            if (value := self._store.read(f"{self._name}/{key}")) is not None:
-                return value
+            if self._store.check([f"{self._name}/{key}"]):
+                return self._store.get(f"{self._name}/{key}")
             self._check()
         raise absent([int(key.rpartition("/")[2])], self._timeout)
 

@@ -146,12 +146,15 @@ class TeamStore:
         self._members = members
         self._name = name
 
-    def write(self, key: str, value: bytes) -> None:
+    def set(self, key: str, value: bytes) -> None:
         self._heartbeat.write(self._members, f"{self._name}/{key}", value)
 
-    def read(self, key: str) -> bytes | None:
+    def check(self, keys: list[str]) -> bool:
         self._heartbeat.poll()
-        return self._heartbeat.store.get(f"{self._name}/{key}")
+        return all(f"{self._name}/{key}" in self._heartbeat.store for key in keys)
+
+    def get(self, key: str) -> bytes:
+        return self._heartbeat.store[f"{self._name}/{key}"]
 
     def clear(self) -> None:
         for key in list(self._heartbeat.store):

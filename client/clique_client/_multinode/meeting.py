@@ -28,7 +28,7 @@ def meet(
 ) -> Communicator:
     """`address` is this rank's own, if one is known at which the others can reach it."""
     name, nodes = _register(store, rank, size, timeout)
-    store = _TorchStore(store, name)
+    store = dist.PrefixStore(name, store)
     return form(Communicator, name, Topology(nodes), rank, store, address, timeout)
 
 
@@ -95,17 +95,6 @@ def _reach(store_address: Venue, timeout: float) -> str:
         except OSError as error:
             cause = error
     raise absent([0], timeout, f"nothing answers at {store_address} ({cause})")
-
-
-class _TorchStore:
-    def __init__(self, store: Any, name: str) -> None:
-        self._store = dist.PrefixStore(name, store)
-
-    def write(self, key: str, value: bytes) -> None:
-        self._store.set(key, value)
-
-    def read(self, key: str) -> bytes | None:
-        return bytes(self._store.get(key)) if self._store.check([key]) else None
 
 
 def _register(store: Any, rank: int, size: int, timeout: float) -> tuple[str, list[str]]:

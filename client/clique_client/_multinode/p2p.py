@@ -9,7 +9,6 @@ import torch
 from clique_client._calls.call import Call
 from clique_client._core import process_state
 from clique_client._core.threads import Task, in_a_thread
-from clique_client._multinode.agreement import Agreement
 from clique_client._multinode.failure_detector import FailureDetector
 from clique_client._multinode.gloo import Link, Use
 from clique_client._multinode.memory import HostMemory
@@ -21,11 +20,10 @@ class RemoteP2p:
     """The data's tag depends on its signature, so data that does not fit is never received, and
     the signature, which travels beside it, says why."""
 
-    def __init__(self, link: Link, agreement: Agreement, detector: FailureDetector) -> None:
+    def __init__(self, link: Link, detector: FailureDetector) -> None:
         self.count = 0
         self.lost_a_send = False
         self._link = link
-        self._agreement = agreement
         self._detector = detector
         self._pending: dict[Task[None], Call] = {}
 
@@ -58,7 +56,7 @@ class RemoteP2p:
                         link.wait([request])
                         if signed != expected:
                             text = difference(link.rank, own, peer, bytes(signed))
-                            self._agreement.mismatch(text)
+                            self._detector.mismatch(text)
                     if call.target:
                         ready()
                         with memory.working(), memory.writing(view) as target:

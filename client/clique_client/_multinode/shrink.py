@@ -26,11 +26,11 @@ def regroup_survivors(
     heartbeat.write(everyone, f"shrink/{rank}", b"")
 
     def remaining() -> list[int]:
-        check_open()
         detector.ping_all()
         unreachable = heartbeat.unreachable.copy()
         heartbeat.poll()
         failures, departures = heartbeat.failures.copy(), heartbeat.departures.copy()
+        check_open()  # last, because a rank that has closed can reach nobody
         named = {culprit for *_, culprits in failures.values() for culprit in culprits}
         if rank in named:
             text = f"cannot shrink: rank {rank} has been left out, because it came too late"
