@@ -1,81 +1,112 @@
-"""Owns a rank's engines, runs what the extension leaves to Python, and raises failures."""
+"""The engine of a clique on one node. It owns the rank's host and GPU engines, runs what the
+extension leaves to Python, and raises failures."""
 
 import copy
 import dataclasses
 import functools
 import os
+import struct
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from clique_client import _arrays
+from clique_client._arrays import View
+from clique_client._bootstrap.launcher import Place
 from clique_client._bootstrap.session import Session
 from clique_client._bootstrap.symmetric_heap import SymmetricHeap
 from clique_client._calls import checks, codec_options, failure_report, torn_inputs
-from clique_client._calls.call import Call, RankInfo
+from clique_client._calls.call import Call
 from clique_client._core import process_state
-from clique_client._core.errors import CLOSED, FORKED, CliqueError
+from clique_client._core.dtypes import NumpyType
+from clique_client._core.errors import (
+    CLOSED,
+    FORKED,
+    AbortedError,
+    CliqueError,
+    CollectiveTimeoutError,
+    PeerLostError,
+)
 from clique_client._core.limits import explained
-from clique_client._core.threads import Task, Worker
+from clique_client._core.threads import Worker
 from clique_client._core.work import Work
+from clique_client._engine import forming
+from clique_client._engine.base import CommEngine, Own, Owner, abort_reason
 from clique_client._gpu.counters import GpuCounters
 from clique_client._runtime import cuda_driver
 from clique_client._shm.engine import HostEngine
 from clique_client._shm.p2p_progress import P2pProgress
 from clique_kernels import _host
 from clique_kernels._host import Halted, Member
-from clique_proto.layout import Collective, Report, State
+from clique_proto.layout import Collective, Failure, Report, State
 
 if TYPE_CHECKING:
     from clique_client._gpu.engine import GpuEngine
 
 T = TypeVar("T")
+_NONE_LOST = 2**64  # above the number of any call
 
 # A forked child must not free its parent's CUDA objects, so it keeps them.
 _inherited: list[object] = []
 
 
-class Dispatcher:
+class Dispatcher(CommEngine):
     def __init__(self, session: Session) -> None:
+        super().__init__(session.rank, session.size, session.member)
         self.session = session
-        self.who = RankInfo(session.rank, session.size)
         self.gpu: GpuEngine | None = None
         self.heap = SymmetricHeap(session)
-        self.raised: CliqueError | None = None
-        self.on_fork: Callable[[], object] = lambda: None
         self.drops_unmatched_calls_at_exit = True
         self._member = session.member
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._p2p = P2pProgress(session, functools.partial(_abort, self._member))
         self._worker = Worker()  # for collectives on the host with async_op
-        self._lost_a_call = False  # one of those did not finish
-        self._told = False  # the program knows that the clique has failed
-        self._key = object()  # in `_process.unreported`
+        self._first_lost = _NONE_LOST  # of those that did not finish, as no later one can
         self._closing = self._closed = False
         process_state.present.add(self)
 
+    @property
+    def timeout(self) -> float:
+        return self.session.timeout
+
+    def set_timeout(self, seconds: float) -> None:
+        self.session.set_timeout(seconds)
+
     def start(self) -> None:
-        """The clique's first call."""
         self.host = self.control(Call(Collective.INIT), lambda _: HostEngine(self.session))
         self.session.usage.shared_bytes = self.host.shared_bytes
 
     def submit(self, call: Call, stream: object, async_op: bool) -> Any:
-        """A collective that is queued or strided on the host, or brings its own procedure."""
-        handle = self.admit(call, stream, async_op)
+        """A collective that is strided on the host, or brings its own procedure."""
+        handle = self.check_call(call, stream, async_op)
         if call.device is not None:
             self._perform_next(self.gpu_for(call).run, call, handle)
             if not async_op:
                 return call.result
             return self.work_after(handle, lambda _: call.current_stream(), call.result)
         if async_op:
-            return Work(functools.partial(self._await, _finished, self._queue(call)), call.result)
+            return self.enqueue(lambda number: self.host.run(number, call), call.result)
         self._perform_next(self.host.run, call)
         return call.result
 
+    def enqueue(self, run: Callable[[int], object], result: T) -> Work[T]:
+        """Has the worker make a collective on the host. A thread that waits for it never makes it
+        instead, because Ctrl-C could then cut it in half."""
+        with self._lock:
+            if self._closing:
+                raise CliqueError(CLOSED)
+            try:
+                number = self._member.take()
+                wait = self._worker.push(functools.partial(self._perform_queued, number, run))
+            except BaseException as error:
+                self.give_up(error)
+                raise
+        return Work(result, self._await, self._finish_queued, wait, number)
+
     def transfer(self, call: Call, stream: object, async_op: bool) -> Any:
-        """A send or recv that is queued, strided or on the GPU. These take no number or turn."""
-        handle = self.admit(call, stream, async_op)
+        """A send or recv that is queued, strided or on the GPU."""
+        handle = self.check_call(call, stream, async_op)
         if call.device is None and not async_op:
             self._guard(self.host.transfer, call)
             return call.result
@@ -93,10 +124,10 @@ class Dispatcher:
             if follow := self._guard(self._p2p.wait, request):
                 follow(call.current_stream())
 
-        return Work(functools.partial(self._await, finish), call.result)
+        return Work(call.result, self._await, finish)
 
     def control(self, call: Call, run: Callable[[int], T]) -> T:
-        """A call that moves no arrays: `run(number)` takes steps under its signature."""
+        """`run` takes steps under the call's signature."""
 
         def begin_and_run(number: int) -> T:
             self._member.begin(call.signature(number))
@@ -107,15 +138,53 @@ class Dispatcher:
 
         return self._perform_next(begin_and_run)
 
+    def share_numbers(self, numbers: Sequence[int]) -> list[tuple[int, ...]]:
+        packing = struct.Struct(f"{len(numbers)}q")
+        return [packing.unpack(raw) for raw in self.session.exchange(packing.pack(*numbers))]
+
+    def mismatch(self, call: Call, number: int, culprit: int, text: str) -> NoReturn:
+        self._member.fail(Failure.MISMATCH, 1 << culprit, call.signature(number), text)
+        raise Halted
+
+    def join_team(self, call: Call, number: int, members: list[int], own: Own[Owner]) -> Owner:
+        session = self.session
+        name = f"team {members[0]} of call {number} of {session.clique:016x}".encode()
+        place = Place(name, members.index(self.rank), len(members))
+        daemon = session.membership.lease.daemon
+        try:
+            return forming.join_clique(Dispatcher, own, place, self.timeout, session.check, daemon)
+        except CollectiveTimeoutError as error:
+            culprits = sum(1 << members[rank] for rank in error.ranks)
+            self._member.fail(Failure.TIMEOUT, culprits, call.signature(number), "")
+            raise Halted from None
+        except (PeerLostError, AbortedError):
+            session.exchange(b"")  # the culprit will not come
+            raise
+
+    def shrink(self, own: Own[Owner], leave: Callable[[], None]) -> Owner:
+        return forming.shrink(Dispatcher, own, self.session, leave)
+
+    def empty(self, call: Call, shape: tuple[int, ...], dtype: NumpyType) -> Any:
+        heap = self.heap
+        allocate = heap.allocate_on_host if call.device is None else self.gpu_for(call).allocate
+        region = self.control(call, lambda number: heap.add(allocate(number, call.sends[0])))
+        return region if isinstance(region, CliqueError) else heap.array(region, shape, dtype)
+
+    def peer(self, x: object, rank: int) -> Any:
+        return self.heap.peer(x, rank)
+
+    def free(self, view: View) -> None:
+        region = self.heap.region_of(view)
+        call = Call(Collective.FREE, region.device, digest=region.id)
+        self.control(call, lambda _: self.heap.drop(region))
+
     def refuse(self, error: BaseException) -> None:
-        """In the place of a collective that raised before it had a number."""
         if self._goes_on_after(error):
             self._member.skip(self._member.take())
 
     def refuse_message(
         self, error: BaseException, kind: Collective, address: tuple[int, int] | None
     ) -> None:
-        """Likewise for a send or recv, given its peer and tag if they are known."""
         if not self._goes_on_after(error):
             return
         if address is None:
@@ -128,7 +197,7 @@ class Dispatcher:
         self._told = True
         self._member.abort(reason)
 
-    def admit(self, call: Call, stream: object, async_op: bool) -> int:
+    def check_call(self, call: Call, stream: object, async_op: bool) -> int:
         """The last checks. Returns the call's stream."""
         handle = stream_for(call, stream)
         if _host.any_torn():
@@ -173,7 +242,7 @@ class Dispatcher:
                 raise Halted
             end.hold(current_stream(gpu.device))
 
-        return Work(functools.partial(self._await, follow), result)
+        return Work(result, self._await, follow)
 
     def give_up(self, error: BaseException) -> None:
         """In the middle of a call."""
@@ -181,25 +250,22 @@ class Dispatcher:
             _abort(self._member, explained(error))
 
     def tell(self, error: BaseException) -> None:
-        """The program is about to get this from a call that was submitted."""
         self._told |= self._member.halted()
-        if (named := explained(error)) is not error:
-            raise named from error
+        super().tell(error)
 
     def check(self) -> None:
         if self._member.halted():
             raise self.failure()
 
     def failure(self) -> CliqueError:
-        """For the program, which may then use its arrays again."""
         if not self.raised:
-            if not (error := self._verdict()):
+            if not (error := self._reported_error()):
                 return CliqueError(CLOSED)
             self._worker.drain()
             if self.gpu:
                 self.gpu.aftermath.mark_torn_inputs()
-            self.raised, self._told = error, True
-            process_state.unreported.pop(self._key, None)
+            self.raised = error
+            self._note_told()
         error = copy.copy(self.raised)  # the original would collect tracebacks, and their arrays
         if self._member.tore or (self.gpu and self.gpu.aftermath.tore):
             error.args = (f"{error}{torn_inputs.NOTE}",)
@@ -213,15 +279,30 @@ class Dispatcher:
         self._guard(self._p2p.drain)
         if self.gpu:
             self.gpu.synchronize()
-        if not was_sound or self._has_failed_calls():
+        if not was_sound or self.has_failed_calls():
             self.check()
 
     def raise_what_has_failed(self) -> None:
         """Waits for the GPU, whose queued calls every peer has made, and for nothing else."""
         if self.gpu and not self._told:
             self.gpu.synchronize()
-        if not self._told and self._has_failed_calls():
-            raise self.failure()
+        super().raise_what_has_failed()
+
+    def has_failed_calls(self) -> bool:
+        return self._member.halted() and (
+            self._has_lost_host_calls() or bool(self.gpu and self.gpu.aftermath.has_failed_calls())
+        )
+
+    def explain(self, view: View, collective: Collective) -> str:
+        if view.device is not None:
+            known = self.gpu and self.gpu.explain(collective, view)
+            path = known or "undecided until a GPU call has placed the ranks"
+            return f"cuda:{view.device}: {path}"
+        symmetric = view.strides is None and self.heap.find(view) is not None
+        path = f"the host: {self.host.plan.explain(collective, view.nbytes, symmetric)}"
+        if view.strides is not None:
+            path += "; packed first, because it is not contiguous"
+        return path
 
     def stats(self) -> dict[str, Any]:
         member = self._member
@@ -237,10 +318,7 @@ class Dispatcher:
         )
 
     def close(self) -> None:
-        """Never waits: what is still queued runs on, and the rank leaves after it.
-
-        Each step may be taken twice, so that it can be called again after an interrupt.
-        """
+        """Each step may be taken twice, so that it can be called again after an interrupt."""
         with self._lock:
             if self._closed:
                 return
@@ -248,7 +326,7 @@ class Dispatcher:
             if self._p2p.idle() and self._worker.idle():
                 self._stop_calling()
             else:
-                self._worker.submit(self._drain_and_stop)
+                self._worker.push(self._drain_and_stop)
             self._closed = True
 
     def start_exit(self, uncaught: BaseException | None) -> None:
@@ -263,14 +341,14 @@ class Dispatcher:
     def close_at_exit(self) -> None:
         self._closing = True
         self._worker.drain()
-        if self._member.state(self.who.rank) == State.ACTIVE:
+        if self._member.state(self.rank) == State.ACTIVE:
             self._drain_and_stop()
         self._closed = True
 
     def finish_at_exit(self) -> None:
         if self.gpu:
             self.gpu.drain_at_exit()
-        self._note_unreported()
+        self._note_unreported(self._reported_error)
         self._member.advance_state(State.LEFT)
 
     def disown(self) -> None:
@@ -285,24 +363,14 @@ class Dispatcher:
             _abort(self._member, error)
         return not (self._closing or self._member.halted())
 
-    def _verdict(self) -> CliqueError | None:
+    def _reported_error(self) -> CliqueError | None:
         if (report := self._member.verdict()) is None:
             return None
         by_ticket = self.gpu.signature_of if self.gpu else lambda _: None
         return failure_report.to_error(Report.from_buffer_copy(report), by_ticket)
 
-    def _has_failed_calls(self) -> bool:
-        """Among those that were queued. A recv does not count: it may have been posted in case."""
-        lost = self._lost_a_call or self._p2p.lost_a_send
-        return self._member.halted() and (
-            lost or bool(self.gpu and self.gpu.aftermath.has_failed_calls())
-        )
-
-    def _note_unreported(self) -> None:
-        if not self._told and self._has_failed_calls() and (error := self._verdict()):
-            process_state.unreported[self._key] = error
-        if self._told:  # by now
-            process_state.unreported.pop(self._key, None)
+    def _has_lost_host_calls(self) -> bool:
+        return self._first_lost != _NONE_LOST or self._p2p.lost_a_send
 
     def _idle(self) -> bool:
         return self._member.idle() and self._p2p.idle()
@@ -313,10 +381,8 @@ class Dispatcher:
         except Halted:
             sends = (each.call.collective is Collective.SEND for each in self._p2p.pending())
             self._p2p.lost_a_send |= any(sends)
-        if (self._lost_a_call or self._p2p.lost_a_send) and not self._member.halted():
-            process_state.warn(
-                f"rank {self.who.rank} has dropped a queued call that no peer had made"
-            )
+        if self._has_lost_host_calls() and not self._member.halted():
+            process_state.warn(f"rank {self.rank} has dropped a queued call that no peer had made")
         self._stop_calling()
 
     def _stop_calling(self) -> None:
@@ -328,26 +394,23 @@ class Dispatcher:
             self._leave()
 
     def _leave(self) -> None:
-        self._note_unreported()
+        self._note_unreported(self._reported_error)
         self.session.leave()
         process_state.present.discard(self)
 
-    def _queue(self, call: Call) -> Task[bool]:
-        def perform(number: int) -> bool:
-            try:
-                self._perform(number, self.host.run, call)
-            except BaseException:  # the clique has failed, and its report has the cause
-                self._lost_a_call = True
-                return False
-            return True
+    def _perform_queued(self, number: int, run: Callable[[int], object]) -> None:
+        try:
+            run(number)
+        except BaseException as error:  # the clique's failure report will have the cause
+            self._first_lost = min(self._first_lost, number)
+            self.give_up(error)
+        finally:
+            self._member.finish(number)
 
-        def number_and_enqueue() -> Task[bool]:
-            return self._worker.submit(functools.partial(perform, self._member.take()))
-
-        with self._lock:
-            if self._closing:
-                raise CliqueError(CLOSED)
-            return self._guard(number_and_enqueue)
+    def _finish_queued(self, wait: Callable[[], object], number: int) -> None:
+        wait()
+        if number >= self._first_lost:
+            raise Halted
 
     def _await(self, finish: Callable[..., object], *arguments: object) -> None:
         if os.getpid() != self._pid:
@@ -358,42 +421,32 @@ class Dispatcher:
             raise self.failure() from None
 
     def _perform_next(self, run: Callable[..., T], *arguments: object) -> T:
-        # Attempted twice over: a signal's handler may raise just after `take`.
-        return self._guard(lambda: self._perform(self._member.take(), run, *arguments))
+        def perform() -> T:
+            number = self._member.take()  # a signal's handler may raise just after it
+            try:
+                return run(number, *arguments)
+            except BaseException as error:
+                self.give_up(error)  # before the next call has its turn
+                raise
+            finally:
+                self._member.finish(number)
 
-    def _perform(self, number: int, run: Callable[..., T], *arguments: object) -> T:
-        try:
-            return self._attempt(run, number, *arguments)
-        finally:
-            self._member.finish(number)
+        return self._guard(perform)
 
     def _guard(self, run: Callable[..., T], *arguments: object) -> T:
-        """`_attempt`, on a thread of the program's."""
+        """On a thread of the program's: an exception in `run` fails the clique."""
         try:
-            return self._attempt(run, *arguments)
+            return run(*arguments)
         except Halted:
             raise self.failure() from None
         except BaseException as error:
+            self.give_up(error)
             self.tell(error)
             raise
 
-    def _attempt(self, run: Callable[..., T], *arguments: object) -> T:
-        try:
-            return run(*arguments)
-        except BaseException as error:
-            self.give_up(error)
-            raise
-
-
-def _finished(queued: Task[bool]) -> None:
-    if not queued.result():
-        raise Halted
-
 
 def _abort(member: Member, error: BaseException) -> None:
-    """The call is half made, so no later one could be paired."""
-    reason = f"{type(error).__name__} in the middle of a call: {error}"
-    member.abort(reason.encode(errors="replace").decode().removesuffix(": "))
+    member.abort(abort_reason(error))
 
 
 def stream_for(call: Call, stream: object) -> int:
