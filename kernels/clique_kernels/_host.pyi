@@ -371,6 +371,7 @@ class GpuQueue:
         staging: tuple[int, int, int],
         through_host: bool,
         announces: bool,
+        launches_early: bool,
         events: Sequence[int],
         common_kernels: dict[str, int],
         /,
@@ -391,6 +392,15 @@ class Engine:
     """What a `Method` submits to, as its instance's `_engine`: see `bindings/engine.h`."""
 
     def __init__(self, owner: object, rank: int, size: int, member: Member | None, /) -> None: ...
+
+class JobQueue:
+    """Functions that one thread runs in order: see `bindings/engine.h`."""
+
+    pushed: int
+    finished: int
+    def push(self, job: Callable[[], object] | None, /) -> int: ...
+    def serve(self) -> None: ...
+    def wait(self, count: int, seconds: float = ..., /) -> bool: ...
 
 class Method:
     """If it fails it calls its instance's `_after_error`, and with no engine `_raise_unusable`."""

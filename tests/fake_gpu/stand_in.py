@@ -93,7 +93,7 @@ class Gpu(HostRuntime):
             ("QQ", self.record),
             ("Q", lambda event: 0 if self.done(event) else _NOT_READY),
             ("QQ", self.wait),
-            ("QIIIIIIIQQ", self._launch_kernel),
+            ("QQQ", self._launch_kernel),
             ("QQI", self.write_word),
             ("QQQI", functools.partial(self._wait_for_word, c_uint64)),
             ("QQII", functools.partial(self._wait_for_word, c_uint32)),
@@ -134,8 +134,8 @@ class Gpu(HostRuntime):
         self._functions |= {numbers[name]: kernel for name, kernel in known.items()}
         return Diverted(SimpleNamespace(functions=numbers), self._native.launch)
 
-    def _launch_kernel(self, function, *rest):
-        *_, stream, arguments = rest
+    def _launch_kernel(self, config, function, arguments):
+        stream = c_uint64.from_address(config + 32).value
         kind, run = self._functions[function]
         call = kind.from_buffer_copy(kind.from_address(c_uint64.from_address(arguments).value))
         self.launch(lambda: _fatally(run, call), stream)

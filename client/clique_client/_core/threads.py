@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from clique_kernels._host import JobQueue, awake_seconds  # type: ignore[attr-defined]
+from clique_kernels._host import JobQueue, awake_seconds
 
 T = TypeVar("T")
 NAP_SECONDS = 0.01

@@ -82,6 +82,7 @@ class Executor:
             (spaces.staging(session.rank), spaces.staging_bytes, round_bytes),
             bool(spaces.fallback),
             Capability.GATES in runtime.capabilities,
+            Capability.DEPENDENT_LAUNCH in runtime.capabilities,
             [seat[3] for seat in seats],
             self._common.functions,
         )

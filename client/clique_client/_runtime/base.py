@@ -29,6 +29,7 @@ class Capability(enum.IntFlag):
     ORDERED_ALLOCATION = enum.auto()  # allocate_async, free_async
     DESCRIPTORS = enum.auto()  # granularity to descriptor_of
     HANDLES = enum.auto()  # buffer_id to close_handle
+    DEPENDENT_LAUNCH = enum.auto()  # a kernel can start while the one before it is ending
     CONCURRENT_PROCESSES = enum.auto()  # processes that share the device run at the same time
 
 

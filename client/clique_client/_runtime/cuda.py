@@ -45,7 +45,7 @@ _ENTRY_POINTS = (
     b"cuEventRecord",
     b"cuEventQuery",
     b"cuStreamWaitEvent",
-    b"cuLaunchKernel",
+    b"cuLaunchKernelEx",
     b"cuStreamWriteValue32",
     b"cuStreamWaitValue64",
     b"cuStreamWaitValue32",
@@ -53,6 +53,7 @@ _ENTRY_POINTS = (
     b"cuIpcOpenMemHandle",
 )
 _ENTRY_POINTS_VERSION = 12000  # of CUDA, whose signatures `gpu/device_api.h` has
+_CAPTURES_DEPENDENT_LAUNCH = 12030
 _COUNTED_STREAMS = 4096
 _HANDLE_BYTES = 64
 _OLDEST_ARCHITECTURE = 70  # the first with a memory model
@@ -155,6 +156,8 @@ class CudaRuntime(Runtime):
         for capability, names in _CAPABILITIES.items():
             if all(map(attribute, names)):
                 self.capabilities |= capability
+        if self.architecture >= 90 and _call(cu.cuDriverGetVersion) >= _CAPTURES_DEPENDENT_LAUNCH:
+            self.capabilities |= Capability.DEPENDENT_LAUNCH
         context = int(_call(cu.cuDevicePrimaryCtxRetain, handle))
         self._native = _host.Streams(_entry_points(context), DeviceError)
         self._kernels: dict[tuple[DType, Op], Kernels] = {}

@@ -92,6 +92,21 @@ __device__ inline void store_data(void* to, Pack pack) {
                : "memory");
 }
 
+// With dependent launch, a kernel starts while the one before it is ending. So it calls this before
+// it touches global memory.
+__device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Only for a kernel that waits for nobody any more: the next one's blocks may fill the GPU.
+__device__ inline void start_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 __device__ inline u64 now_ns() {
   u64 now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

@@ -20,13 +20,15 @@ extern "C" __global__ void meet(const __grid_constant__ Attendance call) {
 extern "C" __global__ void enter(const __grid_constant__ Moves call) {
   const Meeting& meeting = call.meeting;
   ArrayTable& table = meeting.space(meeting.rank).tables[0];
+  await_previous_kernel();
   const u32 epoch = next_barrier_epoch(meeting), rank = threadIdx.x;
   if (rank <= meeting.size) table.rows[rank].start = call.table.rows[rank].start;
   u64 arrays[2];
-  const bool sound = trade_locators(call, epoch, 0, true, arrays);
+  const bool sound = __syncthreads_and(trade_locators(call, epoch, 0, true, arrays));
+  if (sound) start_next_kernel();
   if (rank < meeting.size) table.rows[rank].arrays[0] = arrays[0], table.rows[rank].arrays[1] = arrays[1];
   if (rank == 0) meeting.space(meeting.rank).barrier_epochs[0] = epoch;
-  if (!__syncthreads_and(sound)) return meeting.abandon(), withdraw(call, 0);
+  if (!sound) return meeting.abandon(), withdraw(call, 0);
   if (rank == 0) meeting.begin();
 }
 
@@ -76,6 +78,7 @@ extern "C" __global__ void admit(const __grid_constant__ Moves call) {
     row.start = call.table.rows[rank].start;
   }
   __syncthreads();
+  start_next_kernel();
   if (call.work.exchanges) tabulate_exchange(meeting), __syncthreads();
   if (rank) return;
   meeting.stopped() ? meeting.abandon() : meeting.begin();

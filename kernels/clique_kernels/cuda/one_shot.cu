@@ -10,6 +10,7 @@ namespace clique {
 extern "C" __global__ void __launch_bounds__(THREADS)
 one_shot(const __grid_constant__ LocalCall call) {
   const Meeting& meeting = call.meeting;
+  await_previous_kernel();
   const u32 epoch = next_barrier_epoch(meeting);
   const bool given_up = meeting.has_abandoned();
   const auto offset = [](u32 pack) {

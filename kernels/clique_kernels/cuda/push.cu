@@ -66,6 +66,7 @@ __device__ inline bool receive(const Meeting& meeting, u32 epoch, u32 first, Pac
 extern "C" __global__ void __launch_bounds__(PUSH_THREADS)
 push(const __grid_constant__ LocalCall call) {
   const Meeting& meeting = call.meeting;
+  await_previous_kernel();
   u32& epochs = meeting.space(meeting.rank).push_epochs[blockIdx.x];
   const u32 epoch = epochs + 1;
   const u64 offset = (blockIdx.x * PUSH_THREADS + threadIdx.x) * sizeof(Pack);

@@ -147,8 +147,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 two_shot(const __grid_constant__ Moves call) {
   __shared__ MoveList list;
   const Meeting& meeting = call.meeting;
-  const u32 seat = call.work.exchanges ? 0 : blockIdx.x, epoch = next_barrier_epoch(meeting, seat);
   Lister lister(call, call.table, call.work.pieces.first, list);
+  await_previous_kernel();
+  const u32 seat = call.work.exchanges ? 0 : blockIdx.x, epoch = next_barrier_epoch(meeting, seat);
   u64 arrays[2] = {};
   bool sound = lister.finish(arrays, trade_locators(call, epoch, seat, seat == blockIdx.x, arrays));
   if (sound) {
@@ -172,6 +173,7 @@ move(const __grid_constant__ Moves call) {
   const Meeting& meeting = call.meeting;
   const Work& work = call.work;
   u64 tile = blockIdx.x;
+  await_previous_kernel();
 #pragma unroll 1
   for (u32 turn = 0; turn < work.pieces.count; ++turn) {
     const ArrayTable& table = call.is_met ? meeting.space(meeting.rank).tables[work.exchanges ? turn : 0] : call.table;

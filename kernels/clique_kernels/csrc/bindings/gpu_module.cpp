@@ -107,11 +107,11 @@ void bind_gpu(nb::module_& module) {
       .def(nb::init<nb::handle, nb::handle, nb::handle, nb::object, bool>())
       .def("set_up",
            [](GpuQueue& self, const GpuPlan& plan, nb::bytes comm, u64 answers, std::tuple<u64, u64, u64> staging,
-              bool through_host, bool announces, Words events, nb::dict common) {
+              bool through_host, bool announces, bool launches_early, Words events, nb::dict common) {
              const auto kernel = [&](const char* name) { return nb::cast<u64>(common[name]); };
              const auto [address, bytes, round_bytes] = staging;
              self.setup = {plan, unpack<DeviceComm>(comm), answers, address, bytes, round_bytes, through_host, announces,
-                           events, kernel("meet"), kernel("enter"), kernel("admit"), kernel("dismiss"), kernel("strided")};
+                           launches_early, events, kernel("meet"), kernel("enter"), kernel("admit"), kernel("dismiss"), kernel("strided")};
            })
       .def("log", [](GpuQueue& self) { self.log(self.member.call()); })
       .def("find_call",

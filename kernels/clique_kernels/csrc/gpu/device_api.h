@@ -23,6 +23,17 @@ struct WordOperation {
   u64 operation, address, value, flags = 0, unused[2] = {};
 };
 
+// The driver's CUlaunchAttribute and CUlaunchConfig.
+struct LaunchAttribute {
+  u64 id, values[8];
+};
+struct LaunchConfig {
+  u32 blocks[3], threads[3], shared_bytes;
+  u64 stream;
+  const LaunchAttribute* attributes;
+  u32 attribute_count;
+};
+
 // In the order of `_ENTRY_POINTS` in `_runtime/cuda.py`. Each returns 0 for success.
 struct EntryPoints {
   int (*current_context)(u64* context);
@@ -37,7 +48,7 @@ struct EntryPoints {
   int (*record)(u64 event, u64 stream);
   int (*query)(u64 event);
   int (*wait)(u64 stream, u64 event, u32 flags);
-  int (*launch)(u64 function, u32, u32, u32, u32, u32, u32, u32, u64 stream, void**, void**);
+  int (*launch)(const LaunchConfig* config, u64 function, void** arguments, void** unused);
   int (*write_word)(u64 stream, u64 address, u32 value, u32 flags);
   int (*wait_for_word)(u64 stream, u64 address, u64 value, u32 flags);
   int (*wait_for_short_word)(u64 stream, u64 address, u32 value, u32 flags);
@@ -64,9 +75,11 @@ class DeviceApi {
   void wait(u64 stream, u64 event) const {
     check(driver_.wait(stream, event, 0), "waiting for an event");
   }
-  void launch(u64 function, u32 blocks, u32 threads, void* argument, u64 stream) const {
-    check(driver_.launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, &argument, nullptr),
-          "launching a kernel");
+  // `early` is dependent launch, for a kernel that calls `await_previous_kernel`.
+  void launch(u64 function, u32 blocks, u32 threads, void* argument, u64 stream, bool early = false) const {
+    static constexpr LaunchAttribute kDependentLaunch{6, {1}};
+    const LaunchConfig config{{blocks, 1, 1}, {threads, 1, 1}, 0, stream, &kDependentLaunch, early};
+    check(driver_.launch(&config, function, &argument, nullptr), "launching a kernel");
   }
   void write_word(u64 stream, u64 address, u32 value) const {
     check(driver_.write_word(stream, address, value, 0), "opening a gate");

@@ -28,7 +28,7 @@ void DeviceBarrier::enter() const {
 // A rank that launches no kernel has its stream write what rank 0 needs, which a replay does too.
 void DeviceBarrier::enter(Moves& moves, const CallDesc& call) const {
   moves.is_met = true;
-  if (spins) return api_.launch(setup_.enter, 1, MEET_THREADS, &moves, stream_);
+  if (spins) return api_.launch(setup_.enter, 1, MEET_THREADS, &moves, stream_, setup_.launches_early);
   Operations operations;
   const auto write = [&](u64 offset, u32 index, u64 value) {
     operations.push_back({WordOperation::kWrite64, block_of(comm.rank) + offset + index * sizeof(u64), value});

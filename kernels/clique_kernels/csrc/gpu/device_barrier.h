@@ -19,6 +19,7 @@ struct GpuSetup {
   u64 round_bytes;    // a call that keeps its rows goes in rounds of at most this
   bool through_host;  // peers reach none of this rank's arrays
   bool announces;     // a kernel may say when it is done, since streams can wait for a word
+  bool launches_early;  // with dependent launch
   std::vector<u64> events;  // one of each rank's
   u64 meet, enter, admit, dismiss, strided;  // kernels
 };

@@ -152,7 +152,7 @@ void GpuCall::run_local(Algorithm algorithm) {
   if (!call_.source->packed) copy(0, 0, bytes, setup.staging);
   const bool pushes = algorithm == Algorithm::kPush;
   queue_.api.launch(pushes ? kernels_->push : kernels_->one_shot, setup.plan.blocks(algorithm, bytes),
-                    pushes ? PUSH_THREADS : THREADS, &arguments, stream_);
+                    pushes ? PUSH_THREADS : THREADS, &arguments, stream_, setup.launches_early);
   if (!call_.target->packed) copy(1, 0, bytes, setup.staging);
 }
 
@@ -239,15 +239,15 @@ void GpuCall::launch_moves(const DeviceBarrier& barrier, Algorithm algorithm, u6
     if (worker != rank_) moves.table.rows[worker].arrays[1] = kIsAddress | call_.sends.bytes(worker);
   }
 
-  if (algorithm == Algorithm::kTwoShot)
-    return queue_.api.launch(kernels_->two_shot, setup.plan.blocks(algorithm, bytes / size_), THREADS, &moves, stream_);
+  const auto launch = [&](u64 kernel, u32 blocks) { queue_.api.launch(kernel, blocks, THREADS, &moves, stream_, setup.launches_early); };
+  if (algorithm == Algorithm::kTwoShot) return launch(kernels_->two_shot, setup.plan.blocks(algorithm, bytes / size_));
   barrier.enter(moves, call_);
   // Where ranks spin, this kernel also leaves, which saves a launch.
-  if (barrier.spins) return queue_.api.launch(kernels_->move, setup.plan.meeting_blocks(share.bytes), THREADS, &moves, stream_);
+  if (barrier.spins) return launch(kernels_->move, setup.plan.meeting_blocks(share.bytes));
   // Rank 0 does not know how long the other ranks' pieces of an all_to_all are.
   const u32 most = setup.plan.long_move_blocks * size_;
   const u32 blocks = share.work.exchanges ? most / 2 : std::min<u64>(share.tiles, most);
-  if (!rank_) queue_.api.launch(kernels_->move, blocks, THREADS, &moves, stream_);
+  if (!rank_) launch(kernels_->move, blocks);
   barrier.leave();
 }
 
