@@ -35,7 +35,7 @@ def init(
                 give_back_default_name(place)
             raise
     try:
-        from clique_client._multinode.meeting import init_at
+        from clique_client._multinode.bootstrap import init_at
     except ImportError as error:
         text = f"ranks on several nodes need the extra torch of clique-daemon: {error}"
         raise UnsupportedError(text) from error

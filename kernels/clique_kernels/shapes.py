@@ -15,7 +15,6 @@ MEET_THREADS = 2 * MAX_RANKS  # one for each rank, and spare warps to read the f
 MAX_BLOCKS = 64  # of a kernel that spins
 EXPORT_ROWS = 256  # for a rank's arrays
 ALL_EXPORT_ROWS = EXPORT_ROWS + 32  # and for its staging
-MAX_POINTERS = MAX_RANKS + 1  # of a move that Python queues: its sources, and one target
 MAX_AXES = 32
 GROUP = 128  # values that share LogFMT's metadata, or an E4M3 scale
 CODEC_THREADS = 256  # in a block of the codec's and the experts' kernels

@@ -204,7 +204,7 @@ def test_running_out_of_memory_on_one_rank_raises_on_all_and_they_go_on(ranks, s
     def member(comm):
         before, limits = mapped(), resource.getrlimit(resource.RLIMIT_AS)
         if comm.rank == short:
-            room = psutil.Process().memory_info().vms + (16 << 20)
+            room = psutil.Process().memory_info().vms + (4 << 20)
             resource.setrlimit(resource.RLIMIT_AS, (room, limits[1]))
         try:
             error = caught(comm.empty, 1 << (50 if short is None else 23), "uint8")

@@ -111,7 +111,7 @@ class CommEngine(abc.ABC):
             raise named from error
 
     def raise_what_has_failed(self) -> None:
-        """Of the queued calls, unless the program has been told. It waits for no peer."""
+        """Of the queued calls, unless the program has been told."""
         if not self._told and self.has_failed_calls():
             raise self.failure()
 

@@ -223,7 +223,7 @@ class Dispatcher(CommEngine):
 
             with self._lock:
                 self.gpu = self.gpu or GpuEngine(
-                    self.session, runtime, self.heap, self.host.windows, self._p2p.idle
+                    self.session, runtime, self.heap, self.host, self._p2p.idle
                 )
         if device != self.gpu.device:
             raise ValueError(
@@ -283,7 +283,7 @@ class Dispatcher(CommEngine):
             self.check()
 
     def raise_what_has_failed(self) -> None:
-        """Waits for the GPU, whose queued calls every peer has made, and for nothing else."""
+        """Waits for the GPU's queued calls, and for nothing else."""
         if self.gpu and not self._told:
             self.gpu.synchronize()
         super().raise_what_has_failed()
@@ -332,7 +332,8 @@ class Dispatcher(CommEngine):
     def start_exit(self, uncaught: BaseException | None) -> None:
         # A process that is ending on Ctrl-C or an error must not wait for a peer first.
         interrupted = isinstance(uncaught, KeyboardInterrupt) and self.gpu and self.gpu.busy()
-        if uncaught is not None and (interrupted or not self._idle()):
+        unmatched = self.gpu and self.gpu.queue.waits_for_a_peer()
+        if uncaught is not None and (interrupted or unmatched or not self._idle()):
             self._told = True
             _abort(self._member, uncaught)
         if self.drops_unmatched_calls_at_exit:
@@ -366,8 +367,8 @@ class Dispatcher(CommEngine):
     def _reported_error(self) -> CliqueError | None:
         if (report := self._member.verdict()) is None:
             return None
-        by_ticket = self.gpu.signature_of if self.gpu else lambda _: None
-        return failure_report.to_error(Report.from_buffer_copy(report), by_ticket)
+        by_tag = self.gpu.signature_of if self.gpu else lambda _: None
+        return failure_report.to_error(Report.from_buffer_copy(report), by_tag)
 
     def _has_lost_host_calls(self) -> bool:
         return self._first_lost != _NONE_LOST or self._p2p.lost_a_send

@@ -27,8 +27,8 @@ from clique_client._gpu.p2p import Messages
 from clique_client._gpu.sharing import Sharing
 from clique_client._runtime.base import Capture, Runtime
 from clique_client._runtime.host import address_of
+from clique_client._shm.engine import HostEngine
 from clique_client._shm.p2p_progress import P2pOp
-from clique_client._shm.plan import WINDOW_BYTES
 from clique_kernels._host import GpuQueue, Halted, Marker, ticket
 from clique_proto.layout import Collective, DType, Op, Signature
 
@@ -42,7 +42,7 @@ class GpuEngine:
         session: Session,
         runtime: Runtime,
         heap: SymmetricHeap,
-        windows: Sequence[int],
+        host: HostEngine,
         no_p2p_ops: Callable[[], bool],
     ) -> None:
         self._allows_peer_access = peer_access.is_allowed()
@@ -51,7 +51,7 @@ class GpuEngine:
         self._session = session
         self._member = session.member
         self._runtime = runtime
-        self._windows = windows
+        self._windows = host.windows
         self._no_p2p_ops = no_p2p_ops
         self._counters = GpuCounters()
         self._executor: Executor | None = None
@@ -65,8 +65,7 @@ class GpuEngine:
         self._ledgers = [Inflight(runtime, session, self._control, index) for index in range(2)]
         for ledger in self._ledgers:
             self._cleanup.callback(ledger.close)
-        tables = windows[-1] + WINDOW_BYTES
-        sweep = self._ledgers[0].sweep_calls
+        tables, sweep = host.ipc_tables, self._ledgers[0].sweep_calls
         self._sharing = sharing = Sharing(session, runtime, heap, tables, self._counters, sweep)
         self._cleanup.callback(sharing.close)
         # A thread's call can end on the host while another thread's kernel has its arrays.
@@ -234,6 +233,11 @@ class GpuEngine:
 
     def drain_at_exit(self) -> None:
         """The process's end would take queued work with it. Every wait in that work is bounded."""
+        try:
+            while self.queue.waits_for_a_peer():  # the driver's wait would ignore Ctrl-C
+                time.sleep(1e-3)
+        except KeyboardInterrupt:
+            self._member.abort("interrupted at exit, with a queued call")
         try:
             if self.busy():
                 with contextlib.suppress(CliqueError):

@@ -1,1 +1,1 @@
-"""Communicators whose ranks have different daemons. `meeting.py` is the way in."""
+"""Communicators whose ranks have different daemons. `bootstrap.py` is the way in."""

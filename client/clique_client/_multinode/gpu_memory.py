@@ -19,10 +19,10 @@ from clique_client._multinode.gloo import Link, Parts
 from clique_client._multinode.memory import HostMemory, as_bytes
 from clique_client._runtime import cuda_driver
 from clique_kernels import shapes
-from clique_proto.layout import DType, Op
+from clique_proto.layout import MAX_RANKS, DType, Op
 
 _MOST_BLOCKS = 1 << 16
-_MOST_SOURCES = shapes.MAX_POINTERS - 1
+_MOST_SOURCES = MAX_RANKS
 
 
 class GpuMemory(HostMemory):

@@ -28,6 +28,7 @@ class HostEngine:
             arena, plan.one_shot_bytes, plan.slice_bytes, plan.ring_bytes, plan.spins
         )
         self.windows = [address_of(arena) + plan.window_offset(r) for r in range(session.size)]
+        self.ipc_tables = address_of(arena) + plan.window_offset(session.size)
         self.shared_bytes = plan.arena_bytes_per_rank + len(session.control) // session.size
 
     def run(self, number: int, call: Call) -> None:

@@ -13,7 +13,7 @@ from clique_client._calls import checks
 from clique_client._calls.refusals import Refusing, collective
 from clique_client._communicator import Communicator
 from clique_client._core.errors import UnsupportedError
-from clique_client._multinode.meeting import meet
+from clique_client._multinode.bootstrap import meet
 from clique_client._torch import collectives
 from clique_client._torch.collectives import Tensors
 from clique_client._torch.runner import Runner
@@ -40,8 +40,8 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         super().__init__(comm.rank, comm.size)
         self._comm = comm
         self._store = store
-        if comm._dispatcher and not comm._spans_nodes:
-            comm._dispatcher.session.holds_arrays = False
+        if not comm._spans_nodes:
+            comm._open().session.holds_arrays = False
         self._runner = Runner(comm)
         self._coalesced: list[Finished] | None = None
         self._name = self._description = ""
