@@ -27,7 +27,7 @@ def init(
     """
     seconds = checks.seconds(timeout)
     place = find_place(name, rank, size, os.environ)
-    if place.venue is None:
+    if place.store_address is None:
         try:
             return forming.join_clique(Dispatcher, Communicator, place, seconds)
         except BaseException:
@@ -39,7 +39,7 @@ def init(
     except ImportError as error:
         text = f"ranks on several nodes need the extra torch of clique-daemon: {error}"
         raise UnsupportedError(text) from error
-    return init_at(place.venue, place, seconds)
+    return init_at(place.store_address, place, seconds)
 
 
 def unique_id(host: str | None = None) -> str:

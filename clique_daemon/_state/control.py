@@ -21,7 +21,7 @@ _FUTEX_OWNER_DIED = 1 << 30
 _SHM = Path("/dev/shm")
 
 # The words of a rank of which one is set while it waits, as a mask over the span that holds them.
-_WAIT_WORDS = (RankBlock.waiting_since_ns, RankBlock.arrive, RankBlock.lane_wait, RankBlock.spun_ms)
+_WAIT_WORDS = (RankBlock.waiting_since_ns, RankBlock.arrive, RankBlock.p2p_wait, RankBlock.spun_ms)
 _WAIT_START = min(word.offset for word in _WAIT_WORDS)
 _WAIT_BYTES = max(word.offset + word.size for word in _WAIT_WORDS) - _WAIT_START
 _WAIT_MASK = sum(((1 << 8 * w.size) - 1) << 8 * (w.offset - _WAIT_START) for w in _WAIT_WORDS)
@@ -91,7 +91,7 @@ class ControlBlock:
         block._store(Header.size.offset, size)
         return block
 
-    def bury(self, rank: int) -> bool:
+    def mark_dead(self, rank: int) -> bool:
         """Record that a rank is gone. Returns whether it died, as opposed to leaving."""
         state_offset = layout.rank_offset(rank) + RankBlock.state.offset
         state = self._load(state_offset)
@@ -103,7 +103,7 @@ class ControlBlock:
         return state in (State.ACTIVE, State.DEAD)
 
     def state(self, rank: int) -> int:
-        """The kernel marks a rank's life word before anybody has buried it."""
+        """The kernel marks a rank's life word before anybody has marked it dead."""
         start = layout.rank_offset(rank)
         state = self._load(start + RankBlock.state.offset)
         if state == State.ACTIVE and self._load(start + RankBlock.life.offset) & _FUTEX_OWNER_DIED:
@@ -115,7 +115,7 @@ class ControlBlock:
         life = self._load(layout.rank_offset(rank) + RankBlock.life.offset)
         return not life and self.state(rank) == State.ACTIVE
 
-    def verdict(self) -> Report | None:
+    def failure_report(self) -> Report | None:
         """The report that the ranks go by, or will. None while the clique is sound."""
         if not self._load(Header.halt.offset):
             return None
@@ -123,7 +123,7 @@ class ControlBlock:
         for rank in range(self.size):
             for report in (RankBlock.host_report, RankBlock.device_report):
                 offsets.append(layout.rank_offset(rank) + report.offset)
-        if chosen := self._load(Header.verdict.offset):
+        if chosen := self._load(Header.failure_report.offset):
             offsets = offsets[chosen - 1 : chosen]
         for offset in offsets:
             if self._load(offset + Report.kind.offset):

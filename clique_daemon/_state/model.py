@@ -65,17 +65,17 @@ class Clique:
     gpu_waits: dict[tuple[int, ...], int] = field(default_factory=dict)
     spins: dict[int, tuple[int, int, float]] = field(default_factory=dict)
 
-    def seat(self, rank: int, lease: Lease) -> None:
+    def add_rank(self, rank: int, lease: Lease) -> None:
         lease.rank, lease.clique = rank, self
         self.members[rank], self.pids[rank] = lease, lease.pid
 
     def is_vacant(self, rank: int) -> bool:
         return rank not in self.members and self.control.is_untouched(rank)
 
-    def bury(self, rank: int) -> None:
+    def mark_dead(self, rank: int) -> None:
         """The rank has closed or died. The control block says which."""
         try:
-            died = self.control.bury(rank)
+            died = self.control.mark_dead(rank)
             self.tell_failure()
         except OSError as error:
             log.warning("the control block of clique %016x is unusable: %s", self.id, error)
@@ -84,17 +84,17 @@ class Clique:
                 self._tell_lost(rank)
 
     def tell_failure(self) -> Report | None:
-        verdict = self.control.verdict()
-        if verdict is not None and not self.failure_told:
+        failure_report = self.control.failure_report()
+        if failure_report is not None and not self.failure_told:
             self.failure_told = True
-            culprits = reading.culprits(verdict, self.control.size)
-            if verdict.kind == Failure.LOST:
+            culprits = reading.culprits(failure_report, self.control.size)
+            if failure_report.kind == Failure.LOST:
                 for rank in culprits:
                     self._tell_lost(rank)
             else:
-                message = reading.describe_failure(verdict, self.control.size)
-                self.tell(_FAILURES.get(verdict.kind, Kind.ABORTED), message, culprits)
-        return verdict
+                message = reading.describe_failure(failure_report, self.control.size)
+                self.tell(_FAILURES.get(failure_report.kind, Kind.ABORTED), message, culprits)
+        return failure_report
 
     def tell(self, kind: Kind, message: str, ranks: Iterable[int] = ()) -> None:
         self.user.tell(kind, self.id, self.name, message, ranks)
@@ -142,7 +142,7 @@ class User:
         """A new clique of these leases. Raises OSError if there is no room for it."""
         clique = self.adopt(id_, name, processes, ControlBlock.create(len(leases)))
         for rank, lease in enumerate(leases):
-            clique.seat(rank, lease)
+            clique.add_rank(rank, lease)
         clique.tell(Kind.FORMED, f"size {len(leases)}")
         return clique
 

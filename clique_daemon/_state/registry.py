@@ -55,7 +55,7 @@ class Registry:
         user = lease.user
         self.give_up(lease)
         if clique := lease.clique:
-            clique.bury(lease.rank)
+            clique.mark_dead(lease.rank)
             del clique.members[lease.rank]
             if clique.regrouping:
                 clique.regrouping.drop(lease.rank)
@@ -102,7 +102,7 @@ class Registry:
         _check_free(lease)
         if old.clique is None or old.user is not lease.user:
             raise RefusedError("the old lease is in no clique of this user's")
-        if old.clique.control.verdict() is None:
+        if old.clique.control.failure_report() is None:
             raise RefusedError("the clique has not failed")
         old.clique.regrouping = old.clique.regrouping or Regrouping(old.clique)
         old.clique.regrouping.arrive(old.rank, lease, answer)
@@ -150,7 +150,7 @@ class Registry:
             or not os.path.sameopenfile(control_fd, clique.control.fd)
         ):
             raise RefusedError("that place is taken, or that is not the clique's control block")
-        clique.seat(place.rank, lease)
+        clique.add_rank(place.rank, lease)
         waiting = user.forming.get(clique.name, {})
         for rank, joiner in list(waiting.items()):
             if joiner.request.again and _catch_up(joiner, clique):
@@ -192,7 +192,7 @@ def _answer_all(user: User, name: bytes, reply: JoinReply) -> None:
 
 
 def _catch_up(joiner: Joiner, clique: Clique) -> bool:
-    """Seat a rank whose clique an earlier daemon formed, and then died before telling it."""
+    """Add a rank whose clique an earlier daemon formed, and then died before telling it."""
     request = joiner.request
     if not (
         (request.name, request.size) == (clique.name, clique.control.size)
@@ -201,7 +201,7 @@ def _catch_up(joiner: Joiner, clique: Clique) -> bool:
     ):
         return False
     joiner.lease.joining = None
-    clique.seat(request.rank, joiner.lease)
+    clique.add_rank(request.rank, joiner.lease)
     joiner.answer(JoinReply(formed=Formed(clique=clique.id, processes=clique.processes)))
     return True
 

@@ -21,9 +21,9 @@ class Regrouping:
         # Derived, so that a later daemon knows the successor when its ranks come back with it.
         digest = hashlib.sha256(old.id.to_bytes(8, "little")).digest()
         self._successor = int.from_bytes(digest[:8], "little")
-        verdict = old.control.verdict()
-        timed_out = verdict is not None and verdict.kind == Failure.TIMEOUT
-        self._culprits = ranks_in(verdict.ranks) if verdict and timed_out else ()
+        failure_report = old.control.failure_report()
+        timed_out = failure_report is not None and failure_report.kind == Failure.TIMEOUT
+        self._culprits = ranks_in(failure_report.ranks) if failure_report and timed_out else ()
 
     def arrive(self, rank: int, lease: Lease, answer: Answer) -> None:
         if rank in self._came:
@@ -67,7 +67,7 @@ class Regrouping:
             for rank in list(self._came):
                 fits = rank in recorded and len(recorded) == successor.control.size
                 if fits and successor.is_vacant(recorded.index(rank)):
-                    successor.seat(recorded.index(rank), self._came[rank][0])
+                    successor.add_rank(recorded.index(rank), self._came[rank][0])
                     self._answer([rank], _formed(successor, recorded))
                 else:
                     self._refuse([rank], NotFormed.LOST, [rank], "has regrouped once already")

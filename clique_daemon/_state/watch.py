@@ -62,8 +62,8 @@ class Watch:
         control = clique.control
         for rank in range(control.size):
             if rank not in clique.members and control.state(rank) == State.DEAD:
-                clique.bury(rank)  # it died while no daemon was there
-        verdict = clique.tell_failure()
+                clique.mark_dead(rank)  # it died while no daemon was there
+        failure_report = clique.tell_failure()
         ranks = self._read_ranks(clique)
         status = CliqueStatus(
             id=f"{clique.id:016x}",
@@ -74,10 +74,10 @@ class Watch:
             control_bytes=block_bytes(control.size),
             ranks=ranks,
         )
-        if verdict is not None:
+        if failure_report is not None:
             status.state = CliqueStatus.FAILED
-            status.summary = reading.describe_failure(verdict, control.size)
-            status.culprits.extend(reading.culprits(verdict, control.size))
+            status.summary = reading.describe_failure(failure_report, control.size)
+            status.culprits.extend(reading.culprits(failure_report, control.size))
             return status
         longest = max((rank.waiting_seconds for rank in ranks if rank.waiting_for), default=0)
         if culprits := reading.holding_up(ranks):
@@ -103,8 +103,8 @@ class Watch:
             if lease := clique.members.get(status.rank):
                 status.attached, status.pid = True, lease.pid
             if status.wait in (RankStatus.GPU, RankStatus.GPU_TRANSFER):
-                # A replayed graph repeats its tickets, but not `rounds`, and wipes a lane's mark.
-                key = (status.rank, rounds, block.arrive.passed, block.lane_wait)
+                # A replayed graph repeats its tags, but not `rounds`, and wipes a message's mark.
+                key = (status.rank, rounds, block.arrive.passed, block.p2p_wait)
                 clique.gpu_waits[key] = earlier.get(key, now)
                 status.waiting_seconds = (now - clique.gpu_waits[key]) / 1e9
         return ranks

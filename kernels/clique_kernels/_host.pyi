@@ -32,7 +32,7 @@ def read_integer(name: str, value: object, /) -> int: ...
 def read_rank(name: str, value: object, size: int, /) -> int: ...
 def read_tag(value: object, /) -> int: ...
 def read_lengths(name: str, values: object, /) -> list[int]: ...
-def ticket(call: int, /) -> int:
+def seq(call: int, /) -> int:
     """What GPU work knows of its call's number. Never 0, which is an empty flag."""
 
 def share(
@@ -41,7 +41,7 @@ def share(
     """A rank's pieces of a GPU call: the start, the end, and how many sources and targets."""
 
 def pack_move(
-    meeting: bytes, sources: Sequence[int], targets: Sequence[int], nbytes: int, /
+    comm: bytes, sources: Sequence[int], targets: Sequence[int], nbytes: int, /
 ) -> bytes: ...
 def pack_strided(
     array: int,
@@ -201,7 +201,7 @@ class Member:
     def idle(self) -> bool:
         """Whether every call that has a number has finished, or after a failure, none runs."""
     def next_call(self) -> int: ...
-    def verdict(self) -> bytes | None:
+    def failure_report(self) -> bytes | None:
         """The `Report` of the clique's failure, the same on every rank."""
     def state(self, rank: int, /) -> int: ...
     def advance_state(self, state: int, /) -> None: ...
@@ -241,14 +241,14 @@ class InflightOps:
     @property
     def added(self) -> int: ...
     @property
-    def landed(self) -> int:
+    def completed(self) -> int:
         """How many have been seen to finish."""
     def __init__(self, streams: Streams, word: int, word_on_device: int, /) -> None:
         """Kernels announce their end in the word, which is in pinned memory."""
     def __len__(self) -> int: ...
     def follow(self, stream: int, /) -> None:
         """Before a call: hold its stream for the last one."""
-    def add(self, stream: int, ticket: int, signature: bytes, held: list[object], /) -> None: ...
+    def add(self, stream: int, seq: int, signature: bytes, held: list[object], /) -> None: ...
     def sweep(self) -> list[tuple[int, bytes, list[object], tuple[Any, ...] | None]]:
         """Take off the calls that have finished. Each is an `InflightOp` of `_gpu/inflight.py`."""
     def signature_of(self, tag: int, /) -> bytes | None: ...
@@ -340,7 +340,7 @@ class GpuPlan:
     ) -> None: ...
     def algorithm(self, collective: int, nbytes: int, captured: bool, /) -> int: ...
     def blocks(self, algorithm: int, nbytes: int, /) -> int: ...
-    def meeting_blocks(self, nbytes: int, /) -> int: ...
+    def move_grid(self, nbytes: int, /) -> int: ...
 
 class GpuQueue:
     """`gpu/gpu_queue.h` and `gpu/device_barrier.h` describe it."""
@@ -357,7 +357,7 @@ class GpuQueue:
     def __init__(
         self,
         member: Member,
-        flights: InflightOps,
+        inflight: InflightOps,
         directory: Directory,
         exports: object,
         holds_arrays: bool,
@@ -366,7 +366,7 @@ class GpuQueue:
     def set_up(
         self,
         plan: GpuPlan,
-        meeting: builtins.bytes,
+        comm: builtins.bytes,
         answers: int,
         staging: tuple[int, int, int],
         through_host: bool,

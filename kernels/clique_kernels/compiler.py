@@ -28,7 +28,8 @@ class Program:
 
 
 COMMON = Program(
-    ("meet.cu", "strided.cu"), ("meet", "enter", "admit", "dismiss", "accept", "strided")
+    ("barrier.cu", "strided.cu"),
+    ("barrier_only", "enter", "gate_check", "gate_release", "accept", "strided"),
 )
 MESSAGES = Program(("logfmt.cu",), ("encode", "decode"))
 ENCODED_ALL_REDUCE = Program(("encoded_all_reduce.cu",), ("contribute", "add_up", "deliver"))

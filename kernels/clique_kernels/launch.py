@@ -14,22 +14,22 @@ import numpy as np
 from clique_kernels import _host, compiler, shapes
 from clique_kernels.compiler import Program
 
-_MEETING = struct.Struct("3Q5I4x")
+_COMM = struct.Struct("3Q5I4x")
 _WORD = struct.Struct("Q")
 
 
-class Meeting(NamedTuple):
+class DeviceComm(NamedTuple):
     control: int
     workspaces: int
     stride: int
     rank: int
     size: int
-    ticket: int
+    seq: int
     one_gpu: bool = False
     tag: int = 0
 
     def pack(self) -> bytes:
-        return _MEETING.pack(*self)
+        return _COMM.pack(*self)
 
 
 class _Stream(NamedTuple):
@@ -51,26 +51,26 @@ class Kernels:
     def move(
         self,
         blocks: int,
-        meeting: Meeting,
+        comm: DeviceComm,
         sources: Sequence[int],
         targets: Sequence[int],
         nbytes: int,
         stream: int,
     ) -> None:
         """Combine the sources in order, into every target."""
-        argument = _host.pack_move(meeting.pack(), sources, targets, nbytes)
+        argument = _host.pack_move(comm.pack(), sources, targets, nbytes)
         self._launch("move", blocks, shapes.THREADS, argument, stream)
 
     def launch(
-        self, name: str, blocks: int, meeting: Meeting | None, rest: bytes, stream: int
+        self, name: str, blocks: int, comm: DeviceComm | None, rest: bytes, stream: int
     ) -> None:
-        """One of the codec's or the experts' kernels. `rest` follows the meeting, if it has one."""
-        argument = meeting.pack() + rest if meeting else rest
+        """One of the codec's or the experts' kernels. `rest` follows `comm`, if it has one."""
+        argument = comm.pack() + rest if comm else rest
         self._launch(name, blocks, shapes.CODEC_THREADS, argument, stream)
 
-    def accept(self, meeting: Meeting, sender: int, stream: int) -> None:
-        argument = meeting.pack() + _WORD.pack(1 << sender)
-        self._launch("accept", 1, shapes.MEET_THREADS, argument, stream)
+    def accept(self, comm: DeviceComm, sender: int, stream: int) -> None:
+        argument = comm.pack() + _WORD.pack(1 << sender)
+        self._launch("accept", 1, shapes.BARRIER_THREADS, argument, stream)
 
     def strided(
         self,

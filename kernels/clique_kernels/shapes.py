@@ -11,7 +11,7 @@ PACKS = 2  # that a thread has in flight from each source
 TILE_BYTES = THREADS * PACKS * PACK_BYTES
 PUSH_THREADS = 128
 PUSH_BLOCK_BYTES = PUSH_THREADS * PACK_BYTES
-MEET_THREADS = 2 * MAX_RANKS  # one for each rank, and spare warps to read the failure record
+BARRIER_THREADS = 2 * MAX_RANKS  # one for each rank, and spare warps to read the failure record
 MAX_BLOCKS = 64  # of a kernel that spins
 EXPORT_ROWS = 256  # for a rank's arrays
 ALL_EXPORT_ROWS = EXPORT_ROWS + 32  # and for its staging
@@ -22,7 +22,7 @@ CODEC_TEAMS = CODEC_THREADS // 8  # groups that such a block works on at once
 ENCODE_GROUPS = 4 * CODEC_TEAMS  # that a block of `encode` takes
 DECODE_GROUPS = CODEC_THREADS
 
-# Offsets in `Workspace` (meeting.cuh).
+# Offsets in `Workspace` (comm.cuh).
 EPOCHS_BYTES = 2 * 4 * MAX_BLOCKS
 PROBE_OFFSET = EPOCHS_BYTES
 OUTCOME_OFFSET = PROBE_OFFSET + 2 * 4 * MAX_RANKS + 8 + 3 * 4
@@ -33,7 +33,7 @@ WORKSPACE_BYTES = WORDS_BYTES + _TABLES_BYTES + 2 * MAX_BLOCKS * (16 * MAX_RANKS
 
 
 def inbox_bytes(push_blocks: int, size: int) -> int:
-    """What follows `Workspace`: two copies of every writer's data, each doubled by tickets."""
+    """What follows `Workspace`: two copies of every writer's data, each doubled by tags."""
     return push_blocks * 2 * size * 2 * PUSH_BLOCK_BYTES
 
 

@@ -16,11 +16,11 @@ VERSION = 5
 MAX_RANKS = 64
 INLINE_BYTES = 2000
 LOGGED_CALLS = 512
-# A lane ticket holds, from bit 0: the peer, whether this rank sends, a serial number, a bit that is
-# always set, and a bit that the watchdog sets to see whether the stream moves on.
-LANE_SENDING = MAX_RANKS
-LANE_TICKET_BIT = 1 << 30
-LANE_SEEN = 1 << 31
+# The tag of a message's gates has, from bit 0: the peer, whether this rank sends, a serial number,
+# a bit that is always set, and a bit that the watchdog sets to see whether the stream moves on.
+P2P_SENDING = MAX_RANKS
+P2P_TAG_BIT = 1 << 30
+P2P_SEEN = 1 << 31
 # Words that different parties write are kept this far apart: CPUs fetch cache lines in pairs.
 _LINE = 128
 
@@ -168,7 +168,7 @@ class Gate(ctypes.Structure):
     _fields_ = (("passed", c_uint32), ("forced", c_uint32))
 
 
-class Lane(ctypes.Structure):
+class P2pGates(ctypes.Structure):
     """The gates at which a rank waits for one peer, in transfers between their GPUs."""
 
     _fields_ = (("ready", Gate), ("done", Gate))
@@ -193,7 +193,7 @@ class Header(ctypes.Structure):
             ("version", c_uint32),
             ("size", c_uint32),
             ("halt", c_uint32),  # set once some report is complete
-            ("verdict", c_uint32),  # 1 + the index of the report that all ranks go by
+            ("failure_report", c_uint32),  # 1 + the index of the report that all ranks go by
             ("survivors", c_uint64),  # a bit mask, once the daemon has formed the next clique
         ],
         [("sleeping", c_uint32), ("unused", c_uint32)],  # the futex of waiting ranks
@@ -226,11 +226,11 @@ class RankBlock(ctypes.Structure):
             ("arrive", Gate),  # `passed` is the tag of the call that the stream waits in
             ("release", Gate),
             ("stuck", c_uint64),  # round and tag of a kernel that has spun for long
-            ("lane_wait", c_uint32),  # the lane ticket of the gate that this rank waits at
+            ("p2p_wait", c_uint32),  # the tag of the message whose gate this rank waits at
             ("spun_ms", c_uint32),  # how long that kernel has spun, for `clique status` alone
             # For collectives and for messages: the serial number of the last kernel to say that it
             # is done.
-            ("landed", c_uint64 * 2),
+            ("completed", c_uint64 * 2),
         ],
         [
             # What the stream tells rank 0 before it arrives at the gate: where its source and its
@@ -238,7 +238,7 @@ class RankBlock(ctypes.Structure):
             ("arrays", c_uint64 * 2),
             ("piece_ends", c_uint64 * MAX_RANKS * 2),
         ],
-        [("lanes", Lane * MAX_RANKS)],
+        [("p2p_gates", P2pGates * MAX_RANKS)],
         [("host_report", Report), ("device_report", Report)],
         [
             ("logged", c_uint64),  # 1 + the last GPU call
@@ -275,11 +275,11 @@ def c_header() -> str:
         lines += [f"using u{bits} = unsigned {name};", f"using i{bits} = signed {name};"]
     lines += [f"constexpr u32 kMaxRanks = {MAX_RANKS};"]
     lines += [f"constexpr u32 kInlineBytes = {INLINE_BYTES}, kLoggedCalls = {LOGGED_CALLS};"]
-    lines += [f"constexpr u32 kLaneSending = {LANE_SENDING}, kLaneSeen = {LANE_SEEN}u;"]
+    lines += [f"constexpr u32 kP2pSending = {P2P_SENDING}, kP2pSeen = {P2P_SEEN}u;"]
     for codes in (Collective, Device, DType, Op, State, Failure):
         members = ", ".join(f"{code.name} = {code.value}" for code in codes)
         lines += [f"namespace {codes.__name__} {{ enum : u8 {{ {members} }}; }}"]
-    for struct in (Signature, Slot, Report, Gate, Lane, Usage, Header, RankBlock):
+    for struct in (Signature, Slot, Report, Gate, P2pGates, Usage, Header, RankBlock):
         name = struct.__name__
         lines += [f"struct {name} {{", *(_c_field(*field[:2]) for field in struct._fields_), "};"]
         lines += [f"static_assert(sizeof({name}) == {ctypes.sizeof(struct)});"]

@@ -84,7 +84,7 @@ def test_restarted_job_is_another():
 )
 def test_clear_job(variables, arguments, rank, size):
     found = place(variables, **arguments)
-    assert (found.rank, found.size, found.venue) == (rank, size, None)
+    assert (found.rank, found.size, found.store_address) == (rank, size, None)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_unclear_job_is_refused_with_what_to_set(variables, arguments, advice):
 def test_job_on_two_nodes_is_never_taken_for_one(variables):
     with pytest.raises(clique.UnsupportedError, match=r"several nodes.*set MASTER_ADDR"):
         place(variables)
-    assert str(place(f"{variables} MASTER_ADDR=head MASTER_PORT=7").venue) == "head:7"
+    assert str(place(f"{variables} MASTER_ADDR=head MASTER_PORT=7").store_address) == "head:7"
 
 
 def test_hydra_jobs_of_one_batch_script_are_apart_and_ranks_may_be_scripts():

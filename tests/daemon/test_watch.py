@@ -98,7 +98,7 @@ def test_culprit_is_at_the_end_of_the_chain_of_waits(node, waits, culprits):
     ("words", "wait"),
     [
         ({"arrive": Gate(passed=7)}, "gpu"),
-        ({"lane_wait": layout.LANE_TICKET_BIT | 1}, "gpu_transfer"),
+        ({"p2p_wait": layout.P2P_TAG_BIT | 1}, "gpu_transfer"),
     ],
     ids=["collective", "transfer"],
 )

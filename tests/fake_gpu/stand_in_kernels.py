@@ -27,10 +27,10 @@ def memory(address, nbytes):
 Progress = struct(**words(c_uint32, "stop reporting blocks_done begun abandoned completed"))
 
 
-class Meeting(
+class DeviceComm(
     struct(
         **words(c_uint64, "control workspaces stride"),
-        **words(c_uint32, "rank size ticket one_gpu tag unused"),
+        **words(c_uint32, "rank size seq one_gpu tag unused"),
     )
 ):
     def header(self):
@@ -57,10 +57,10 @@ class Meeting(
             report.kind, self.header().halt = kind, 1
 
 
-Attendance = struct(meeting=Meeting, peers=c_uint64)
+BarrierCall = struct(comm=DeviceComm, peers=c_uint64)
 Range = struct(first=c_uint16, count=c_uint16)
 Moves = struct(
-    meeting=Meeting,
+    comm=DeviceComm,
     **words(c_uint64, "answers serial bytes at_gates"),
     **words(c_uint32, "is_met spins"),
     **words(Range, "sources targets pieces"),
@@ -69,7 +69,7 @@ Moves = struct(
 )
 IS_ADDRESS, GENERATION, ROW = 1 << 63, 1 << 48, 1 << 39
 CANNOT_MAP, LEAST_ADDRESS = 1, 1 << 24
-_tables = {}  # what `admit` leaves for `move`, by workspace
+_tables = {}  # what `gate_check` leaves for `move`, by workspace
 Strided = struct(
     **words(c_uint64, "array packed start count"),
     **words(c_uint32, "unit unpack"),
@@ -83,70 +83,70 @@ def resolve(call, owner, locator):
         return locator - IS_ADDRESS
     row = owner * shapes.ALL_EXPORT_ROWS + locator % GENERATION // ROW
     answer = c_uint64.from_address(call.answers + 8 * row)
-    while not call.meeting.halted():
+    while not call.comm.halted():
         generation, value = divmod(answer.value, GENERATION)
         if generation == locator // GENERATION and value >= LEAST_ADDRESS:
             return value + locator % ROW
         if generation == locator // GENERATION and value == CANNOT_MAP:
-            call.meeting.fail(Failure.ABORTED, 0, text=b"the driver would not map")
+            call.comm.fail(Failure.ABORTED, 0, text=b"the driver would not map")
         time.sleep(2e-4)
     return 0
 
 
 def tabulate(call):
-    meeting, ranks = call.meeting, range(call.meeting.size)
+    comm, ranks = call.comm, range(call.comm.size)
     sources, targets = (
         [
-            resolve(call, r, meeting.block(r).arrays[side] if r else call.rows[0].arrays[side])
+            resolve(call, r, comm.block(r).arrays[side] if r else call.rows[0].arrays[side])
             for r in ranks
         ]
         for side in (0, 1)
     )
     if not call.exchanges:
         return [(sources, targets, [row.start for row in call.rows])]
-    sent, taken = ([[0, *meeting.block(r).piece_ends[side]] for r in ranks] for side in (0, 1))
+    sent, taken = ([[0, *comm.block(r).piece_ends[side]] for r in ranks] for side in (0, 1))
     for giver, taker in itertools.product(ranks, ranks):
         counts = np.diff(taken[taker])[giver], np.diff(sent[giver])[taker]
         if counts[0] != counts[1]:
-            meeting.fail(Failure.MISMATCH, giver, meeting.tag, taker, counts)
+            comm.fail(Failure.MISMATCH, giver, comm.tag, taker, counts)
     return [([sources[g] + sent[g][t] for g in ranks], [targets[t]], taken[t]) for t in ranks]
 
 
-def admit(call):
-    meeting, progress = call.meeting, call.meeting.progress()
-    for rank in range(1, meeting.size if call.at_gates else 0):
-        if (theirs := meeting.block(rank).arrive.passed) != meeting.tag and not meeting.halted():
+def gate_check(call):
+    comm, progress = call.comm, call.comm.progress()
+    for rank in range(1, comm.size if call.at_gates else 0):
+        if (theirs := comm.block(rank).arrive.passed) != comm.tag and not comm.halted():
             time.sleep(0.1)  # the watchdog's head start
-            meeting.fail(Failure.MISMATCH, rank, theirs)
-    if call.pieces.count and not meeting.halted():
-        _tables[meeting.workspaces] = tabulate(call)
-    if meeting.halted():
-        progress.abandoned = progress.abandoned or meeting.ticket
+            comm.fail(Failure.MISMATCH, rank, theirs)
+    if call.pieces.count and not comm.halted():
+        _tables[comm.workspaces] = tabulate(call)
+    if comm.halted():
+        progress.abandoned = progress.abandoned or comm.seq
     else:
-        progress.begun = meeting.ticket
+        progress.begun = comm.seq
 
 
-def dismiss(call):
-    meeting = call.meeting
+def gate_release(call):
+    comm = call.comm
     # First, since a thread takes far longer than a kernel to get from the gates to this.
-    if not meeting.halted():
-        meeting.progress().completed = meeting.ticket
-    for rank in range(meeting.size):
-        meeting.block(rank).arrive.passed = 0
-    meeting.header().rounds = time.monotonic_ns()
+    if not comm.halted():
+        comm.progress().completed = comm.seq
+    for rank in range(comm.size):
+        comm.block(rank).arrive.passed = 0
+    comm.header().rounds = time.monotonic_ns()
     for rank in ranks_in(call.peers):
-        meeting.block(rank).release.passed = 1
+        comm.block(rank).release.passed = 1
 
 
 def move(dtype, op, call):
     assert not (call.spins or call.serial), "only ranks that spin ask for these"
-    meeting, progress = call.meeting, call.meeting.progress()
-    if meeting.halted():
-        progress.abandoned = progress.abandoned or meeting.ticket
+    comm, progress = call.comm, call.comm.progress()
+    if comm.halted():
+        progress.abandoned = progress.abandoned or comm.seq
         return
     pieces = range(call.pieces.first, call.pieces.first + call.pieces.count)
     for (sources, targets, starts), piece in itertools.product(
-        _tables.pop(meeting.workspaces), pieces
+        _tables.pop(comm.workspaces), pieces
     ):
         start, nbytes = starts[piece], starts[piece + 1] - starts[piece]
         if call.exchanges:
@@ -185,7 +185,7 @@ def strided(call):
 
 
 COMMON = {
-    "admit": (Moves, admit),
-    "dismiss": (Attendance, dismiss),
+    "gate_check": (Moves, gate_check),
+    "gate_release": (BarrierCall, gate_release),
     "strided": (Strided, strided),
 }

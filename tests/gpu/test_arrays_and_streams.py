@@ -1,4 +1,4 @@
-"""Types, array libraries and streams, for each way of meeting."""
+"""Types, array libraries and streams, for each kind of barrier."""
 
 import threading
 import time

@@ -21,7 +21,7 @@ import nodes
 import reference
 import torch_ranks
 from calls import blamed
-from clique_client._bootstrap.launcher import Venue, find_place
+from clique_client._bootstrap.launcher import StoreAddress, find_place
 from clique_client._multinode.topology import Topology
 from harness import caught, eventually
 from mix import OnHost
@@ -144,15 +144,17 @@ def test_init_meets_where_the_launcher_says_again_and_again(cluster, served):
 
 
 def test_only_a_job_that_may_be_spread_needs_a_store():
-    def venue(size=None, **variables):
+    def store_address(size=None, **variables):
         env = {"RANK": "0", "WORLD_SIZE": "100", "MASTER_PORT": "7", **variables}
-        return find_place("job", None, size, env).venue
+        return find_place("job", None, size, env).store_address
 
-    assert venue(MASTER_ADDR="head", LOCAL_WORLD_SIZE="4") == Venue("head", 7, "job", False)
-    assert venue(100, MASTER_ADDR="head") == Venue("head", 7, "job", False)
-    assert venue(4, MASTER_ADDR="head", LOCAL_WORLD_SIZE="4") is None
-    assert venue(MASTER_ADDR="head", WORLD_SIZE="4", LOCAL_WORLD_SIZE="4") is None
-    assert venue(MASTER_ADDR="localhost", WORLD_SIZE="4") is None
+    assert store_address(MASTER_ADDR="head", LOCAL_WORLD_SIZE="4") == StoreAddress(
+        "head", 7, "job", False
+    )
+    assert store_address(100, MASTER_ADDR="head") == StoreAddress("head", 7, "job", False)
+    assert store_address(4, MASTER_ADDR="head", LOCAL_WORLD_SIZE="4") is None
+    assert store_address(MASTER_ADDR="head", WORLD_SIZE="4", LOCAL_WORLD_SIZE="4") is None
+    assert store_address(MASTER_ADDR="localhost", WORLD_SIZE="4") is None
     with pytest.raises(ValueError, match="other nodes can reach"):
         clique.unique_id(host="0.0.0.0")
     with pytest.raises(TypeError, match="host must be a string"):

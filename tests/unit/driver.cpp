@@ -112,7 +112,7 @@ void all_reduces(Rank& r) {
     once(10 + r.me);
     require(false, "a mismatch went unnoticed");
   } catch (const Halted&) {
-    const Report& report = *r.block.verdict();
+    const Report& report = *r.block.failure_report();
     require(report.kind == Failure::MISMATCH && report.mine.count == 10 + report.reporter &&
                 report.theirs.count == 10u + std::countr_zero(report.ranks),
             "the report");
@@ -184,7 +184,7 @@ void closing(Rank& r) {
     reduce_own_copy(r, kLongest);
     require(false, "an array was read after its rank had left");
   } catch (const Halted&) {
-    if (r.me == 0) require(r.block.verdict()->ranks == bit(1), "the culprit");
+    if (r.me == 0) require(r.block.failure_report()->ranks == bit(1), "the culprit");
   }
 }
 

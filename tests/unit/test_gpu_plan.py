@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from clique_client import UnsupportedError
 from clique_client._cli.doctor.gpu import pcie_link
 from clique_client._gpu.outcome import InPlace, Outcome, Progress
-from clique_client._gpu.plan import Algorithm, Meet, Placement, Seat
+from clique_client._gpu.plan import Algorithm, Barrier, GpuInfo, Placement
 from clique_client._runtime.base import Capability
 from clique_kernels import shapes
-from clique_kernels._host import share, ticket
+from clique_kernels._host import seq, share
 from clique_proto.layout import Collective
 
 GATES = Capability.GATES
@@ -21,30 +21,30 @@ MPS = Capability.GATES | Capability.CONCURRENT_PROCESSES
 
 def placement(processes, gpus, capabilities=GATES, multiprocessors=132):
     pairs = zip(processes, gpus, strict=True)
-    return Placement(tuple(Seat(p, bytes([g]), capabilities, multiprocessors) for p, g in pairs))
+    return Placement(tuple(GpuInfo(p, bytes([g]), capabilities, multiprocessors) for p, g in pairs))
 
 
 @pytest.mark.parametrize(
     ("place", "eager", "captured"),
     [
-        (placement([0, 1], [0, 1]), Meet.SPIN, Meet.SPIN),
-        (placement([0, 0], [0, 1]), Meet.SPIN, Meet.SPIN),
-        (placement([0, 1], [0, 0], MPS), Meet.SPIN, Meet.SPIN),
-        (placement([0, 1], [0, 0]), Meet.GATES, Meet.GATES),
-        (placement([0, 1, 2], [0, 0, 1]), Meet.GATES, Meet.GATES),
-        (placement([0, 0, 1], [0, 0, 0], MPS), Meet.GATES, Meet.GATES),
-        (placement([0, 0], [0, 0]), Meet.EVENTS, Meet.SPIN),
-        (placement([0], [0]), Meet.EVENTS, Meet.EVENTS),
-        (placement([0, 1], [0, 0], Capability(0)), Meet.SPIN, Meet.SPIN),
+        (placement([0, 1], [0, 1]), Barrier.SPIN, Barrier.SPIN),
+        (placement([0, 0], [0, 1]), Barrier.SPIN, Barrier.SPIN),
+        (placement([0, 1], [0, 0], MPS), Barrier.SPIN, Barrier.SPIN),
+        (placement([0, 1], [0, 0]), Barrier.GATES, Barrier.GATES),
+        (placement([0, 1, 2], [0, 0, 1]), Barrier.GATES, Barrier.GATES),
+        (placement([0, 0, 1], [0, 0, 0], MPS), Barrier.GATES, Barrier.GATES),
+        (placement([0, 0], [0, 0]), Barrier.EVENTS, Barrier.SPIN),
+        (placement([0], [0]), Barrier.EVENTS, Barrier.EVENTS),
+        (placement([0, 1], [0, 0], Capability(0)), Barrier.SPIN, Barrier.SPIN),
     ],
 )
 def test_how_ranks_meet(place, eager, captured):
-    assert (place.meet(False)[0], place.meet(True)[0]) == (eager, captured)
+    assert (place.barrier(False)[0], place.barrier(True)[0]) == (eager, captured)
 
 
 def test_threads_of_several_processes_need_gates():
     with pytest.raises(UnsupportedError, match="gates"):
-        placement([0, 0, 1], [0, 0, 0], Capability(0)).meet(False)
+        placement([0, 0, 1], [0, 0, 0], Capability(0)).barrier(False)
 
 
 @given(st.integers(2, 64), st.booleans(), st.integers(1, 200), st.integers(1, 1 << 24))
@@ -95,36 +95,36 @@ def test_no_collective_moves_more_than_it_must(collective, lengths, read, writte
 
 @given(st.sampled_from([0, 5, 2**31 - 3]), st.integers(0, 6))
 def test_outcome_tells_finished_torn_and_untouched_calls_apart_across_a_wrap(first, struck):
-    tickets = [ticket(first + index) for index in range(8)]
-    before, at = tickets[struck], tickets[struck + 1]
+    seqs = [seq(first + index) for index in range(8)]
+    before, at = seqs[struck], seqs[struck + 1]
 
-    def fates(ranks, meet, stranded=False, in_rounds=False, copied_back=False):
-        outcome = Outcome.read([Progress(*each) for each in ranks], 1, meet, stranded)
-        torn = [t for t in tickets if outcome.tore(InPlace(t, None, 0, [], in_rounds, copied_back))]
-        return [t for t in tickets if outcome.failed(t)], torn
+    def fates(ranks, barrier, stranded=False, in_rounds=False, copied_back=False):
+        outcome = Outcome.read([Progress(*each) for each in ranks], 1, barrier, stranded)
+        torn = [t for t in seqs if outcome.tore(InPlace(t, None, 0, [], in_rounds, copied_back))]
+        return [t for t in seqs if outcome.failed(t)], torn
 
-    failed = tickets[struck + 1 :]
-    assert fates([(at, 0, 0), (at, 0, 0)], Meet.SPIN) == ([], [])
-    assert fates([(before, at, 0), (before, at, 0)], Meet.SPIN) == (failed, [])
-    assert fates([(at, 0, 0), (before, at, 0)], Meet.SPIN) == (failed, [at])
-    assert fates([(before, at, 0), (before, at, 0)], Meet.SPIN, copied_back=True) == (
+    failed = seqs[struck + 1 :]
+    assert fates([(at, 0, 0), (at, 0, 0)], Barrier.SPIN) == ([], [])
+    assert fates([(before, at, 0), (before, at, 0)], Barrier.SPIN) == (failed, [])
+    assert fates([(at, 0, 0), (before, at, 0)], Barrier.SPIN) == (failed, [at])
+    assert fates([(before, at, 0), (before, at, 0)], Barrier.SPIN, copied_back=True) == (
         failed,
         failed,
     )
-    assert fates([(before, at, 0), (before, at, 0)], Meet.SPIN, in_rounds=True) == (failed, [])
-    assert fates([(before, 0, before), (0, 0, 0)], Meet.GATES, True, True) == (failed, [before])
-    assert fates([(at, 0, at), (0, 0, 0)], Meet.GATES) == ([], [])
-    assert fates([(at, 0, before), (0, 0, 0)], Meet.GATES, True) == (failed, [at])
-    assert fates([(before, 0, before), (0, 0, 0)], Meet.GATES, True) == (failed, [])
-    assert fates([(before, at, 0), (0, 0, 0)], Meet.EVENTS) == (failed, [])
+    assert fates([(before, at, 0), (before, at, 0)], Barrier.SPIN, in_rounds=True) == (failed, [])
+    assert fates([(before, 0, before), (0, 0, 0)], Barrier.GATES, True, True) == (failed, [before])
+    assert fates([(at, 0, at), (0, 0, 0)], Barrier.GATES) == ([], [])
+    assert fates([(at, 0, before), (0, 0, 0)], Barrier.GATES, True) == (failed, [at])
+    assert fates([(before, 0, before), (0, 0, 0)], Barrier.GATES, True) == (failed, [])
+    assert fates([(before, at, 0), (0, 0, 0)], Barrier.EVENTS) == (failed, [])
 
 
 @pytest.mark.parametrize("nbytes", [1 << 20, 8 << 20, 1 << 30])
 def test_between_gpus_a_call_leaves_most_multiprocessors_to_the_job(nbytes):
     apart, together = placement([0, 1], [0, 1]).table, placement([0, 1], [0, 0], MPS).table
     two_shot = list(Algorithm).index(Algorithm.TWO_SHOT)
-    assert apart.meeting_blocks(nbytes) == apart.blocks(two_shot, nbytes) == 36
-    assert together.meeting_blocks(nbytes) > 36
+    assert apart.move_grid(nbytes) == apart.blocks(two_shot, nbytes) == 36
+    assert together.move_grid(nbytes) > 36
 
 
 @pytest.mark.parametrize(

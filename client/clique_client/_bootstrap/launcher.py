@@ -16,7 +16,7 @@ from clique_proto.lease import MAX_NAME
 
 
 @dataclass(frozen=True)
-class Venue:
+class StoreAddress:
     """The store in which ranks meet that may be on several nodes."""
 
     host: str
@@ -37,7 +37,7 @@ class Place:
     name: bytes
     rank: int
     size: int
-    venue: Venue | None = None
+    store_address: StoreAddress | None = None
 
 
 _ID_WITH_ADDRESS = re.compile(r"(?P<id>clique-[0-9a-f]{32})@(?P<host>.+):(?P<port>\d{1,5})")
@@ -51,14 +51,14 @@ def find_place(name: object, rank: object, size: object, env: Variables) -> Plac
         raise TypeError(f"name must be a string, got {type(name).__name__}")
     rank = None if rank is None else checks.integer("rank", rank)
     size = None if size is None else checks.integer("size", size)
-    venue = None
+    store_address = None
     if found := _ID_WITH_ADDRESS.fullmatch(name or ""):
-        venue = Venue(found["host"], int(found["port"]), found["id"], True)
+        store_address = StoreAddress(found["host"], int(found["port"]), found["id"], True)
     if job := None if size == 1 else find_job(env, rank, size):
         if size is None:
             check_clear(env, job)
-        if venue is None and size in (None, job.size):
-            venue = _launchers_venue(env, job, name or "", size is None)
+        if store_address is None and size in (None, job.size):
+            store_address = _launchers_store(env, job, name or "", size is None)
         rank = job.rank if rank is None else rank
         size = job.size if size is None else size
     elif size is None and rank not in (None, 0):
@@ -66,14 +66,14 @@ def find_place(name: object, rank: object, size: object, env: Variables) -> Plac
     elif rank is None and size not in (None, 1):
         raise ValueError(f"size is {size!r}, but neither rank nor a launcher says who this is")
     rank, size = rank or 0, 1 if size is None else size
-    venue = venue if size > 1 else None
-    if not (venue or 1 <= size <= MAX_RANKS):
+    store_address = store_address if size > 1 else None
+    if not (store_address or 1 <= size <= MAX_RANKS):
         raise ValueError(f"size must be from 1 to {MAX_RANKS}, got {size}")
     if not 0 <= rank < size:
         raise ValueError(f"rank must be from 0 to {size - 1}, got {rank}")
     if name is None:
-        name = _default_name(job, rank, size, venue)
-    return Place(_encode(name), rank, size, venue)
+        name = _default_name(job, rank, size, store_address)
+    return Place(_encode(name), rank, size, store_address)
 
 
 def new_name(host: object) -> str:
@@ -98,7 +98,7 @@ def listen(host: str, port: int) -> socket.socket:
     return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
 
 
-def _default_name(job: Job | None, rank: int, size: int, venue: Venue | None) -> str:
+def _default_name(job: Job | None, rank: int, size: int, store_address: StoreAddress | None) -> str:
     if size == 1:  # such a clique forms at once, so its name never meets another
         return "alone"
     if not job or (rank, size) != (job.rank, job.size):
@@ -106,7 +106,7 @@ def _default_name(job: Job | None, rank: int, size: int, venue: Venue | None) ->
             f"rank {rank} of {size} does not come from a launcher, so nothing tells this job from "
             "another: pass init a name, such as one from unique_id(), that all its ranks share"
         )
-    if not (job.identity or venue):
+    if not (job.identity or store_address):
         raise ValueError(
             "the launcher's variables do not tell this job from another: set MASTER_PORT to a "
             "number of this job's own, or pass init a name"
@@ -120,14 +120,14 @@ def give_back_default_name(place: Place) -> None:
     _unnamed_inits[place.rank] -= place.size > 1
 
 
-def _launchers_venue(env: Variables, job: Job, prefix: str, required: bool) -> Venue | None:
+def _launchers_store(env: Variables, job: Job, prefix: str, required: bool) -> StoreAddress | None:
     """For a clique of the whole job. On one node there is none, and so no need for torch."""
     host = env.get("MASTER_ADDR") if env.get("MASTER_PORT") else None
     spread = job.spread
     if spread is None:  # variables set by hand, or by a Kubernetes operator
         spread = bool(host and not _is_loopback(host) and importlib.util.find_spec("torch"))
     if spread and host:
-        return Venue(host, integer(env, "MASTER_PORT") or 0, prefix, False)
+        return StoreAddress(host, integer(env, "MASTER_PORT") or 0, prefix, False)
     if spread and required:
         raise UnsupportedError(
             "the launcher has spread the ranks over several nodes, and gives them nowhere to meet: "

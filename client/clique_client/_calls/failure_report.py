@@ -12,7 +12,7 @@ from clique_client._core.errors import (
 )
 from clique_proto.layout import Collective, Device, DType, Failure, Op, Report, Signature, ranks_in
 
-TICKET_BIT = 1 << 31
+SEQ_BIT = 1 << 31
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
@@ -45,7 +45,7 @@ def describe(call: Signature) -> str:
             details.append("fp8")
         if call.row:
             whose = "exchange" if name == "dispatch" else "dispatch"
-            details.append(f"the {whose} of call {call.row % TICKET_BIT}")
+            details.append(f"the {whose} of call {call.row % SEQ_BIT}")
     elif call.digest and not call.codec:
         details.append(f"uneven counts or a type with digest {call.digest:016x}")
     if call.codec:

@@ -365,7 +365,7 @@ class Dispatcher(CommEngine):
         return not (self._closing or self._member.halted())
 
     def _reported_error(self) -> CliqueError | None:
-        if (report := self._member.verdict()) is None:
+        if (report := self._member.failure_report()) is None:
             return None
         by_tag = self.gpu.signature_of if self.gpu else lambda _: None
         return failure_report.to_error(Report.from_buffer_copy(report), by_tag)

@@ -30,7 +30,7 @@ class Aftermath:
         session: Session,
         runtime: Runtime,
         queue: _host.GpuQueue,
-        ledgers: Sequence[Inflight],
+        inflight: Sequence[Inflight],
         executor: Callable[[], Executor | None],
         acknowledge: Callable[[], bool],
     ) -> None:
@@ -38,7 +38,7 @@ class Aftermath:
         self._queue = queue
         self._member = session.member
         self._runtime = runtime
-        self._collectives, self._messages = ledgers
+        self._collectives, self._messages = inflight
         self._executor = executor
         self._acknowledge = acknowledge
         self._lock = threading.RLock()
@@ -52,7 +52,7 @@ class Aftermath:
         return bool(self._outcome().first_failed or self._messages.in_doubt())
 
     def has_failed(self, number: int) -> bool:
-        outcome, call = self._outcome(), _host.ticket(number)
+        outcome, call = self._outcome(), _host.seq(number)
         entries = self._collectives.in_doubt()
         return outcome.failed(call) and any(call in entry.calls for entry in entries)
 
@@ -102,7 +102,7 @@ class Aftermath:
             for call in entry.held:
                 if not isinstance(call, InPlace):
                     continue
-                raised = call.ticket == self._queue.raised_in and outcome.has_begun(call.ticket)
+                raised = call.seq == self._queue.raised_in and outcome.has_begun(call.seq)
                 view = _view_of(call) if raised or outcome.tore(call) else None
                 if view and (place := (view.address, *view.axes())) not in seen:
                     seen.add(place)

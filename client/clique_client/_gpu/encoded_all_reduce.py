@@ -21,38 +21,38 @@ def procedure(source: View, target: View, op: Op, codec: int) -> Procedure:
     )
 
 
-def _run(source: View, target: View, op: Op, codec: int, stage: LaunchContext) -> None:
-    meeting, spaces = stage.meeting, stage.spaces
-    slots = spaces.staging(meeting.rank)
+def _run(source: View, target: View, op: Op, codec: int, context: LaunchContext) -> None:
+    comm, spaces = context.comm, context.spaces
+    slots = spaces.staging(comm.rank)
     width = spaces.staging_bytes // (_SLOT_BYTES + codec_options.META_BYTES) * _SLOT_BYTES
     place = (spaces.staging(0) - spaces.base, width)
-    divisor = meeting.size if op is Op.AVG else 1
-    workers = meeting.size if stage.spins else 1
+    divisor = comm.size if op is Op.AVG else 1
+    workers = comm.size if context.spins else 1
 
     def launch(name: str, array: int, nbytes: int, part: int = 0, parts: int = 1) -> None:
         groups = -(-nbytes // _SLOT_BYTES)
         first, end = groups * part // parts, groups * (part + 1) // parts
         if first < end:
             blocks = min(
-                -(-(end - first) // shapes.CODEC_TEAMS), 16 * stage.runtime.multiprocessors
+                -(-(end - first) // shapes.CODEC_TEAMS), 16 * context.runtime.multiprocessors
             )
-            stage.launch(
+            context.launch(
                 name, blocks, _ROUND.pack(array, nbytes, *place, first, end, codec, divisor)
             )
 
-    stage.log()
+    context.log()
     if not source.nbytes:
-        stage.barrier()
+        context.barrier()
     for start in range(0, source.nbytes, width):
         nbytes = min(source.nbytes - start, width)
         # A strided array is packed into the slots, and encoded where it lies.
         if source.strides is not None:
-            stage.copy(source, start, nbytes, slots, False)
+            context.copy(source, start, nbytes, slots, False)
         launch("contribute", slots if source.strides else source.address + start, nbytes)
-        stage.enter()
-        if meeting.rank < workers:
-            launch("add_up", 0, nbytes, meeting.rank, workers)
-        stage.leave()
+        context.enter()
+        if comm.rank < workers:
+            launch("add_up", 0, nbytes, comm.rank, workers)
+        context.leave()
         launch("deliver", slots if target.strides else target.address + start, nbytes)
         if target.strides is not None:
-            stage.copy(target, start, nbytes, slots, True)
+            context.copy(target, start, nbytes, slots, True)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from clique_client._arrays import View
 from clique_client._bootstrap.session import Session
@@ -23,13 +23,13 @@ from clique_client._gpu.executor import Executor
 from clique_client._gpu.inflight import Inflight, InflightOp
 from clique_client._gpu.markers import follow_producer
 from clique_client._gpu.outcome import InPlace
-from clique_client._gpu.p2p import Messages
+from clique_client._gpu.p2p import GpuP2p
 from clique_client._gpu.sharing import Sharing
 from clique_client._runtime.base import Capture, Runtime
 from clique_client._runtime.host import address_of
 from clique_client._shm.engine import HostEngine
 from clique_client._shm.p2p_progress import P2pOp
-from clique_kernels._host import GpuQueue, Halted, Marker, ticket
+from clique_kernels._host import GpuQueue, Halted, Marker, seq
 from clique_proto.layout import Collective, DType, Op, Signature
 
 _TICK_SECONDS = 0.2
@@ -55,24 +55,24 @@ class GpuEngine:
         self._no_p2p_ops = no_p2p_ops
         self._counters = GpuCounters()
         self._executor: Executor | None = None
-        self._messages: Messages | None = None
+        self._messages: GpuP2p | None = None
         self._lock = threading.Lock()
         self._cleanup = contextlib.ExitStack()
         with runtime.selected():
             self._control = runtime.pin(address_of(session.control), len(session.control))
         self._cleanup.callback(runtime.unpin, address_of(session.control))
-        # Sends and receives are in no order with collectives, so they have a ledger of their own.
-        self._ledgers = [Inflight(runtime, session, self._control, index) for index in range(2)]
-        for ledger in self._ledgers:
-            self._cleanup.callback(ledger.close)
-        tables, sweep = host.ipc_tables, self._ledgers[0].sweep_calls
+        # Sends and receives are in no order with collectives, so they have a sequence of their own.
+        self._inflight = [Inflight(runtime, session, self._control, index) for index in range(2)]
+        for inflight in self._inflight:
+            self._cleanup.callback(inflight.close)
+        tables, sweep = host.ipc_tables, self._inflight[0].sweep_calls
         self._sharing = sharing = Sharing(session, runtime, heap, tables, self._counters, sweep)
         self._cleanup.callback(sharing.close)
         # A thread's call can end on the host while another thread's kernel has its arrays.
         holds_arrays = session.holds_arrays or len(set(session.processes)) < session.size
         self.queue = GpuQueue(
             session.member,
-            self._ledgers[0].queued,
+            self._inflight[0].queued,
             sharing.directory,
             sharing.exports,
             holds_arrays,
@@ -84,7 +84,7 @@ class GpuEngine:
         self._on_closed: Callable[[], None] | None = None
         self._exiting = False
         self.aftermath = Aftermath(
-            session, runtime, self.queue, self._ledgers, lambda: self._executor, self._acknowledge
+            session, runtime, self.queue, self._inflight, lambda: self._executor, self._acknowledge
         )
         self._reclaimer = start_thread(self._tend, "clique-reclaimer")
         session.member.watch_device()
@@ -113,9 +113,9 @@ class GpuEngine:
 
     def open_graph(self, stream: int) -> Callable[[InflightOp], None]:
         """Start a captured call. The result ends it."""
-        ledger, capture = self._ledgers[0], self._runtime.capture(stream)
-        entry = ledger.open(stream, capture)
-        return lambda flight: ledger.commit(entry.add(flight), stream, capture)
+        inflight, capture = self._inflight[0], self._runtime.capture(stream)
+        entry = inflight.open(stream, capture)
+        return lambda op: inflight.commit(entry.add(op), stream, capture)
 
     def follow(self, stream: int, producer: int) -> None:
         follow_producer(self._runtime, stream, producer)
@@ -138,18 +138,18 @@ class GpuEngine:
     def forget_region(self, region: int) -> None:
         """Part of the call that frees it, which may be of a region on the host."""
         if region in self._sharing.regions and (keep := self._sharing.drop_region(region)):
-            self._ledgers[0].add_to_graphs(keep)
+            self._inflight[0].add_to_graphs(keep)
 
     def p2p_op(self, call: Call, stream: int) -> P2pOp:
         """A send or recv, for the progress thread."""
         if messages := self._messages:
             return messages.p2p_op(call, stream)
         with self._lock, self._runtime.selected():
-            self._messages = messages = self._messages or Messages(
+            self._messages = messages = self._messages or GpuP2p(
                 self._session,
                 self._runtime,
                 self._sharing,
-                self._ledgers[1],
+                self._inflight[1],
                 self._control,
                 self._windows,
                 self._counters,
@@ -174,11 +174,11 @@ class GpuEngine:
 
     def synchronize(self) -> None:
         with self._runtime.selected():
-            for ledger in self._ledgers:
-                ledger.wait()
+            for inflight in self._inflight:
+                inflight.wait()
         # Replays are on streams that only the caller knows. With other ranks in this context, a
         # wait for all of it could include their next replay, which waits for this rank's.
-        if any(ledger.graphs for ledger in self._ledgers) and not self._among_threads:
+        if any(inflight.graphs for inflight in self._inflight) and not self._among_threads:
             in_a_thread(self._synchronize_device, "clique-wait").result()  # Ctrl-C can end this
 
     def explain(self, collective: Collective, view: View) -> str | None:
@@ -220,7 +220,7 @@ class GpuEngine:
         check_torn(self._runtime, call, stream, async_op)
 
     def signature_of(self, tag: int) -> Signature | None:
-        collectives, messages = self._ledgers
+        collectives, messages = self._inflight
         found = (
             self.queue.find_call(tag) or collectives.signature_of(tag) or messages.signature_of(tag)
         )
@@ -250,13 +250,13 @@ class GpuEngine:
 
     def busy(self) -> bool:
         """Whether any work of this rank's may still be on the GPU."""
-        return any(ledger.queued or ledger.graphs for ledger in self._ledgers)
+        return any(inflight.queued or inflight.graphs for inflight in self._inflight)
 
     def _run(self, call: Call, number: int, stream: int, capture: Capture | None) -> None:
         assert call.on_gpu
         kernels = self._runtime.load(call.on_gpu.program)  # before any peer can be waiting
-        executor, ledger, own = self.set_up(), self._ledgers[0], ticket(number)
-        entry = ledger.open(stream, capture)
+        executor, inflight, own = self.set_up(), self._inflight[0], seq(number)
+        entry = inflight.open(stream, capture)
         try:
             entry.calls[own] = self._member.signature()
             for view in filter(None, (call.source, call.target)):
@@ -265,12 +265,14 @@ class GpuEngine:
             if call.source and call.source is call.target:
                 entry.held.append(InPlace(own, call.result, call.source.address, [], True, True))
             self._has_encoded |= bool(call.codec)
-            call.on_gpu.run(executor.stage(kernels, own, capture is not None, stream, entry.held))
+            call.on_gpu.run(
+                executor.launch_context(kernels, own, capture is not None, stream, entry.held)
+            )
         except BaseException:
             self.queue.raised_in = own
             raise
         finally:
-            ledger.commit(entry, stream, capture)
+            inflight.commit(entry, stream, capture)
         self._counters.bytes += sum(call.sends)
         self.queue.calls += 1
         self.queue.captured_calls += capture is not None
@@ -293,7 +295,7 @@ class GpuEngine:
                 if on_closed or time.monotonic() >= due:
                     due = time.monotonic() + _TICK_SECONDS / 2
                     self._sweep(bool(on_closed))
-                is_over = on_closed and idle and all(each.settled() for each in self._ledgers)
+                is_over = on_closed and idle and all(each.settled() for each in self._inflight)
                 if not (is_over or sharing.imports.can_close_any()):
                     continue
                 with frees.turn() as allowed:
@@ -312,8 +314,8 @@ class GpuEngine:
     def _sweep(self, closing: bool) -> None:
         # The arrays are kept until the failure is raised, which may have to mark them.
         if self._acknowledge() and (closing or self.aftermath.is_dealt_with):
-            for ledger in self._ledgers:
-                ledger.lift_quarantine()
+            for inflight in self._inflight:
+                inflight.lift_quarantine()
         self._sharing.sweep()
         self._publish_usage()
 
@@ -323,7 +325,7 @@ class GpuEngine:
 
     def _needs_the_host(self) -> bool:
         """A thread's replay may spin for another's, which has yet to be launched."""
-        if self._among_threads and any(ledger.graphs for ledger in self._ledgers):
+        if self._among_threads and any(inflight.graphs for inflight in self._inflight):
             return True
         is_awaited = not self._member.halted() and self._sharing.imports.is_awaited()
         return is_awaited or self.queue.waits_for_a_peer()
@@ -334,9 +336,9 @@ class GpuEngine:
     def _acknowledge(self) -> bool:
         """Sweeps. Returns whether the clique has failed, and no rank's GPU work is left."""
         will_queue_no_more = self._member.halted() and self._idle()
-        for ledger in self._ledgers:
-            ledger.sweep()
-        if not will_queue_no_more or any(ledger.queued for ledger in self._ledgers):
+        for inflight in self._inflight:
+            inflight.sweep()
+        if not will_queue_no_more or any(inflight.queued for inflight in self._inflight):
             return False
         self._member.acknowledge()
         return self._member.all_acknowledged()

@@ -11,17 +11,17 @@ from clique_client._gpu import peer_access
 from clique_client._gpu.counters import GpuCounters
 from clique_client._gpu.launch_context import LaunchContext, read_tally
 from clique_client._gpu.outcome import Outcome, Progress
-from clique_client._gpu.plan import ROUND_BYTES, Algorithm, Meet, Placement, Seat
+from clique_client._gpu.plan import ROUND_BYTES, Algorithm, Barrier, GpuInfo, Placement
 from clique_client._gpu.sharing import Sharing
 from clique_client._gpu.workspace import Workspaces
 from clique_client._runtime.base import Capability, Runtime
 from clique_client._shm.plan import ipc_bytes_per_rank
 from clique_kernels import _host, shapes
 from clique_kernels._host import GpuQueue
-from clique_kernels.launch import Kernels, Meeting
+from clique_kernels.launch import DeviceComm, Kernels
 from clique_proto.layout import Collective, RankBlock, rank_offset
 
-_SEAT = struct.Struct("16sIIQ")
+_GPU_INFO = struct.Struct("16sIIQ")
 _PROBE = struct.Struct("Q64s")
 _WORKSPACES = 0  # as a region, whose ids are otherwise the numbers of later calls
 
@@ -47,13 +47,15 @@ class Executor:
         self._common = runtime.common_kernels()
         event = runtime.create_event()
         cleanup.callback(runtime.destroy_event, event)
-        own_seat = _SEAT.pack(runtime.uuid, runtime.capabilities, runtime.multiprocessors, event)
-        seats = [_SEAT.unpack(seat) for seat in session.exchange(own_seat)]
+        own_info = _GPU_INFO.pack(
+            runtime.uuid, runtime.capabilities, runtime.multiprocessors, event
+        )
+        gpus = [_GPU_INFO.unpack(info) for info in session.exchange(own_info)]
         self._placement = placement = Placement(
             tuple(
-                Seat(process, gpu, Capability(capabilities), multiprocessors)
+                GpuInfo(process, gpu, Capability(capabilities), multiprocessors)
                 for process, (gpu, capabilities, multiprocessors, _) in zip(
-                    session.processes, seats, strict=True
+                    session.processes, gpus, strict=True
                 )
             )
         )
@@ -77,23 +79,23 @@ class Executor:
         round_bytes = spaces.staging_bytes if spaces.fallback else ROUND_BYTES
         queue.set_up(
             placement.table,
-            self._meeting(0, 0).pack(),
+            self._comm(0, 0).pack(),
             answers,
             (spaces.staging(session.rank), spaces.staging_bytes, round_bytes),
             bool(spaces.fallback),
             Capability.GATES in runtime.capabilities,
             Capability.DEPENDENT_LAUNCH in runtime.capabilities,
-            [seat[3] for seat in seats],
+            [info[3] for info in gpus],
             self._common.functions,
         )
 
-    def stage(
-        self, kernels: Kernels, ticket: int, captured: bool, stream: int, held: list[object]
+    def launch_context(
+        self, kernels: Kernels, seq: int, captured: bool, stream: int, held: list[object]
     ) -> LaunchContext:
-        spins = self._placement.meet(captured)[0] is Meet.SPIN
+        spins = self._placement.barrier(captured)[0] is Barrier.SPIN
         place = (self._session, self._runtime, self._spaces, self._queue, spins)
-        meeting = self._meeting(ticket, _host.tag(self._session.member.signature()))
-        return LaunchContext(*place, kernels, meeting, stream, captured, held)
+        comm = self._comm(seq, _host.tag(self._session.member.signature()))
+        return LaunchContext(*place, kernels, comm, stream, captured, held)
 
     def outcome(self, stream: int) -> Outcome:
         """After a failure, when this rank's streams have run what they were given."""
@@ -105,7 +107,7 @@ class Executor:
         for rank, progress in enumerate(ranks):
             words = spaces.base + rank * spaces.stride + shapes.OUTCOME_OFFSET
             self._runtime.copy(ctypes.addressof(progress), words, ctypes.sizeof(progress), stream)
-        return Outcome.read(ranks, session.rank, placement.meet(False)[0], stranded)
+        return Outcome.read(ranks, session.rank, placement.barrier(False)[0], stranded)
 
     def fill(self, view: View, pattern: bytes, stream: int) -> None:
         """Repeat the pattern over the array's elements, and wait."""
@@ -126,9 +128,9 @@ class Executor:
         size, limits = self._session.size, self._placement.limits
         from_each = collective in (Collective.ALL_GATHER, Collective.GATHER, Collective.ALL_TO_ALL)
         algorithm = self._placement.algorithm(collective, view.nbytes * (size if from_each else 1))
-        meet, reason = self._placement.meet(False)
-        text = f"{meet.value}, because {reason}"
-        if meet is Meet.SPIN and collective is Collective.ALL_REDUCE:
+        barrier, reason = self._placement.barrier(False)
+        text = f"{barrier.value}, because {reason}"
+        if barrier is Barrier.SPIN and collective is Collective.ALL_REDUCE:
             text += (
                 f"; {algorithm.value} (push is for up to {limits.push} B, "
                 f"one-shot {limits.one_shot} B, and two-shot in one kernel {limits.two_shot} B)"
@@ -138,7 +140,7 @@ class Executor:
         if algorithm in (Algorithm.TWO_SHOT, Algorithm.MOVE) and view.nbytes:
             own = next(each for each in self._placement.groups if self._session.rank in each)
             why = self._sharing.why_staged(
-                view, len(own) < size if meet is Meet.SPIN else 0 not in own
+                view, len(own) < size if barrier is Barrier.SPIN else 0 not in own
             )
             text += f"; staged, because {why}" if why else "; on the array itself, with no copy"
         return text
@@ -149,7 +151,7 @@ class Executor:
         session, placement = self._session, self._placement
         probe = peer_access.Probe(self._runtime, True, cleanup)
         offers = session.exchange(_PROBE.pack(*probe.offer))
-        works = session.rank == 0 or placement.meet(False)[0] is Meet.SPIN
+        works = session.rank == 0 or placement.barrier(False)[0] is Barrier.SPIN
         own = session.processes[session.rank]
         complaints = (
             probe.complaint(peer, _PROBE.unpack(offers[peer]), session.processes[peer] == own)
@@ -158,8 +160,8 @@ class Executor:
         )
         return session.first_complaint(next(filter(None, complaints), None))
 
-    def _meeting(self, ticket: int, tag: int) -> Meeting:
+    def _comm(self, seq: int, tag: int) -> DeviceComm:
         session, spaces = self._session, self._spaces
         one_gpu = self._placement.one_gpu and not self.fallback
         place = (self._control, spaces.base, spaces.stride)
-        return Meeting(*place, session.rank, session.size, ticket, one_gpu, tag)
+        return DeviceComm(*place, session.rank, session.size, seq, one_gpu, tag)

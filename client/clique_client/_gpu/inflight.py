@@ -14,7 +14,7 @@ from clique_kernels import _host
 from clique_kernels._host import InflightOps
 from clique_proto.layout import RankBlock, rank_offset
 
-# A call's ticket and signature, what it holds, and the rest of its `InPlace` if it has one.
+# A call's sequence number and signature, what it holds, and the rest of any `InPlace`.
 InflightOp = tuple[int, bytes, list[object], tuple[Any, ...] | None]
 
 
@@ -23,14 +23,14 @@ class Entry:
     """An eager call, or all the calls of one graph."""
 
     held: list[object] = field(default_factory=list)
-    calls: dict[int, bytes] = field(default_factory=dict)  # signatures, by ticket
+    calls: dict[int, bytes] = field(default_factory=dict)  # signatures, by sequence number
     event: int = 0  # of a graph, and of nothing else: recorded after its last call
     record: object = None  # likewise: where its replays record the sequence's event
 
-    def add(self, flight: InflightOp) -> "Entry":
-        ticket, signature, held, overwritten = flight
-        self.calls[ticket] = signature
-        self.held += [*held, InPlace(ticket, *overwritten)] if overwritten else held
+    def add(self, op: InflightOp) -> "Entry":
+        seq, signature, held, overwritten = op
+        self.calls[seq] = signature
+        self.held += [*held, InPlace(seq, *overwritten)] if overwritten else held
         return self
 
 
@@ -52,7 +52,7 @@ class Inflight:
         self._runtime = runtime
         self._member = session.member
         self._lock = threading.RLock()
-        word = rank_offset(session.rank) + RankBlock.landed.offset + 8 * index
+        word = rank_offset(session.rank) + RankBlock.completed.offset + 8 * index
         on_host = address_of(session.control) + word
         with runtime.selected():
             self.queued = InflightOps(runtime.native(), on_host, control + word)
@@ -85,8 +85,8 @@ class Inflight:
     def commit(self, entry: Entry, stream: int, capture: Capture | None) -> None:
         with self._lock:
             if capture is None:
-                ((ticket, signature),) = entry.calls.items()
-                self.queued.add(stream, ticket, signature, entry.held)
+                ((seq, signature),) = entry.calls.items()
+                self.queued.add(stream, seq, signature, entry.held)
             else:
                 self._runtime.record(entry.event, stream)
                 entry.record = self._runtime.record_in_replays(stream, self._event, entry.record)
@@ -94,7 +94,7 @@ class Inflight:
     def wait(self) -> None:
         """For the eager calls made so far. It polls, since the driver's waits ignore Ctrl-C."""
         made, start = self.queued.added, time.monotonic()
-        while self.queued.landed < made:
+        while self.queued.completed < made:
             if (waited := time.monotonic() - start) > 1e-3:
                 time.sleep(min(waited / 16, 5e-3))
             self.sweep_calls()
@@ -104,7 +104,7 @@ class Inflight:
         with self._lock:
             finished = self.queued.sweep()
             if self._member.halted():
-                self._quarantined += (Entry().add(flight) for flight in finished)
+                self._quarantined += (Entry().add(op) for op in finished)
             return not self.queued
 
     def add_to_graphs(self, keep: object) -> None:
@@ -139,11 +139,11 @@ class Inflight:
             return not (self.queued or self.graphs or any(e.held for e in self._quarantined))
 
     def signature_of(self, tag: int) -> bytes | None:
-        """A message's tag is its ticket."""
+        """A message is filed under its gates' tag."""
         with self._lock:
             entries = (*(entry for entry, _ in self.graphs.values()), *self._quarantined)
             calls = (each for entry in entries for each in entry.calls.items())
-            known = (call for ticket, call in calls if tag in (ticket, _host.tag(call)))
+            known = (call for seq, call in calls if tag in (seq, _host.tag(call)))
             return self.queued.signature_of(tag) or next(known, None)
 
     def close(self) -> None:

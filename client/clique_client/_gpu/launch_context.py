@@ -15,7 +15,7 @@ from clique_kernels._host import GpuQueue
 
 if TYPE_CHECKING:
     from clique_client._gpu.workspace import Workspaces
-    from clique_kernels.launch import Kernels, Meeting
+    from clique_kernels.launch import DeviceComm, Kernels
 
 
 @dataclass(slots=True)
@@ -26,7 +26,7 @@ class LaunchContext:
     queue: GpuQueue
     spins: bool  # or else rank 0 alone works between `enter` and `leave`
     kernels: "Kernels"
-    meeting: "Meeting"
+    comm: "DeviceComm"
     stream: int
     captured: bool
     held: list[object]  # what must outlive the call
@@ -37,7 +37,7 @@ class LaunchContext:
         self.queue.log()
 
     def launch(self, name: str, blocks: int, argument: bytes) -> None:
-        self.kernels.launch(name, blocks, self.meeting, argument, self.stream)
+        self.kernels.launch(name, blocks, self.comm, argument, self.stream)
 
     def enter(self) -> None:
         self.queue.enter(self.stream)

@@ -4,13 +4,13 @@ import ctypes
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from clique_client._calls.failure_report import TICKET_BIT
-from clique_client._gpu.plan import Meet
-from clique_kernels._host import ticket
+from clique_client._calls.failure_report import SEQ_BIT
+from clique_client._gpu.plan import Barrier
+from clique_kernels._host import seq
 
 
 class Progress(ctypes.Structure):
-    """Tickets that a rank's kernels leave in its workspace: see `meeting.cuh`."""
+    """Sequence numbers that a rank's kernels leave in its workspace: see `comm.cuh`."""
 
     _fields_ = tuple((name, ctypes.c_uint32) for name in ("begun", "abandoned", "completed"))
 
@@ -18,7 +18,7 @@ class Progress(ctypes.Structure):
 class InPlace(NamedTuple):
     """The input of a queued call that overwrites it."""
 
-    ticket: int
+    seq: int
     array: object  # or a weak reference to a tensor's storage
     address: int  # where it was then
     axes: list[tuple[int, int]]  # only with a storage
@@ -28,36 +28,36 @@ class InPlace(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcome:
-    """In tickets, of which 0 is none."""
+    """In sequence numbers, of which 0 is none."""
 
     first_failed: int = 0
     begun: tuple[int, ...] = ()  # each rank's last call that may have written an array
     in_doubt: int = 0  # a call of which a round was done, though there may have been more
 
     @classmethod
-    def read(cls, ranks: list[Progress], rank: int, meet: Meet, stranded: bool) -> "Outcome":
+    def read(cls, ranks: list[Progress], rank: int, barrier: Barrier, stranded: bool) -> "Outcome":
         """`stranded`: whether this rank's stream has passed a gate that rank 0 never opened."""
         begun, worker = tuple(each.begun for each in ranks), ranks[0]
-        if meet is Meet.GATES and worker.begun != worker.completed:
+        if barrier is Barrier.GATES and worker.begun != worker.completed:
             return cls(worker.begun, begun)
-        if first := ranks[rank].abandoned or (0 if meet is Meet.SPIN else worker.abandoned):
+        if first := ranks[rank].abandoned or (0 if barrier is Barrier.SPIN else worker.abandoned):
             return cls(first, begun)
         if stranded:
-            return cls(ticket(worker.completed + 1), begun, worker.completed)
+            return cls(seq(worker.completed + 1), begun, worker.completed)
         return cls(0, begun)
 
     def failed(self, call: int) -> bool:
         return _not_after(self.first_failed, call)
 
     def tore(self, call: InPlace) -> bool:
-        if call.in_rounds and call.ticket == self.in_doubt:
+        if call.in_rounds and call.seq == self.in_doubt:
             return True
-        return self.failed(call.ticket) and (call.copied_back or self.has_begun(call.ticket))
+        return self.failed(call.seq) and (call.copied_back or self.has_begun(call.seq))
 
     def has_begun(self, call: int) -> bool:
         return any(_not_after(call, last) for last in self.begun)
 
 
 def _not_after(first: int, second: int) -> bool:
-    """Tickets wrap."""
-    return bool(first and second) and (second - first) % TICKET_BIT < TICKET_BIT // 2
+    """Sequence numbers wrap."""
+    return bool(first and second) and (second - first) % SEQ_BIT < SEQ_BIT // 2

@@ -1,9 +1,9 @@
 """send and recv between GPUs.
 
-The two ranks match on the host, by mail, and each then queues its part on a side stream: the
-sender opens a gate, and the receiver copies from the sender's array and opens a gate in return.
-A wait at a gate is queued only after the mail has said that its opening is queued. So no order of
-posting can deadlock, whichever streams share a hardware queue.
+The two ranks match on the host, and each then queues its part on a side stream: the sender opens a
+gate, and the receiver copies from the sender's array and opens a gate in return. A wait at a gate
+is queued only after the peer has said that its opening is queued. So no order of posting can
+deadlock, whichever streams share a hardware queue.
 
 An array that cannot be shared goes in rounds through its sender's staging. If the receiver cannot
 reach the sender's GPU, the rounds go through the sender's window in host memory.
@@ -32,9 +32,9 @@ from clique_client._shm.p2p_progress import P2pOp
 from clique_client._shm.plan import WINDOW_BYTES
 from clique_kernels import shapes
 from clique_kernels._host import Marker, add_reasons_to_wait
-from clique_kernels.launch import Diverted, Kernels, Meeting
+from clique_kernels.launch import DeviceComm, Diverted, Kernels
 from clique_proto import layout
-from clique_proto.layout import Collective, Lane, RankBlock, rank_offset
+from clique_proto.layout import Collective, P2pGates, RankBlock, rank_offset
 
 # A serial number, the GPU, the declared memory, whether that is staging, and the `Probe`'s offer.
 _OFFER = struct.Struct("Q16s3Q?Q64s")
@@ -60,11 +60,11 @@ class _Transfer:
     stream: int
     capture: Capture | None
     held: list[object]
-    ticket: int = 0  # once it has work on the stream
+    gate_tag: int = 0  # once it has work on the stream
     heard: "ctypes.Array[ctypes.c_char]" = field(default_factory=_Flag)
 
 
-class Messages:
+class GpuP2p:
     """Needs no collective set-up, since only two ranks take part."""
 
     def __init__(
@@ -72,7 +72,7 @@ class Messages:
         session: Session,
         runtime: Runtime,
         sharing: Sharing,
-        ledger: Inflight,
+        inflight: Inflight,
         control: int,
         windows: Sequence[int],
         counters: GpuCounters,
@@ -82,7 +82,7 @@ class Messages:
         self._session = session
         self._runtime = runtime
         self._sharing = sharing
-        self._ledger = ledger
+        self._inflight = inflight
         self._control = control
         self._windows = windows
         self._staging = 0  # made when it is first needed
@@ -116,12 +116,12 @@ class Messages:
             yield from (self._send if call.source else self._receive)(transfer)
         finally:
             add_reasons_to_wait(-1)
-            if transfer.ticket:
+            if transfer.gate_tag:
                 with runtime.selected():
-                    entry = self._ledger.open(side.handle, capture)
+                    entry = self._inflight.open(side.handle, capture)
                     entry.held += transfer.held
-                    entry.calls[transfer.ticket] = signature
-                    self._ledger.commit(entry, side.handle, capture)
+                    entry.calls[transfer.gate_tag] = signature
+                    self._inflight.commit(entry, side.handle, capture)
         return runtime.native().mark(side.handle).hold
 
     def _send(self, transfer: _Transfer) -> P2pOp:
@@ -140,19 +140,19 @@ class Messages:
         self._senders.append(serial)
         if len(self._senders) > 1:
             yield self._hear(session.rank, _turn_tag(serial), transfer)
-        self._start(transfer, direct, _ticket(serial, peer, True))
+        self._start(transfer, direct, _gate_tag(serial, peer, True))
         for start, nbytes in _rounds(view.nbytes, reached, staged):
             with runtime.selected():
                 if not direct:
                     packed = self._staging if reached else self._window(session.rank)
                     _copy(self._kernels, view, start, nbytes, packed, False, stream)
-                gate = self._lane(peer, session.rank) + Lane.ready.offset
-                runtime.write_word(stream, gate, _ticket(serial, session.rank, False))
+                gate = self._gates(peer, session.rank) + P2pGates.ready.offset
+                runtime.write_word(stream, gate, _gate_tag(serial, session.rank, False))
             yield self._tell(peer, _ready_tag(serial))
             yield self._hear(peer, _reply_tag(serial), transfer)
             with runtime.selected():
-                gate = self._lane(session.rank, peer) + Lane.done.offset
-                self._wait(stream, gate, _ticket(serial, peer, True))
+                gate = self._gates(session.rank, peer) + P2pGates.done.offset
+                self._wait(stream, gate, _gate_tag(serial, peer, True))
                 runtime.write_word(stream, gate, 0)
         self._senders.popleft()
         if self._senders:
@@ -171,31 +171,35 @@ class Messages:
         serial, source, staged = self._accept(peer, offer.raw, transfer.held)
         yield self._tell(peer, _reply_tag(serial), bool(source))
 
-        ticket = _ticket(serial, peer, False)
-        meeting = Meeting(
-            self._control, self._words, 0, session.rank, session.size, ticket, tag=ticket
+        gate_tag = _gate_tag(serial, peer, False)
+        comm = DeviceComm(
+            self._control, self._words, 0, session.rank, session.size, gate_tag, tag=gate_tag
         )
         launches: list[tuple[int, int, int, bytes, int]] = []
         kernels = Diverted(self._kernels, lambda *launch: launches.append(launch))
         for start, nbytes in _rounds(view.nbytes, source, staged):
             # The launches are made ready while the sender is still at work.
-            kernels.accept(meeting, peer, stream)
+            kernels.accept(comm, peer, stream)
             _copy(kernels, view, start, nbytes, source or self._window(peer), True, stream)
             if not start:
-                self._start(transfer, source and not staged, ticket)
+                self._start(transfer, source and not staged, gate_tag)
             yield self._hear(peer, _ready_tag(serial), transfer)
             with runtime.selected():
-                self._wait(stream, self._lane(session.rank, peer) + Lane.ready.offset, ticket)
+                self._wait(
+                    stream, self._gates(session.rank, peer) + P2pGates.ready.offset, gate_tag
+                )
                 while launches:
                     runtime.native().launch(*launches.pop(0))
-                runtime.write_word(stream, self._lane(peer, session.rank) + Lane.done.offset, 1)
+                runtime.write_word(
+                    stream, self._gates(peer, session.rank) + P2pGates.done.offset, 1
+                )
             yield self._tell(peer, _reply_tag(serial))
 
-    def _start(self, transfer: _Transfer, direct: int, ticket: int) -> None:
-        transfer.ticket = ticket
+    def _start(self, transfer: _Transfer, direct: int, gate_tag: int) -> None:
+        transfer.gate_tag = gate_tag
         transfer.ready.hold(transfer.stream)
         with self._runtime.selected():
-            self._ledger.open(transfer.stream, transfer.capture)
+            self._inflight.open(transfer.stream, transfer.capture)
         self._counters.bytes += transfer.view.nbytes
         self._counters.staged_calls += not direct and transfer.view.nbytes > 0
 
@@ -256,14 +260,14 @@ class Messages:
             self._cleanup.callback(self._runtime.unpin, self._windows[rank])
         return self._pinned[rank]
 
-    def _lane(self, waiter: int, opener: int) -> int:
-        lanes = self._control + rank_offset(waiter) + RankBlock.lanes.offset
-        return lanes + opener * ctypes.sizeof(Lane)
+    def _gates(self, waiter: int, opener: int) -> int:
+        gates = self._control + rank_offset(waiter) + RankBlock.p2p_gates.offset
+        return gates + opener * ctypes.sizeof(P2pGates)
 
-    def _wait(self, stream: int, gate: int, ticket: int) -> None:
-        """The watchdog times the wait, by the ticket that the stream shows meanwhile."""
-        shown = self._control + rank_offset(self._session.rank) + RankBlock.lane_wait.offset
-        self._runtime.write_word(stream, shown, ticket)
+    def _wait(self, stream: int, gate: int, gate_tag: int) -> None:
+        """The watchdog times the wait, by the tag that the stream shows meanwhile."""
+        shown = self._control + rank_offset(self._session.rank) + RankBlock.p2p_wait.offset
+        self._runtime.write_word(stream, shown, gate_tag)
         self._runtime.wait_for_any_bit(stream, gate)
         self._runtime.write_word(stream, shown, 0)
 
@@ -291,9 +295,9 @@ def _rounds(nbytes: int, reached: int, staged: bool) -> list[tuple[int, int]]:
     return [(at, min(nbytes - at, width)) for at in range(0, nbytes, width)]
 
 
-def _ticket(serial: int, peer: int, sending: bool) -> int:
-    low = serial * 2 * layout.LANE_SENDING + sending * layout.LANE_SENDING + peer
-    return low % layout.LANE_TICKET_BIT | layout.LANE_TICKET_BIT
+def _gate_tag(serial: int, peer: int, sending: bool) -> int:
+    low = serial * 2 * layout.P2P_SENDING + sending * layout.P2P_SENDING + peer
+    return low % layout.P2P_TAG_BIT | layout.P2P_TAG_BIT
 
 
 # Users' tags are never negative.

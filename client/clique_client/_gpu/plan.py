@@ -21,7 +21,7 @@ ROUND_BYTES = 256 * MIB
 _LINK_BLOCKS = 36
 
 
-class Meet(enum.Enum):
+class Barrier(enum.Enum):
     SPIN = "kernels spin"
     GATES = "streams wait at gates and rank 0 works for all"
     EVENTS = "ranks meet on the host and rank 0 works for all"
@@ -33,11 +33,11 @@ class Algorithm(enum.Enum):
     PUSH = "push"
     ONE_SHOT = "one-shot"
     TWO_SHOT = "two-shot"
-    MOVE = "two-shot between two meetings"
+    MOVE = "two-shot between two barriers"
 
 
 @dataclass(frozen=True)
-class Seat:
+class GpuInfo:
     """Where a rank is."""
 
     process: int
@@ -57,14 +57,14 @@ class Limits:
 
 @dataclass(frozen=True)
 class Placement:
-    seats: tuple[Seat, ...]
+    gpus: tuple[GpuInfo, ...]
 
     @cached_property
     def groups(self) -> list[list[int]]:
         """The ranks of each CUDA context: they can use each other's pointers and events."""
         groups: dict[tuple[int, bytes], list[int]] = {}
-        for rank, seat in enumerate(self.seats):
-            groups.setdefault((seat.process, seat.gpu), []).append(rank)
+        for rank, info in enumerate(self.gpus):
+            groups.setdefault((info.process, info.gpu), []).append(rank)
         return list(groups.values())
 
     @cached_property
@@ -75,7 +75,7 @@ class Placement:
     def spin_blocks(self) -> int:
         """The largest grid that may spin. All ranks' together leave half of a GPU free, for the
         kernels that a late rank has to run before it can arrive."""
-        share = min(seat.multiprocessors // (2 * self._sharers[seat.gpu]) for seat in self.seats)
+        share = min(info.multiprocessors // (2 * self._sharers[info.gpu]) for info in self.gpus)
         return max(min(share, shapes.MAX_BLOCKS if self.one_gpu else _LINK_BLOCKS), 1)
 
     @cached_property
@@ -84,7 +84,7 @@ class Placement:
 
     @cached_property
     def limits(self) -> Limits:
-        size = len(self.seats)
+        size = len(self.gpus)
         if self.one_gpu:
             # The last two were timed against other choices on an H200 under MPS, in a graph.
             push, one_shot, two_shot = 128 * KIB // size, 1 * MIB // size, 4 * MIB
@@ -98,43 +98,43 @@ class Placement:
 
     @cached_property
     def _sharers(self) -> Counter[bytes]:
-        return Counter(seat.gpu for seat in self.seats)
+        return Counter(info.gpu for info in self.gpus)
 
-    def meet(self, captured: bool) -> tuple[Meet, str]:
-        size = len(self.seats)
-        gates = all(Capability.GATES in seat.capabilities for seat in self.seats)
+    def barrier(self, captured: bool) -> tuple[Barrier, str]:
+        size = len(self.gpus)
+        gates = all(Capability.GATES in info.capabilities for info in self.gpus)
         if len(self.groups) < size and not gates:
             raise UnsupportedError("ranks that are threads need streams that wait at gates")
         if len(self.groups) == 1 and gates:
             if captured and size > 1:
-                return Meet.SPIN, "the ranks are threads, and a replay runs no host code"
-            return Meet.EVENTS, "the ranks are threads of one process, and may share a stream"
+                return Barrier.SPIN, "the ranks are threads, and a replay runs no host code"
+            return Barrier.EVENTS, "the ranks are threads of one process, and may share a stream"
         if len(self.groups) < size:
-            return Meet.GATES, "some ranks are threads of one process"
+            return Barrier.GATES, "some ranks are threads of one process"
         if len(self._sharers) == size:
-            return Meet.SPIN, "each rank has a GPU of its own"
-        sharing = [seat for seat in self.seats if self._sharers[seat.gpu] > 1]
-        if all(Capability.CONCURRENT_PROCESSES in seat.capabilities for seat in sharing):
-            return Meet.SPIN, "the ranks share a GPU under MPS"
+            return Barrier.SPIN, "each rank has a GPU of its own"
+        sharing = [info for info in self.gpus if self._sharers[info.gpu] > 1]
+        if all(Capability.CONCURRENT_PROCESSES in info.capabilities for info in sharing):
+            return Barrier.SPIN, "the ranks share a GPU under MPS"
         if not gates:
-            return Meet.SPIN, "the device has no gates, though time slices make spinning slow"
-        return Meet.GATES, "processes that share a GPU without MPS are time-sliced"
+            return Barrier.SPIN, "the device has no gates, though time slices make spinning slow"
+        return Barrier.GATES, "processes that share a GPU without MPS are time-sliced"
 
     @cached_property
     def table(self) -> GpuPlan:
         """For the extension, which looks up every call in it."""
-        eager, captured = (self.meet(captured)[0] is Meet.SPIN for captured in (False, True))
+        eager, captured = (self.barrier(captured)[0] is Barrier.SPIN for captured in (False, True))
         # Each block of a move that meets the peers ends with a fence, so there are only as many as
         # fill the rank's share of its GPU. A long move gains 1 to 3 % from a second wave, which
         # evens out the first's ends.
-        share = max(min(2 * s.multiprocessors // self._sharers[s.gpu] for s in self.seats), 1)
+        share = max(min(2 * s.multiprocessors // self._sharers[s.gpu] for s in self.gpus), 1)
         moves = (share, 2 * share) if self.one_gpu else (min(share, _LINK_BLOCKS),) * 2
         masks = {rank: sum(1 << peer for peer in group) for group in self.groups for rank in group}
         return GpuPlan(
             (eager, captured),
             (self.limits.push, self.limits.one_shot, self.limits.two_shot),
             (self.spin_blocks, *moves),
-            [masks[rank] for rank in range(len(self.seats))],
+            [masks[rank] for rank in range(len(self.gpus))],
         )
 
     def algorithm(self, collective: Collective, nbytes: int) -> Algorithm:

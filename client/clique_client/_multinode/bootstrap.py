@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 from clique_client._bootstrap.daemon import Daemon
-from clique_client._bootstrap.launcher import Place, Venue, listen
+from clique_client._bootstrap.launcher import Place, StoreAddress, listen
 from clique_client._communicator import Communicator
 from clique_client._core.errors import MismatchError, PeerLostError, UnsupportedError
 from clique_client._multinode.backoff import absent, backoff
@@ -32,7 +32,7 @@ def meet(
     return form(Communicator, name, Topology(nodes), rank, store, address, timeout)
 
 
-def init_at(store_address: Venue, place: Place, timeout: float) -> Communicator:
+def init_at(store_address: StoreAddress, place: Place, timeout: float) -> Communicator:
     """With a store that lasts only until the ranks have met, unless somebody else serves it."""
     server = _serve(store_address) if place.rank == 0 else None
     try:
@@ -55,7 +55,7 @@ def init_at(store_address: Venue, place: Place, timeout: float) -> Communicator:
     return comm
 
 
-def _serve(store_address: Venue) -> Any:
+def _serve(store_address: StoreAddress) -> Any:
     try:
         if store_address.is_ours or store_address.is_loopback:
             listener = listen(store_address.host, store_address.port)
@@ -79,7 +79,7 @@ def _serve(store_address: Venue) -> Any:
     )
 
 
-def _reach(store_address: Venue, timeout: float) -> str:
+def _reach(store_address: StoreAddress, timeout: float) -> str:
     """Waits for the store, which torch's client would do noisily and deaf to Ctrl-C.
 
     Returns the address from which this rank reaches it.

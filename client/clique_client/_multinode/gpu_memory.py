@@ -109,17 +109,17 @@ class GpuMemory(HostMemory):
         return torch.empty(count, dtype=dtype, device=self.device)
 
     def combine(self, sources: Sequence[Tensor], target: Tensor, dtype: DType, op: Op) -> None:
-        from clique_kernels.launch import Meeting
+        from clique_kernels.launch import DeviceComm
 
         if self._words is None:  # where the kernel looks whether its clique has failed
             self._words = torch.zeros(shapes.WORDS_BYTES, dtype=torch.uint8, device=self.device)
-        meeting = Meeting(0, self._words.data_ptr(), 0, 0, 1, 0)
+        comm = DeviceComm(0, self._words.data_ptr(), 0, 0, 1, 0)
         kernels = self._runtime.kernels(dtype, op)
         blocks = min(-(-target.nbytes // shapes.TILE_BYTES), _MOST_BLOCKS)
         addresses = [each.data_ptr() for each in sources]
         while len(addresses) > 1:
             part, stream = addresses[:_MOST_SOURCES], self._stream.cuda_stream
-            kernels.move(blocks, meeting, part, [target.data_ptr()], target.nbytes, stream)
+            kernels.move(blocks, comm, part, [target.data_ptr()], target.nbytes, stream)
             addresses[:_MOST_SOURCES] = [target.data_ptr()]
 
     def close(self) -> None:

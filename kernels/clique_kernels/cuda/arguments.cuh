@@ -12,7 +12,7 @@ struct DeviceComm {
   u8* workspaces;
   u64 stride;
   u32 rank, size;
-  u32 ticket;   // the call's number
+  u32 seq;   // the call's number
   u32 one_gpu;  // all ranks' kernels and workspaces are on this one
   u32 tag;      // a hash of the call's signature: a flag that does not carry it opens nothing
   u32 unused;
@@ -23,16 +23,16 @@ struct DeviceComm {
 // Of a kernel that touches no array but its own rank's.
 template <class Comm>
 struct LocalArguments {
-  Comm meeting;
+  Comm comm;
   const u8* source;
   u8* target;
   u64 bytes;
-  u64 serial;  // see landing.cuh
+  u64 serial;  // see completion.cuh
 };
 
 template <class Comm>
 struct BarrierArguments {
-  Comm meeting;
+  Comm comm;
   u64 peers;  // that come through gates, as a bit mask
 };
 
@@ -71,11 +71,11 @@ struct Work {
 
 template <class Comm>
 struct MoveArguments {
-  Comm meeting;
+  Comm comm;
   const u64* answers;  // to all ranks' exports, in host memory: by importer, owner and row
-  u64 serial;          // see landing.cuh
+  u64 serial;          // see completion.cuh
   u64 bytes;           // about how many the call moves
-  u64 at_gates;        // of `admit`: the peers that come through gates, as a bit mask
+  u64 at_gates;        // of `gate_check`: the peers that come through gates, as a bit mask
   u32 is_met;          // of `move`: the kernel before it has made its tables, or else it uses `table`
   u32 spins;           // of `move`: it ends by meeting the peers
   Work work;

@@ -1,11 +1,11 @@
-// Brings the experts' answers back to their tokens: `post_answers`, a meeting, and `weigh`.
+// Brings the experts' answers back to their tokens: `post_answers`, a barrier, and `weigh`.
 #include "exchange.cuh"
 #include "slots.cuh"
 
 namespace clique {
 
 struct CombineCall {
-  Meeting meeting;
+  Comm comm;
   Combine combine;
 
   __device__ Slots slots(u32 rank, u32 turn, u32 choice) const {
@@ -30,7 +30,7 @@ post_answers(const __grid_constant__ CombineCall call) {
   const u32 turn = exchange.header().finished + 1;
   if (blockIdx.x == 0 && threadIdx.x == 0) exchange.header().started = turn;
   const i32 row = combine.rows[blockIdx.x];
-  if (!exchange.is_row(row) || __syncthreads_or(call.meeting.stopped())) return;
+  if (!exchange.is_row(row) || __syncthreads_or(call.comm.stopped())) return;
   if (combine.codec) load_corrections();
 
   const u64 bytes = 2 * exchange.hidden;
@@ -44,7 +44,7 @@ post_answers(const __grid_constant__ CombineCall call) {
     if (group * kGroup < exchange.hidden) slots.store(group, encoded);
     if (combine.codec) cast += __syncthreads_count(encoded.cast && member() == 0);
   }
-  if (combine.codec && threadIdx.x == 0) add_to_tally(call.meeting, exchange.hidden, cast);
+  if (combine.codec && threadIdx.x == 0) add_to_tally(call.comm, exchange.hidden, cast);
 }
 
 // A team for each group of each of this rank's tokens, and at least one block.
@@ -53,7 +53,7 @@ weigh(const __grid_constant__ CombineCall call) {
   const Combine& combine = call.combine;
   const Exchange& exchange = combine.exchange;
   if (combine.codec) load_corrections();
-  if (call.meeting.stopped()) return;
+  if (call.comm.stopped()) return;
   const u32 turn = exchange.header().started;
   if (blockIdx.x == 0 && threadIdx.x == 0) exchange.header().finished = turn;
   const u32 groups = (exchange.hidden + kGroup - 1) / kGroup;

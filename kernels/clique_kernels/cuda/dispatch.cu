@@ -1,4 +1,4 @@
-// Sends tokens to their experts: `post_tokens`, a meeting, `route` and `collect`. Whatever the
+// Sends tokens to their experts: `post_tokens`, a barrier, `route` and `collect`. Whatever the
 // peers' tables hold, nothing is written outside the outputs.
 #include "exchange.cuh"
 #include "slots.cuh"
@@ -6,16 +6,16 @@
 namespace clique {
 
 struct DispatchCall {
-  Meeting meeting;
+  Comm comm;
   Dispatch dispatch;
 };
 
 // Only the device sees the ids, so a wrong one cannot be refused. It fails the clique instead.
 __device__ __noinline__ void reject(const DispatchCall& call, u32 token, u32 k) {
-  const Meeting& meeting = call.meeting;
-  if (atomicExch(&call.dispatch.exchange.header().complained, 1) || meeting.halted()) return;
-  call.dispatch.complain(token, k, meeting.block(meeting.rank).device_report.text);
-  meeting.fail(Failure::ABORTED, 1ull << meeting.rank);
+  const Comm& comm = call.comm;
+  if (atomicExch(&call.dispatch.exchange.header().complained, 1) || comm.halted()) return;
+  call.dispatch.complain(token, k, comm.block(comm.rank).device_report.text);
+  comm.fail(Failure::ABORTED, 1ull << comm.rank);
 }
 
 __device__ inline void store_e4m3(u8* row, u64 meta_offset, u32 group, const Share& values, u32 meta) {
@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(CODEC_THREADS)
 post_tokens(const __grid_constant__ DispatchCall call) {
   const Dispatch& dispatch = call.dispatch;
   const Exchange& exchange = dispatch.exchange;
-  if (__syncthreads_or(call.meeting.stopped())) return;
+  if (__syncthreads_or(call.comm.stopped())) return;
   const u32 token = blockIdx.x, turn = exchange.header().finished + 1;
   if (token == 0 && threadIdx.x == 0) exchange.header().started = turn;
   const bool exists = token < dispatch.count;
@@ -66,7 +66,7 @@ route(const __grid_constant__ DispatchCall call) {
   __shared__ u32 found_by[CODEC_THREADS / kWarp];
   const Dispatch& dispatch = call.dispatch;
   const Exchange& exchange = dispatch.exchange;
-  if (__syncthreads_or(call.meeting.stopped())) return;
+  if (__syncthreads_or(call.comm.stopped())) return;
   const u32 expert = blockIdx.x, turn = exchange.header().started;
   const u32 lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   u32 total = 0;
@@ -105,7 +105,7 @@ extern "C" __global__ void __launch_bounds__(CODEC_THREADS)
 collect(const __grid_constant__ DispatchCall call) {
   const Dispatch& dispatch = call.dispatch;
   const Exchange& exchange = dispatch.exchange;
-  if (call.meeting.stopped()) return;
+  if (call.comm.stopped()) return;
   const u32 turn = exchange.header().started;
   if (blockIdx.x == 0 && threadIdx.x == 0) exchange.header().finished = turn;
   const u32 blocks = gridDim.x / exchange.all_tokens(), token = blockIdx.x / blocks;

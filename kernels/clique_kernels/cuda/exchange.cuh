@@ -1,7 +1,7 @@
 // Where an expert exchange keeps things, on the GPU and on the host. `exchange.py` packs these.
 //
 // A rank's buffer is a header and two halves. A call writes one half, meets once, and reads it,
-// and the next call takes the other: a rank that writes a half again has been through a meeting
+// and the next call takes the other: a rank that writes a half again has been through a barrier
 // that its readers came to when they were done. A half is a table of expert ids, and rows. In a
 // dispatch they are the rank's own tokens, which peers fetch. In a combine there is a row for each
 // choice, that is each of a token's `top_k` ids, and the expert's rank writes it.

@@ -8,22 +8,22 @@
 
 namespace clique {
 
-using Moves = MoveArguments<Meeting>;
+using Moves = MoveArguments<Comm>;
 
 // Waits until the importer has mapped the export. 0 if the clique has failed.
 __device__ __noinline__ u64 await_import(const Moves& call, u32 owner, u32 importer, u64 locator) {
-  const Meeting& meeting = call.meeting;
+  const Comm& comm = call.comm;
   constexpr u64 kLowBits = (1ull << kGenerationShift) - 1;
   const u64 row = (locator & kLowBits) >> kRowShift, offset = locator % (1ull << kRowShift);
-  const u64* const answer = call.answers + (importer * meeting.size + owner) * ALL_EXPORT_ROWS + row;
+  const u64* const answer = call.answers + (importer * comm.size + owner) * ALL_EXPORT_ROWS + row;
   const u32 no_epoch = 0;
-  for (Patience patience(kForAnImport); !patience.exhausted(meeting, importer, 0, no_epoch);) {
+  for (SpinTimeout timeout(kForAnImport); !timeout.exhausted(comm, importer, 0, no_epoch);) {
     const u64 seen = load_acquire(answer, false), value = seen & kLowBits;
     if ((seen ^ locator) >> kGenerationShift) continue;
     if (value >= kLeastAddress) return kIsAddress | (value + offset);
     if (value != kCannotMap) continue;
-    if (meeting.halted()) break;
-    meeting.fail(Failure::ABORTED, 1ull << importer, [](Report& report) {
+    if (comm.halted()) break;
+    comm.fail(Failure::ABORTED, 1ull << importer, [](Report& report) {
       const char* text = "the driver would not map a peer's GPU memory";
       for (char* next = report.text; (*next++ = *text++);) {}
     });
@@ -37,48 +37,48 @@ __device__ inline u64 resolve(const Moves& call, u32 owner, u32 importer, u64 lo
   return locator & kIsAddress ? locator : await_import(call, owner, importer, locator);
 }
 
-__device__ __noinline__ void refuse_lengths(const Meeting& meeting, u32 giver, u32 taker, u64 sent, u64 expected) {
-  meeting.fail(Failure::MISMATCH, 1ull << giver, [&](Report& report) {
+__device__ __noinline__ void refuse_lengths(const Comm& comm, u32 giver, u32 taker, u64 sent, u64 expected) {
+  comm.fail(Failure::MISMATCH, 1ull << giver, [&](Report& report) {
     report.reporter = taker;
-    report.theirs.call = meeting.tag;
+    report.theirs.call = comm.tag;
     report.mine.count = expected, report.theirs.count = sent;
   });
 }
 
-// Thread r meets the block in this seat on rank r, and gets that rank's arrays. Several blocks may
-// share a seat, of which one `leads`. False, in some thread, if the clique has failed.
-__device__ inline bool trade_locators(const Moves& call, u32 epoch, u32 seat, bool leads, u64 (&arrays)[2]) {
-  const Meeting& meeting = call.meeting;
-  Workspace& mine = meeting.space(meeting.rank);
+// Thread r meets the block of this channel on rank r, and gets that rank's arrays. Several blocks may
+// share a channel, of which one `leads`. False, in some thread, if the clique has failed.
+__device__ inline bool trade_locators(const Moves& call, u32 epoch, u32 channel, bool leads, u64 (&arrays)[2]) {
+  const Comm& comm = call.comm;
+  Workspace& mine = comm.space(comm.rank);
   const u32 peer = threadIdx.x;
-  if (peer >= meeting.size) return peer != blockDim.x - 1 || sound_lately(meeting);  // it overlaps the wait
+  if (peer >= comm.size) return peer != blockDim.x - 1 || sound_lately(comm);  // it overlaps the wait
   u64 source = call.table.rows[peer].arrays[0], target = call.table.rows[peer].arrays[1];
   bool sound = true;
-  if (peer != meeting.rank) {
-    const u64 flag = u64(epoch) << 32 | meeting.tag;
-    sound = !meeting.stopped();
+  if (peer != comm.rank) {
+    const u64 flag = u64(epoch) << 32 | comm.tag;
+    sound = !comm.stopped();
     if (__builtin_expect(sound && leads && !(source & target & kIsAddress), false)) {
-      source = resolve(call, meeting.rank, peer, source), target = resolve(call, meeting.rank, peer, target);
+      source = resolve(call, comm.rank, peer, source), target = resolve(call, comm.rank, peer, target);
       sound = source && target;
     }
     if (sound && leads) {
-      store_relaxed(&meeting.space(peer).locators[seat][meeting.rank], to_pack(source, target));
+      store_relaxed(&comm.space(peer).locators[channel][comm.rank], to_pack(source, target));
       // What earlier kernels of the stream wrote on this GPU is visible already, and needs no release.
-      store_relaxed(&meeting.space(peer).flags[epoch & 1][seat][meeting.rank], flag);
-      store_relaxed(&mine.lending[seat], 1u);
+      store_relaxed(&comm.space(peer).flags[epoch & 1][channel][comm.rank], flag);
+      store_relaxed(&mine.lending[channel], 1u);
     }
-    for (Patience patience; sound;) {
-      const Pack theirs = load_relaxed(&mine.locators[seat][peer]);
-      sound = !meeting.stopped();
-      const bool came = load_acquire(&mine.flags[epoch & 1][seat][peer], meeting.one_gpu) == flag;
+    for (SpinTimeout timeout; sound;) {
+      const Pack theirs = load_relaxed(&mine.locators[channel][peer]);
+      sound = !comm.stopped();
+      const bool came = load_acquire(&mine.flags[epoch & 1][channel][peer], comm.one_gpu) == flag;
       source = half_of(theirs, 0), target = half_of(theirs, 1);
       if (came && source && target) break;
-      sound = sound && !patience.exhausted(meeting, peer, epoch, mine.push_epochs[seat]);
+      sound = sound && !timeout.exhausted(comm, peer, epoch, mine.push_epochs[channel]);
     }
     if (call.work.exchanges && sound) {
       const u64 expected = call.table.rows[peer + 1].start - call.table.rows[peer].start;
       sound = target == (kIsAddress | expected);
-      if (!sound) refuse_lengths(meeting, peer, meeting.rank, target & ~kIsAddress, expected);
+      if (!sound) refuse_lengths(comm, peer, comm.rank, target & ~kIsAddress, expected);
     }
   }
   arrays[0] = source & ~kIsAddress, arrays[1] = target & ~kIsAddress;
@@ -88,33 +88,33 @@ __device__ inline bool trade_locators(const Moves& call, u32 epoch, u32 seat, bo
 // For a block that has given up, in all its threads. SIGSTOP does not stop a kernel, so a peer that
 // is at work will finish. One that is lending for longer has died, or was stopped between two
 // launches, and its next kernel will find the clique failed.
-__device__ __noinline__ void withdraw(const Moves& call, u32 seat) {
-  const Meeting& meeting = call.meeting;
-  u32* const lending = &meeting.space(meeting.rank).lending[seat];
+__device__ __noinline__ void withdraw(const Moves& call, u32 channel) {
+  const Comm& comm = call.comm;
+  u32* const lending = &comm.space(comm.rank).lending[channel];
   if (!__syncthreads_or(load_relaxed(lending))) return;
   if (threadIdx.x == 0) store_release(lending, 0);
   const u32 peer = threadIdx.x;
-  if (peer < meeting.size && peer != meeting.rank) {
+  if (peer < comm.size && peer != comm.rank) {
     // A peer says that it is lending and then looks at `stop`, with no fence between them.
     constexpr u64 kInFlightNs = 200'000, kLongestNs = 250'000'000;
     const u64 start = now_ns(), limit_ns = kLongestNs + call.bytes;  // at a byte in a nanosecond
-    while (!load_relaxed(&meeting.control->halt) && now_ns() - start < limit_ns) {}
-    store_release(&meeting.space(peer).stop, 1);
+    while (!load_relaxed(&comm.control->halt) && now_ns() - start < limit_ns) {}
+    store_release(&comm.space(peer).stop, 1);
     __threadfence_system();
     for (const u64 told = now_ns(); now_ns() - told < kInFlightNs;) {}
-    while (load_relaxed(&meeting.space(peer).lending[seat]) && now_ns() - start < limit_ns) {}
+    while (load_relaxed(&comm.space(peer).lending[channel]) && now_ns() - start < limit_ns) {}
   }
   __syncthreads();
 }
 
 // After `trade_locators` and the moves. When it returns, no peer uses this rank's arrays.
-__device__ inline void leave(const Moves& call, u32 epoch, u32 seat, bool sound) {
-  const Meeting& meeting = call.meeting;
-  Workspace& mine = meeting.space(meeting.rank);
-  if (threadIdx.x < meeting.size) store_relaxed(&mine.locators[seat][threadIdx.x], Pack{});
+__device__ inline void leave(const Moves& call, u32 epoch, u32 channel, bool sound) {
+  const Comm& comm = call.comm;
+  Workspace& mine = comm.space(comm.rank);
+  if (threadIdx.x < comm.size) store_relaxed(&mine.locators[channel][threadIdx.x], Pack{});
   // Peers would take the flag for proof that this rank has written its part.
-  if (!sound || !barrier<Purpose::kAfterWrites>(meeting, epoch, seat)) return withdraw(call, seat);
-  if (threadIdx.x == 0) store_relaxed(&mine.lending[seat], 0u);
+  if (!sound || !barrier<Purpose::kAfterWrites>(comm, epoch, channel)) return withdraw(call, channel);
+  if (threadIdx.x == 0) store_relaxed(&mine.lending[channel], 0u);
 }
 
 }  // namespace clique

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "logfmt.cuh"
-#include "meeting.cuh"
+#include "comm.cuh"
 #include "packs.cuh"
 
 namespace clique {
@@ -117,8 +117,8 @@ class Sums {
 };
 
 // For `stats`: one thread of a block adds the values that it answers for and the groups cast.
-__device__ inline void add_to_tally(const Meeting& meeting, u64 count, u32 cast) {
-  u64* const tally = meeting.space(meeting.rank).tally;
+__device__ inline void add_to_tally(const Comm& comm, u64 count, u32 cast) {
+  u64* const tally = comm.space(comm.rank).tally;
   if (count) atomicAdd(&tally[0], 2 * count);
   if (count) atomicAdd(&tally[1], count / kGroup);
   if (cast) atomicAdd(&tally[2], u64(cast));

@@ -1,7 +1,7 @@
 // Works on the ranks' own arrays. A move combines some sources and writes the result to some
 // targets: in a two-shot all-reduce each rank has one move, from its slice of every input to its
 // slice of every output. With one source, a move is a copy.
-#include "landing.cuh"
+#include "completion.cuh"
 #include "numbers.cuh"
 #include "packs.cuh"
 #include "peer_arrays.cuh"
@@ -28,13 +28,13 @@ class Lister {
   // `table` gives the pieces.
   __device__ Lister(const Moves& call, const ArrayTable& table, u32 piece, MoveList& list) : list_(list) {
     const Work& work = call.work;
-    const u32 rank = threadIdx.x, own = call.meeting.rank;
-    if (rank >= call.meeting.size) return;
+    const u32 rank = threadIdx.x, own = call.comm.rank;
+    if (rank >= call.comm.size) return;
     const u64 start = table.rows[work.exchanges ? rank : piece].start;
     const u64 bytes = table.rows[(work.exchanges ? rank : piece) + 1].start - start;
     if (work.exchanges) {
       // Each rank starts with its own piece and goes round, so that no link serves all at once.
-      indices_[0] = move_ = rank >= own ? rank - own : rank + call.meeting.size - own;
+      indices_[0] = move_ = rank >= own ? rank - own : rank + call.comm.size - own;
       list.ends[1][move_] = reinterpret_cast<u8*>(bits_ = table.rows[own].arrays[1] % kIsAddress + start);
     } else {
 #pragma unroll
@@ -137,61 +137,61 @@ __device__ inline u64 move_all(const Moves& call, const MoveList& list, u64 tile
 #pragma unroll 1
     for (; tile < tiles; tile += gridDim.x) move_tile(move, tile);
     tile -= tiles;
-  } while (call.work.exchanges && ++index < call.meeting.size);
+  } while (call.work.exchanges && ++index < call.comm.size);
   return tile;
 }
 
 // Where ranks have the same grid, each block meets its own counterparts. In an all_to_all they may
-// not. So all the blocks share seat 0, as the kernels around a `move` do, and a peer may run either.
+// not. So all the blocks share channel 0, as the kernels around a `move` do, and a peer may run either.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 two_shot(const __grid_constant__ Moves call) {
   __shared__ MoveList list;
-  const Meeting& meeting = call.meeting;
+  const Comm& comm = call.comm;
   Lister lister(call, call.table, call.work.pieces.first, list);
   await_previous_kernel();
-  const u32 seat = call.work.exchanges ? 0 : blockIdx.x, epoch = next_barrier_epoch(meeting, seat);
+  const u32 channel = call.work.exchanges ? 0 : blockIdx.x, epoch = next_barrier_epoch(comm, channel);
   u64 arrays[2] = {};
-  bool sound = lister.finish(arrays, trade_locators(call, epoch, seat, seat == blockIdx.x, arrays));
+  bool sound = lister.finish(arrays, trade_locators(call, epoch, channel, channel == blockIdx.x, arrays));
   if (sound) {
-    if (threadIdx.x == THREADS - 1) meeting.begin();
+    if (threadIdx.x == THREADS - 1) comm.begin();
     move_all(call, list, blockIdx.x);
   } else {
-    meeting.abandon();
+    comm.abandon();
   }
   if (call.work.exchanges && gridDim.x > 1) {
-    if (!last_block(meeting)) return;
-    sound = !meeting.has_abandoned();
+    if (!last_block(comm)) return;
+    sound = !comm.has_abandoned();
   }
-  leave(call, epoch + 1, seat, sound);
-  call.work.exchanges ? announce(meeting, call.serial) : land(meeting, call.serial);
+  leave(call, epoch + 1, channel, sound);
+  call.work.exchanges ? announce(comm, call.serial) : complete(comm, call.serial);
 }
 
 // For ranks that have met already. At most its last block spins, so it may fill the GPU.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
 move(const __grid_constant__ Moves call) {
   __shared__ MoveList list;
-  const Meeting& meeting = call.meeting;
+  const Comm& comm = call.comm;
   const Work& work = call.work;
   u64 tile = blockIdx.x;
   await_previous_kernel();
 #pragma unroll 1
   for (u32 turn = 0; turn < work.pieces.count; ++turn) {
-    const ArrayTable& table = call.is_met ? meeting.space(meeting.rank).tables[work.exchanges ? turn : 0] : call.table;
+    const ArrayTable& table = call.is_met ? comm.space(comm.rank).tables[work.exchanges ? turn : 0] : call.table;
     u64 arrays[2] = {};
     bool sound = true;
-    if (threadIdx.x < meeting.size) arrays[0] = table.rows[threadIdx.x].arrays[0], arrays[1] = table.rows[threadIdx.x].arrays[1];
+    if (threadIdx.x < comm.size) arrays[0] = table.rows[threadIdx.x].arrays[0], arrays[1] = table.rows[threadIdx.x].arrays[1];
     // This rank may have been stopped since it met the peers. Those that spin have then said so.
-    else if (threadIdx.x == THREADS - 1 && call.is_met) sound = call.spins ? !meeting.stopped() : sound_lately(meeting);
+    else if (threadIdx.x == THREADS - 1 && call.is_met) sound = call.spins ? !comm.stopped() : sound_lately(comm);
     if (turn) __syncthreads();
     if (!Lister(call, table, work.pieces.first + turn, list).finish(arrays, sound)) {
-      meeting.abandon();
+      comm.abandon();
       break;
     }
     tile = move_all(call, list, tile);
   }
-  if (!call.spins || !last_block(meeting)) return;
-  leave(call, next_barrier_epoch(meeting, 0), 0, !meeting.has_abandoned());
-  announce(meeting, call.serial);
+  if (!call.spins || !last_block(comm)) return;
+  leave(call, next_barrier_epoch(comm, 0), 0, !comm.has_abandoned());
+  announce(comm, call.serial);
 }
 
 }  // namespace clique

@@ -22,49 +22,55 @@ class OnGpu:
 
     @property
     def name(self) -> int:
-        """The ticket of the exchange's first dispatch, or 0 before that."""
+        """The sequence number of the exchange's first dispatch, or 0 before that."""
         return self._buffers.name if self._buffers else 0
 
-    def dispatch(self, x: View, ids: View, outputs: Outputs, stage: LaunchContext) -> None:
+    def dispatch(self, x: View, ids: View, outputs: Outputs, context: LaunchContext) -> None:
         layout = self._layout
-        buffers = self._buffers = self._buffers or self._allocate(stage)
-        stage.held.append(buffers.owner)
-        outputs.routing.name = stage.meeting.ticket
+        buffers = self._buffers = self._buffers or self._allocate(context)
+        context.held.append(buffers.owner)
+        outputs.routing.name = context.comm.seq
         for view in (ids, outputs.counts, outputs.routing.rows):
-            stage.use(view)
+            context.use(view)
         row_bytes = 0
         for view in filter(None, (outputs.tokens, outputs.scales)):
-            stage.use(view, large=True)
+            context.use(view, large=True)
             row_bytes += view.shape[-1] * view.dtype.itemsize
-        argument = buffers.argument + pack_matrix(ids) + outputs.pack(stage.contiguous(x))
-        stage.log()
-        stage.launch("post_tokens", layout.max_tokens, argument)
-        stage.barrier()
-        stage.launch("route", layout.local_experts, argument)
-        stage.launch("collect", layout.all_tokens * -(-row_bytes // _BLOCK_BYTES), argument)
+        argument = buffers.argument + pack_matrix(ids) + outputs.pack(context.contiguous(x))
+        context.log()
+        context.launch("post_tokens", layout.max_tokens, argument)
+        context.barrier()
+        context.launch("route", layout.local_experts, argument)
+        context.launch("collect", layout.all_tokens * -(-row_bytes // _BLOCK_BYTES), argument)
 
     def combine(
-        self, y: View, weights: View, routing: Routing, out: View, codec: int, stage: LaunchContext
+        self,
+        y: View,
+        weights: View,
+        routing: Routing,
+        out: View,
+        codec: int,
+        context: LaunchContext,
     ) -> None:
         layout = self._layout
         assert self._buffers
-        stage.held += (self._buffers.owner, routing.rows.owner)
-        stage.use(weights)
-        stage.use(y, large=True)
-        arrays = (stage.contiguous(y), routing.rows.address, out.address)
+        context.held += (self._buffers.owner, routing.rows.owner)
+        context.use(weights)
+        context.use(y, large=True)
+        arrays = (context.contiguous(y), routing.rows.address, out.address)
         rest = exchange.COMBINE.pack(*arrays, routing.tokens, codec)
         argument = self._buffers.argument + pack_matrix(weights) + rest
-        stage.log()
-        stage.launch("post_answers", layout.all_tokens * layout.top_k, argument)
-        stage.barrier()
+        context.log()
+        context.launch("post_answers", layout.all_tokens * layout.top_k, argument)
+        context.barrier()
         teams = max(routing.tokens * layout.groups, 1)
-        stage.launch("weigh", -(-teams // shapes.CODEC_TEAMS), argument)
+        context.launch("weigh", -(-teams // shapes.CODEC_TEAMS), argument)
 
-    def _allocate(self, stage: LaunchContext) -> Buffers:
+    def _allocate(self, context: LaunchContext) -> Buffers:
         """In GPU memory; or in host memory, where the ranks cannot reach each other's GPUs."""
-        session, runtime, nbytes = stage.session, stage.runtime, self._layout.nbytes
+        session, runtime, nbytes = context.session, context.runtime, self._layout.nbytes
         with contextlib.ExitStack() as cleanup:
-            if stage.spaces.fallback:
+            if context.spaces.fallback:
                 stride = nbytes
                 memory = session.share_memory(session.size * stride)
                 cleanup.callback(memory.close)
@@ -85,4 +91,4 @@ class OnGpu:
                 runtime.destroy_stream(stream)
             session.exchange(b"")
             lifetime = frees.Lifetime(runtime, cleanup.pop_all())
-        return Buffers(stage.meeting.ticket, self._layout.pack(base, stride), lifetime)
+        return Buffers(context.comm.seq, self._layout.pack(base, stride), lifetime)

@@ -84,12 +84,12 @@ void Engine::check_torn(const CallDesc& call, nb::handle stream, bool async_op) 
 // Gives the call the next number, and runs `body` with its finished signature.
 template <class Body>
 void Engine::in_turn(Signature call, Body body) {
-  call.call = member_->turns.take();
+  call.call = member_->sequencer.take();
   struct Finish {
-    OpSequencer& turns;
+    OpSequencer& sequencer;
     u64 call;
-    ~Finish() { turns.finish(call); }
-  } finish{member_->turns, call.call};
+    ~Finish() { sequencer.finish(call); }
+  } finish{member_->sequencer, call.call};
   or_abort([&] { member_->begin(call), body(call); });
 }
 

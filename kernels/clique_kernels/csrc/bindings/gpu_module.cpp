@@ -12,7 +12,7 @@ namespace {
 
 using Words = std::vector<u64>;
 
-void bind_flights(nb::module_& module) {
+void bind_inflight(nb::module_& module) {
   nb::class_<InflightOps>(module, "InflightOps")
       .def("__init__",
            [](InflightOps* self, const Streams& streams, u64 word, u64 on_device) {
@@ -21,30 +21,30 @@ void bind_flights(nb::module_& module) {
       .def("__len__", [](InflightOps& self) { return self.queue.size(); })
       .def("follow", &InflightOps::follow)
       .def("add",
-           [](InflightOps& self, u64 stream, u32 ticket, nb::bytes call, nb::list held) {
-             InflightOp flight{ticket, unpack<Signature>(call)};
-             for (const nb::handle each : held) flight.held.push_back(nb::borrow(each));
-             self.add(std::move(flight), stream);
+           [](InflightOps& self, u64 stream, u32 seq, nb::bytes call, nb::list held) {
+             InflightOp op{seq, unpack<Signature>(call)};
+             for (const nb::handle each : held) op.held.push_back(nb::borrow(each));
+             self.add(std::move(op), stream);
            })
       .def("sweep",
            [](InflightOps& self) {
              nb::list finished;
              const u64 all = self.added(), count = self.count_finished(all);
-             for (const InflightOp& flight : self.land(count < all && self.stranded() ? all : count))
-               finished.append(flight.to_python());
+             for (const InflightOp& op : self.retire(count < all && self.stranded() ? all : count))
+               finished.append(op.to_python());
              return finished;
            })
       .def("signature_of",
            [](InflightOps& self, u32 tag) -> nb::object {
              const auto found = std::ranges::find_if(
-                 self.queue, [&](const InflightOp& each) { return each.ticket == tag || tag_of(each.signature) == tag; });
+                 self.queue, [&](const InflightOp& each) { return each.seq == tag || tag_of(each.signature) == tag; });
              if (found == self.queue.end()) return nb::none();
              return nb::bytes(&found->signature, sizeof(Signature));
            })
       .def("close", &InflightOps::close)
       .def_prop_ro("added", &InflightOps::added)
       .def_rw("replays_event", &InflightOps::replays_event)
-      .def_ro("landed", &InflightOps::landed);
+      .def_ro("completed", &InflightOps::completed);
 }
 
 void bind_plan(nb::module_& module) {
@@ -60,7 +60,7 @@ void bind_plan(nb::module_& module) {
         return int(self.algorithm(collective, bytes, captured));
       })
       .def("blocks", [](const GpuPlan& self, int algorithm, u64 bytes) { return self.blocks(Algorithm(algorithm), bytes); })
-      .def("meeting_blocks", &GpuPlan::meeting_blocks);
+      .def("move_grid", &GpuPlan::move_grid);
   module.def("share", [](u8 collective, u32 root, Words lengths, u32 rank, u32 workers) {
     ArrayTable table;
     const u32 size = lengths.size();
@@ -73,8 +73,8 @@ void bind_plan(nb::module_& module) {
   });
   module.def("pack_move", [](nb::bytes comm, Words sources, Words targets, u64 bytes) {
     Moves moves(unpack<DeviceComm>(comm));
-    moves.meeting.size = std::max(sources.size(), targets.size());
-    if (moves.meeting.size > kMaxRanks) throw nb::value_error("the move has too many ends");
+    moves.comm.size = std::max(sources.size(), targets.size());
+    if (moves.comm.size > kMaxRanks) throw nb::value_error("the move has too many ends");
     const u16 givers = sources.size(), takers = targets.size();
     moves.work = {{{0, givers}, {0, takers}}, {0, 1}, {givers, takers}, kMaxRanks, false};
     moves.table = {}, moves.table.rows[1].start = bytes;
@@ -90,7 +90,7 @@ void bind_plan(nb::module_& module) {
 }
 
 template <void (DeviceBarrier::*half)() const>
-void meet(GpuQueue& self, u64 stream) {
+void barrier(GpuQueue& self, u64 stream) {
   WithoutGil released;
   (DeviceBarrier(self.setup.value(), self.api, self.member, released.gil, self.member.call(), stream).*half)();
 }
@@ -98,8 +98,8 @@ void meet(GpuQueue& self, u64 stream) {
 }  // namespace
 
 void bind_gpu(nb::module_& module) {
-  bind_flights(module), bind_plan(module);
-  module.def("ticket", ticket_of);
+  bind_inflight(module), bind_plan(module);
+  module.def("seq", seq_of);
   module.def("tag", [](nb::bytes call) { return tag_of(unpack<Signature>(call)); });
   module.def("add_reasons_to_wait", [](int count) { GpuQueue::reasons_to_wait += count; });
   module.def("set_freeing", [](bool freeing) { GpuQueue::freeing = freeing; });
@@ -111,7 +111,7 @@ void bind_gpu(nb::module_& module) {
              const auto kernel = [&](const char* name) { return nb::cast<u64>(common[name]); };
              const auto [address, bytes, round_bytes] = staging;
              self.setup = {plan, unpack<DeviceComm>(comm), answers, address, bytes, round_bytes, through_host, announces,
-                           launches_early, events, kernel("meet"), kernel("enter"), kernel("admit"), kernel("dismiss"), kernel("strided")};
+                           launches_early, events, kernel("barrier_only"), kernel("enter"), kernel("gate_check"), kernel("gate_release"), kernel("strided")};
            })
       .def("log", [](GpuQueue& self) { self.log(self.member.call()); })
       .def("find_call",
@@ -121,8 +121,8 @@ void bind_gpu(nb::module_& module) {
              return nb::bytes(&*call, sizeof *call);
            })
       .def("waits_for_a_peer", &GpuQueue::waits_for_a_peer)
-      .def("enter", meet<&DeviceBarrier::enter>)
-      .def("leave", meet<&DeviceBarrier::leave>)
+      .def("enter", barrier<&DeviceBarrier::enter>)
+      .def("leave", barrier<&DeviceBarrier::leave>)
       .def_rw("calls", &GpuQueue::calls)
       .def_rw("captured_calls", &GpuQueue::captured_calls)
       .def_ro("staged_calls", &GpuQueue::staged_calls)

@@ -75,14 +75,14 @@ NB_MODULE(_host, module) {
   nb::class_<Member>(module, "Member")
       .def(nb::init<nb::handle, u32, u32, u64>())
       .def("configure", &Member::configure)
-      .def("take", [](Member& self) { return self.turns.take(); })
-      .def("skip", [](Member& self, u64 call) { self.turns.skip(call); })
+      .def("take", [](Member& self) { return self.sequencer.take(); })
+      .def("skip", [](Member& self, u64 call) { self.sequencer.skip(call); })
       .def("begin", [](Member& self, nb::bytes call) { self.begin(signature(call)); })
       .def("signature",
            [](Member& self) {
              return nb::bytes(reinterpret_cast<const char*>(&self.call()), sizeof(Signature));
            })
-      .def("finish", [](Member& self, u64 call) { self.turns.finish(call); })
+      .def("finish", [](Member& self, u64 call) { self.sequencer.finish(call); })
       .def("exchange", &Member::exchange)
       .def("run",
            [](Member& self, uintptr_t source, uintptr_t target, Lengths sends, Lengths receives, bool scratch) {
@@ -97,20 +97,20 @@ NB_MODULE(_host, module) {
            [](Member& self, nb::bytes call, uintptr_t address, size_t bytes) {
              const Message posted = message(call, address, bytes);
              ++submitted.count;
-             return without_gil([&] { return self.mail->post(posted); });
+             return without_gil([&] { return self.p2p->post(posted); });
            })
       .def("collect",
            [](Member& self) {
              LazyGilRelease gil;
              gil.before_blocking();
-             return self.mail->collect(gil);
+             return self.p2p->collect(gil);
            })
       .def("check_wait",
            [](Member& self, nb::bytes call, u64 waited_ns) {
-             self.mail->check_wait(signature(call), waited_ns);
+             self.p2p->check_wait(signature(call), waited_ns);
            })
-      .def("matched", [](Member& self, u32 peer) { return self.mail->matched(peer); })
-      .def("refuse_unaddressed", [](Member& self) { ++submitted.count, self.mail->refuse_unaddressed(); })
+      .def("matched", [](Member& self, u32 peer) { return self.p2p->matched(peer); })
+      .def("refuse_unaddressed", [](Member& self) { ++submitted.count, self.p2p->refuse_unaddressed(); })
       .def("start_exit", [](Member& self) { replace(self.block.exiting_since_ns, 0, awake_ns()); })
       .def("exit_grace_is_over",
            [](Member& self, u64 waited_ns) { return exit_grace_is_over(self.block, waited_ns); })
@@ -129,11 +129,11 @@ NB_MODULE(_host, module) {
       .def("abort", &Member::abort)
       .def("disown", &Member::disown)
       .def("halted", [](Member& self) { return self.block.halted(); })
-      .def("idle", [](Member& self) { return self.turns.at_rest(); })
-      .def("next_call", [](Member& self) { return self.turns.taken(); })
-      .def("verdict",
+      .def("idle", [](Member& self) { return self.sequencer.at_rest(); })
+      .def("next_call", [](Member& self) { return self.sequencer.taken(); })
+      .def("failure_report",
            [](Member& self) -> nb::object {
-             const Report* report = self.block.verdict();
+             const Report* report = self.block.failure_report();
              if (!report) return nb::none();
              return nb::bytes(reinterpret_cast<const char*>(report), sizeof *report);
            })

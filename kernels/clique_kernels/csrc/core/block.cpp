@@ -15,28 +15,28 @@ const Report& Block::report(u32 index) const {
 
 void Block::fail(Report report) {
   std::lock_guard lock(reporting_);
-  if (!verdict()) {
+  if (!failure_report()) {
     constexpr size_t body = offsetof(Report, reporter);
     report.reporter = rank;
     std::memcpy(reinterpret_cast<u8*>(&me.host_report) + body,
                 reinterpret_cast<u8*>(&report) + body, sizeof report - body);
     store_release(me.host_report.kind, report.kind);
-    replace(header.verdict, 0, 2 * rank + 2);
+    replace(header.failure_report, 0, 2 * rank + 2);
     store_release(header.halt, 1);
   }
   force_gates();
   wake_sleepers();
 }
 
-const Report* Block::verdict() {
+const Report* Block::failure_report() {
   if (!halted()) return nullptr;
-  for (u32 index = 0; index <= 2 * size && !load_acquire(header.verdict); ++index)
-    if (load_acquire(report(index).kind)) replace(header.verdict, 0, index + 1);
-  const u32 chosen = load_acquire(header.verdict);
+  for (u32 index = 0; index <= 2 * size && !load_acquire(header.failure_report); ++index)
+    if (load_acquire(report(index).kind)) replace(header.failure_report, 0, index + 1);
+  const u32 chosen = load_acquire(header.failure_report);
   return &report(chosen ? chosen - 1 : 0);
 }
 
-void Block::bury(u64 mask) {
+void Block::mark_dead(u64 mask) {
   u64 lost = 0;
   for (u32 peer = 0; peer < size; ++peer)
     if (mask & bit(peer) && load_acquire(ranks[peer].state) == State::ACTIVE) lost |= bit(peer);
@@ -53,7 +53,7 @@ void Block::check_lives() {
   u64 ended = 0;
   for (u32 peer = 0; peer < size; ++peer)
     if (load_acquire(ranks[peer].life) & FUTEX_OWNER_DIED) ended |= bit(peer);
-  if (ended) bury(ended);
+  if (ended) mark_dead(ended);
 }
 
 // Rank 0 works only while every rank is at its gate, and looks at the failure record first.
@@ -64,8 +64,8 @@ void Block::force_gates(bool impatient) {
   for (u32 peer = 0; peer < size; ++peer) {
     store_release(ranks[peer].arrive.forced, 1);
     if (!at_work) store_release(ranks[peer].release.forced, 1);
-    store_release(me.lanes[peer].ready.forced, 1);
-    store_release(me.lanes[peer].done.forced, 1);
+    store_release(me.p2p_gates[peer].ready.forced, 1);
+    store_release(me.p2p_gates[peer].done.forced, 1);
   }
 }
 

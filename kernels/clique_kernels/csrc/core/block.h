@@ -34,16 +34,16 @@ class Block {
   void fail(Report report);
 
   // The report that every rank goes by; null while the clique is sound.
-  const Report* verdict();
+  const Report* failure_report();
 
   // Records that these ranks' processes have ended, which fails the clique unless they had left.
-  void bury(u64 mask);
+  void mark_dead(u64 mask);
 
-  // Buries the ranks whose life word the kernel has marked. It does that before it frees a
+  // Marks as dead the ranks whose life word the kernel has marked. It does that before it frees a
   // process's memory and GPU context, so long before the pidfd turns readable.
   void check_lives();
 
-  // Lets every stream that waits at a gate, now or later, through. Each rank forces its own lanes.
+  // Lets every stream that waits at a gate, now or later, through. Each rank forces the gates of its own messages.
   // Unless `impatient`, streams stay held for as long as rank 0 may be writing their arrays.
   void force_gates(bool impatient = false);
 

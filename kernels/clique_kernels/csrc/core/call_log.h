@@ -9,7 +9,7 @@
 namespace clique {
 
 // What GPU work knows of its call's number, and of its signature. Neither is 0, an empty flag.
-inline u32 ticket_of(u64 call) { return static_cast<u32>(call) | 1u << 31; }
+inline u32 seq_of(u64 call) { return static_cast<u32>(call) | 1u << 31; }
 u32 tag_of(const Signature& call);
 
 // Only in the call's turn.

@@ -16,7 +16,7 @@ void GateTimer::tick() {
   }
   check_log();
   check_gates();
-  check_lane();
+  check_p2p();
 }
 
 // Compares this rank's GPU calls with the peers', as far as they have made them. The wait for the
@@ -60,16 +60,16 @@ void GateTimer::check_gates() {
 }
 
 // The stream overwrites the word whenever it moves on, and so wipes out the mark.
-void GateTimer::check_lane() {
-  const u32 word = load_acquire(block_.me.lane_wait), peer = word % kMaxRanks % block_.size;
+void GateTimer::check_p2p() {
+  const u32 word = load_acquire(block_.me.p2p_wait), peer = word % kMaxRanks % block_.size;
   if (!word) return;
-  const Lane& lane = block_.me.lanes[peer];
+  const P2pGates& gates = block_.me.p2p_gates[peer];
   const bool gone = load_acquire(block_.ranks[peer].state) >= State::LEFT;
-  if (!(word & kLaneSeen) || load_acquire((word & kLaneSending ? lane.done : lane.ready).passed)) {
-    replace(block_.me.lane_wait, word, word | kLaneSeen);
-    lane_since_ns_ = awake_ns();
-  } else if (load_acquire(block_.me.lane_wait) == word) {
-    give_up_after(awake_ns() - lane_since_ns_, word & ~kLaneSeen, bit(peer), gone ? bit(peer) : 0);
+  if (!(word & kP2pSeen) || load_acquire((word & kP2pSending ? gates.done : gates.ready).passed)) {
+    replace(block_.me.p2p_wait, word, word | kP2pSeen);
+    p2p_since_ns_ = awake_ns();
+  } else if (load_acquire(block_.me.p2p_wait) == word) {
+    give_up_after(awake_ns() - p2p_since_ns_, word & ~kP2pSeen, bit(peer), gone ? bit(peer) : 0);
   }
 }
 

@@ -18,13 +18,13 @@ class GateTimer {
  private:
   void check_log();
   void check_gates();
-  void check_lane();
+  void check_p2p();
   void give_up_after(u64 waited_ns, u32 tag, u64 absent, u64 gone);
 
   Block& block_;
   u64 round_ = 0, since_ns_ = 0;  // the round at which this rank's stream was first seen waiting
   u64 compared_ = 0;  // the number of the first call that some peer has yet to make
-  u64 late_since_ns_ = 0, lane_since_ns_ = 0, halted_ns_ = 0;
+  u64 late_since_ns_ = 0, p2p_since_ns_ = 0, halted_ns_ = 0;
 };
 
 }  // namespace clique

@@ -10,7 +10,7 @@
 
 namespace clique {
 
-// Thrown when the clique has failed, or this rank has closed. Block::verdict says which.
+// Thrown when the clique has failed, or this rank has closed. Block::failure_report says which.
 struct Halted {};
 
 // What the embedding program does about waits.

@@ -67,7 +67,7 @@ class Watchdog {
       if (pidfd || id == rank.processes_[block.rank]) continue;
       poll_for(pidfd.emplace(fcntl(fd, F_DUPFD_CLOEXEC, 0)).fd, id, EPOLLIN | EPOLLONESHOT);
     }
-    bury_ended(rank);
+    mark_ended(rank);
   }
 
   // Returns whether any rank is left.
@@ -113,11 +113,11 @@ class Watchdog {
       throw std::system_error(errno, std::generic_category());
   }
 
-  void bury_ended(Watched& rank) {
+  void mark_ended(Watched& rank) {
     u64 ended = 0;
     for (u32 peer = 0; peer < rank.block_.size; ++peer)
       if (processes_[rank.processes_[peer]].ended) ended |= bit(peer);
-    if (ended) rank.block_.bury(ended);
+    if (ended) rank.block_.mark_dead(ended);
   }
 
   void run(std::promise<u32> started) {
@@ -142,7 +142,7 @@ class Watchdog {
       }
       tick_ms = kIdleTickMs;
       for (Watched* rank : ranks_) {
-        if (count) bury_ended(*rank);
+        if (count) mark_ended(*rank);
         if (rank->gates_) rank->gates_->tick(), tick_ms = GateTimer::kTickMs;
       }
     }

@@ -11,7 +11,7 @@ DeviceBarrier::DeviceBarrier(const GpuSetup& setup, const DeviceApi& api, Member
                              const Signature& call, u64 stream)
     : comm(setup.comm), spins(setup.plan.spins[call.captured]), setup_(setup), api_(api), member_(member),
       waiter_(waiter), stream_(stream) {
-  comm.ticket = ticket_of(call.call), comm.tag = tag_of(call);
+  comm.seq = seq_of(call.call), comm.tag = tag_of(call);
   if (spins) return;
   on_host_ = !call.captured && !std::ranges::all_of(setup.plan.groups, std::has_single_bit<u64>);
   for (u32 rank = 1; rank < comm.size; ++rank)
@@ -19,7 +19,7 @@ DeviceBarrier::DeviceBarrier(const GpuSetup& setup, const DeviceApi& api, Member
 }
 
 void DeviceBarrier::enter() const {
-  if (spins) return launch(setup_.meet, 0);
+  if (spins) return launch(setup_.barrier, 0);
   Operations operations;
   Moves none(comm);
   arrive(operations, none);
@@ -28,7 +28,7 @@ void DeviceBarrier::enter() const {
 // A rank that launches no kernel has its stream write what rank 0 needs, which a replay does too.
 void DeviceBarrier::enter(Moves& moves, const CallDesc& call) const {
   moves.is_met = true;
-  if (spins) return api_.launch(setup_.enter, 1, MEET_THREADS, &moves, stream_, setup_.launches_early);
+  if (spins) return api_.launch(setup_.enter, 1, BARRIER_THREADS, &moves, stream_, setup_.launches_early);
   Operations operations;
   const auto write = [&](u64 offset, u32 index, u64 value) {
     operations.push_back({WordOperation::kWrite64, block_of(comm.rank) + offset + index * sizeof(u64), value});
@@ -56,18 +56,18 @@ void DeviceBarrier::arrive(Operations& operations, Moves& moves) const {
   });
   api_.queue(operations, stream_);
   moves.at_gates = at_gates_;
-  if (!comm.rank) api_.launch(setup_.admit, 1, MEET_THREADS, &moves, stream_);
+  if (!comm.rank) api_.launch(setup_.gate_check, 1, BARRIER_THREADS, &moves, stream_);
 }
 
 void DeviceBarrier::leave() const {
-  if (spins) return launch(setup_.meet, 0);
+  if (spins) return launch(setup_.barrier, 0);
   const u64 group = group_of(comm.rank), followers = group & (group - 1);
   if (followers & bit(comm.rank)) return meet_on_host(), api_.wait(stream_, setup_.events[comm.rank]);
   if (comm.rank) {
     const u64 gate = block_of(comm.rank) + offsetof(RankBlock, release);
     api_.queue(std::array{api_.any_bit_of(gate), WordOperation{WordOperation::kWrite32, gate, 0}}, stream_);
   } else if (at_gates_) {
-    launch(setup_.dismiss, at_gates_);
+    launch(setup_.gate_release, at_gates_);
   }
   for_each_rank(followers, [&](u32 rank) { api_.record(setup_.events[rank], stream_); });
   if (on_host_) meet_on_host();
@@ -75,7 +75,7 @@ void DeviceBarrier::leave() const {
 
 void DeviceBarrier::launch(u64 kernel, u64 peers) const {
   BarrierArguments<DeviceComm> arguments{comm, peers};
-  api_.launch(kernel, 1, MEET_THREADS, &arguments, stream_);
+  api_.launch(kernel, 1, BARRIER_THREADS, &arguments, stream_);
 }
 
 u64 DeviceBarrier::block_of(u32 rank) const {

@@ -21,7 +21,7 @@ struct GpuSetup {
   bool announces;     // a kernel may say when it is done, since streams can wait for a word
   bool launches_early;  // with dependent launch
   std::vector<u64> events;  // one of each rank's
-  u64 meet, enter, admit, dismiss, strided;  // kernels
+  u64 barrier, enter, gate_check, gate_release, strided;  // kernels
 };
 
 // Of the member's current call. It needs no GIL.

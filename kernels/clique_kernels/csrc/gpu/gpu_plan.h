@@ -36,7 +36,7 @@ struct GpuPlan {
   }
 
   // The grid of a move whose last block meets the peers.
-  u32 meeting_blocks(u64 bytes) const {
+  u32 move_grid(u64 bytes) const {
     const u32 tiles = blocks(Algorithm::kMove, bytes);
     return std::min(tiles, tiles >= 8 * move_blocks ? long_move_blocks : move_blocks);
   }

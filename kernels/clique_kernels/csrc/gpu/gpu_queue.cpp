@@ -12,9 +12,9 @@ constexpr u64 kSweepCalls = 16, kSweepBytes = 1 << 20;
 
 }  // namespace
 
-GpuQueue::GpuQueue(nb::handle member, nb::handle flights, nb::handle directory, nb::object exports, bool holds_arrays)
-    : owners(nb::make_tuple(member, flights, directory)), exports(exports), member(nb::cast<Member&>(member)),
-      flights(nb::cast<InflightOps&>(flights)), directory(nb::cast<Directory&>(directory)), holds_arrays(holds_arrays) {}
+GpuQueue::GpuQueue(nb::handle member, nb::handle inflight, nb::handle directory, nb::object exports, bool holds_arrays)
+    : owners(nb::make_tuple(member, inflight, directory)), exports(exports), member(nb::cast<Member&>(member)),
+      inflight(nb::cast<InflightOps&>(inflight)), directory(nb::cast<Directory&>(directory)), holds_arrays(holds_arrays) {}
 
 void GpuQueue::log(const Signature& call) {
   while (freeing) without_gil([] { usleep(50); });
@@ -66,20 +66,20 @@ void GpuCall::run(const Signature& signature) {
   kernels_ = &queue_.kernels[kind];
   if (!queue_.setup) engine_.attr("set_up")();
 
-  flight_.ticket = ticket_of(signature.call), flight_.signature = signature;
-  flight_.held.reserve(4);
+  op_.seq = seq_of(signature.call), op_.signature = signature;
+  op_.held.reserve(4);
   const nb::object graph = captured ? engine_.attr("open_graph")(stream_) : nb::object();
-  if (!captured) queue_.flights.follow(stream_);
+  if (!captured) queue_.inflight.follow(stream_);
   const auto give_up = [&] {
     // Peers may use the arrays of a call that is half queued until they acknowledge the failure.
-    queue_.raised_in = flight_.ticket, announced_ = false;
+    queue_.raised_in = op_.seq, announced_ = false;
     hold_arrays(), commit(graph);
   };
   try {
     if (queue_.holds_arrays) hold_arrays();
     for (const Array* array : own_)
       if (array && !captured && array->producer.value_or(stream_) != stream_) engine_.attr("follow")(stream_, *array->producer);
-    serial_ = queue_.flights.added() + 1;
+    serial_ = queue_.inflight.added() + 1;
     queue_kernels();
   } catch (const Halted&) {
     queue_.member.abort("closed in the middle of a call");
@@ -98,16 +98,16 @@ void GpuCall::run(const Signature& signature) {
 
 void GpuCall::hold_arrays() {
   for (const Array* array : own_)
-    if (array) flight_.held.push_back(nb::borrow(array->keeper()));
+    if (array) op_.held.push_back(nb::borrow(array->keeper()));
 }
 
 void GpuCall::note_overwritten() {
   const Array* const input = call_.overwritten();
   if (!input) return;
-  flight_.address = input->address;
-  if (queue_.holds_arrays) return void(flight_.overwritten = nb::borrow(input->object));
-  flight_.overwritten = nb::weakref(input->object.attr("untyped_storage")());
-  flight_.axes = input->packed ? Axes{{input->bytes(), 1}} : axes_[1];
+  op_.address = input->address;
+  if (queue_.holds_arrays) return void(op_.overwritten = nb::borrow(input->object));
+  op_.overwritten = nb::weakref(input->object.attr("untyped_storage")());
+  op_.axes = input->packed ? Axes{{input->bytes(), 1}} : axes_[1];
 }
 
 void GpuCall::queue_kernels() {
@@ -117,16 +117,16 @@ void GpuCall::queue_kernels() {
   const u64 sent = call_.sends.start(size_), received = call_.receives.start(size_);
   const u64 bytes = exchanges ? received * size_ : std::max(sent, received);
   if (!bytes && !exchanges) {
-    queue_.log(flight_.signature);
+    queue_.log(op_.signature);
     LazyGilRelease gil;
     gil.before_blocking();
-    const DeviceBarrier barrier(setup, queue_.api, queue_.member, gil, flight_.signature, stream_);
+    const DeviceBarrier barrier(setup, queue_.api, queue_.member, gil, op_.signature, stream_);
     barrier.enter();
     if (!barrier.spins) barrier.leave();
     return;
   }
   if (exchanges && call_.sends.bytes(rank_) != call_.receives.bytes(rank_)) {
-    Report report = blame(Failure::MISMATCH, bit(rank_), flight_.signature);
+    Report report = blame(Failure::MISMATCH, bit(rank_), op_.signature);
     describe_lengths(report, rank_, rank_, call_.sends.bytes(rank_), call_.receives.bytes(rank_));
     queue_.member.block.fail(report);
     throw Halted{};
@@ -142,10 +142,10 @@ void GpuCall::run_local(Algorithm algorithm) {
   const GpuSetup& setup = *queue_.setup;
   const u64 bytes = call_.source->bytes();
   queue_.staged_calls += !call_.all_packed();
-  queue_.log(flight_.signature);
+  queue_.log(op_.signature);
   LazyGilRelease gil;
   gil.before_blocking();
-  const DeviceBarrier barrier(setup, queue_.api, queue_.member, gil, flight_.signature, stream_);
+  const DeviceBarrier barrier(setup, queue_.api, queue_.member, gil, op_.signature, stream_);
   const auto place = [&](const Array* array) { return reinterpret_cast<u8*>(array->packed ? array->address : setup.staging); };
   LocalArguments<DeviceComm> arguments{barrier.comm, place(call_.source), place(call_.target), bytes,
                                        call_.target->packed ? take_serial(barrier) : 0};
@@ -162,7 +162,7 @@ void GpuCall::declare_arrays(u64 round_bytes) {
   const u64 workers = setup.plan.spins[captured] ? queue_.member.block.peers : bit(0);
   const auto declare = [&](u64 address, u64 bytes, nb::handle array) {
     const Sharing sharing{workers & ~setup.plan.groups[rank_], captured, array};
-    return queue_.directory.declare(queue_.exports, address, bytes, sharing, flight_.held);
+    return queue_.directory.declare(queue_.exports, address, bytes, sharing, op_.held);
   };
   const Rows rows = call_.traits.rows;
   u64 lengths[2] = {};
@@ -185,11 +185,11 @@ void GpuCall::declare_arrays(u64 round_bytes) {
   // A call that keeps its rows works in place.
   const u64 target_start = rows == Rows::kKept ? 0 : divide_up(lengths[0], 256) * 256;
   const u64 needed = std::max(lengths[0], target_start + lengths[1]);
-  flight_.copied_back = staged_[1] && (rows != Rows::kKept || !staged_[0]);
+  op_.copied_back = staged_[1] && (rows != Rows::kKept || !staged_[0]);
   u64 staging = setup.staging;
   if (needed > setup.staging_bytes) {
     const auto [address, keep] = nb::cast<std::tuple<u64, nb::object>>(engine_.attr("staging")(needed));
-    staging = address, flight_.held.push_back(keep);
+    staging = address, op_.held.push_back(keep);
   }
   const std::optional<BufferDesc> declared = declare(staging, needed, nb::none());
   if (!declared) queue_.api.raise("this rank's staging cannot be shared with its peers");
@@ -204,12 +204,12 @@ void GpuCall::run_direct(Algorithm algorithm, u64 bytes) {
   const bool keeps_rows = call_.traits.rows == Rows::kKept;
   const u64 round_bytes = keeps_rows ? std::min(bytes, setup.round_bytes) : bytes;
   declare_arrays(round_bytes);
-  queue_.log(flight_.signature);
-  flight_.in_rounds = round_bytes < bytes;
+  queue_.log(op_.signature);
+  op_.in_rounds = round_bytes < bytes;
 
   LazyGilRelease gil;
   gil.before_blocking();
-  const DeviceBarrier barrier(setup, queue_.api, queue_.member, gil, flight_.signature, stream_);
+  const DeviceBarrier barrier(setup, queue_.api, queue_.member, gil, op_.signature, stream_);
   u64 start = 0;
   do {
     const u64 length = std::min(round_bytes, bytes - start);
@@ -243,7 +243,7 @@ void GpuCall::launch_moves(const DeviceBarrier& barrier, Algorithm algorithm, u6
   if (algorithm == Algorithm::kTwoShot) return launch(kernels_->two_shot, setup.plan.blocks(algorithm, bytes / size_));
   barrier.enter(moves, call_);
   // Where ranks spin, this kernel also leaves, which saves a launch.
-  if (barrier.spins) return launch(kernels_->move, setup.plan.meeting_blocks(share.bytes));
+  if (barrier.spins) return launch(kernels_->move, setup.plan.move_grid(share.bytes));
   // Rank 0 does not know how long the other ranks' pieces of an all_to_all are.
   const u32 most = setup.plan.long_move_blocks * size_;
   const u32 blocks = share.work.exchanges ? most / 2 : std::min<u64>(share.tiles, most);
@@ -270,18 +270,18 @@ u64 GpuCall::take_serial(const DeviceBarrier& barrier) {
 }
 
 void GpuCall::commit(nb::handle graph) {
-  if (graph.is_valid()) graph(flight_.to_python());
-  else if (announced_) queue_.flights.push(std::move(flight_)), queue_.flights.lead_replays(stream_);
-  else queue_.flights.add(std::move(flight_), stream_);
+  if (graph.is_valid()) graph(op_.to_python());
+  else if (announced_) queue_.inflight.push(std::move(op_)), queue_.inflight.lead_replays(stream_);
+  else queue_.inflight.add(std::move(op_), stream_);
 }
 
-// After a failure a finished call proves nothing, and the ledger decides when to let go.
+// After a failure a finished call proves nothing, and `_gpu/inflight.py` decides when to let go.
 void GpuCall::sweep() {
-  InflightOps& flights = queue_.flights;
+  InflightOps& inflight = queue_.inflight;
   if (captured || (queue_.unswept_calls < kSweepCalls && queue_.unswept_bytes < kSweepBytes)) return;
   queue_.unswept_calls = queue_.unswept_bytes = 0;
-  const u64 finished = flights.count_finished(flights.added() - 1);
-  if (!queue_.member.block.halted()) flights.land(finished);
+  const u64 finished = inflight.count_finished(inflight.added() - 1);
+  if (!queue_.member.block.halted()) inflight.retire(finished);
 }
 
 }  // namespace clique

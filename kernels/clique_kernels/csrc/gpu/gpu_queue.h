@@ -15,7 +15,7 @@ struct CollectiveKernels {
 };
 
 struct GpuQueue {
-  GpuQueue(nb::handle member, nb::handle flights, nb::handle directory, nb::object exports, bool holds_arrays);
+  GpuQueue(nb::handle member, nb::handle inflight, nb::handle directory, nb::object exports, bool holds_arrays);
 
   // Before a call's first launch, with the GIL.
   void log(const Signature& call);
@@ -34,16 +34,16 @@ struct GpuQueue {
 
   const nb::object owners, exports;
   Member& member;
-  InflightOps& flights;
+  InflightOps& inflight;
   Directory& directory;
-  const DeviceApi& api = flights.api;
+  const DeviceApi& api = inflight.api;
   const bool holds_arrays;  // or else their allocator frees them in the order of the call's stream
   std::optional<GpuSetup> setup;
   std::map<std::pair<u8, u8>, CollectiveKernels> kernels;  // by type and op
   u64 calls = 0, captured_calls = 0, staged_calls = 0, symmetric_calls = 0, bytes = 0;
   u64 unswept_calls = 0, unswept_bytes = 0;
   u64 eager_calls_end = 0;  // 1 + the number of the last
-  u32 raised_in = 0;        // the ticket of a call that raised while it was being queued
+  u32 raised_in = 0;        // the sequence number of a call that raised while it was being queued
 };
 
 class GpuCall {
@@ -78,7 +78,7 @@ class GpuCall {
   const Array* const own_[2];  // the source and the target, which are sides 0 and 1
   Axes axes_[2];               // of those that have strides
   const CollectiveKernels* kernels_ = nullptr;
-  InflightOp flight_;
+  InflightOp op_;
   u64 serial_ = 0;  // with which a kernel may announce the call's end
   bool announced_ = false;
   BufferDesc buffers_[2];  // what peers work on: the arrays, or their staging

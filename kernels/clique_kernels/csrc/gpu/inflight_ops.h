@@ -21,10 +21,10 @@ struct InflightOp {
     nb::list all;
     for (const nb::object& each : held) all.append(each);
     const nb::object in_place = overwritten.is_valid() ? nb::object(nb::make_tuple(overwritten, address, axes, in_rounds, copied_back)) : nb::none();
-    return nb::make_tuple(ticket, nb::bytes(&signature, sizeof signature), all, in_place);
+    return nb::make_tuple(seq, nb::bytes(&signature, sizeof signature), all, in_place);
   }
 
-  u32 ticket = 0;
+  u32 seq = 0;
   Signature signature{};
   std::vector<nb::object> held{}; // what the call uses
   u64 event = 0;                 // recorded after it, unless its last kernel announces its end
@@ -36,14 +36,14 @@ struct InflightOp {
 };
 
 // Call n, counted from 1, announces its end by storing n in a word of pinned memory.
-struct LandingWord {
+struct CompletionWord {
   const u64* on_host;
   u64 on_device;
 };
 
 class InflightOps {
  public:
-  InflightOps(DeviceApi api, LandingWord word) : api(std::move(api)), word_(word) {
+  InflightOps(DeviceApi api, CompletionWord word) : api(std::move(api)), word_(word) {
     any_event_ = without_gil([&] { return this->api.create_event(); });
     spare_events_.push_back(any_event_);
   }
@@ -61,17 +61,17 @@ class InflightOps {
   }
 
   // Notes a call that has been queued, whether wholly or not, and records an event after it.
-  void add(InflightOp&& flight, u64 stream) {
+  void add(InflightOp&& op, u64 stream) {
     if (spare_events_.empty()) spare_events_.push_back(without_gil([&] { return api.create_event(); }));
-    const u64 event = flight.event = spare_events_.back();
+    const u64 event = op.event = spare_events_.back();
     spare_events_.pop_back();
     try {
       without_gil([&] { api.record(event, stream); });
     } catch (...) {
-      push(std::move(flight));
+      push(std::move(op));
       throw;
     }
-    push(std::move(flight));
+    push(std::move(op));
     lead_replays(stream);
   }
 
@@ -81,21 +81,21 @@ class InflightOps {
   }
 
   // Without an event, the call's last kernel must have the serial number `added() + 1`.
-  void push(InflightOp&& flight) {
+  void push(InflightOp&& op) {
     last_stream_id_ = followed_id_;
-    queue.push_back(std::move(flight));
+    queue.push_back(std::move(op));
   }
 
-  u64 added() const { return landed + queue.size(); }
+  u64 added() const { return completed + queue.size(); }
 
   // How many of the first `among` calls have finished. They do so in order.
   u64 count_finished(u64 among) {
-    u64 finished = std::clamp(load_acquire(*word_.on_host), landed, std::max(among, landed));
+    u64 finished = std::clamp(load_acquire(*word_.on_host), completed, std::max(among, completed));
     while (finished < among) {
-      const u64 middle = (finished + among) / 2, event = queue[middle - landed].event;
+      const u64 middle = (finished + among) / 2, event = queue[middle - completed].event;
       if (event && without_gil([&] { return api.done(event); })) finished = middle + 1;
       else among = middle;
-      finished = std::max(finished, landed);  // another thread may have swept meanwhile
+      finished = std::max(finished, completed);  // another thread may have swept meanwhile
     }
     return finished;
   }
@@ -106,14 +106,14 @@ class InflightOps {
   }
 
   // Takes the first `count` calls off. Letting go of what they hold can run any Python code.
-  std::vector<InflightOp> land(u64 count) {
-    std::vector<InflightOp> flights;
-    for (; landed < count; ++landed) {
+  std::vector<InflightOp> retire(u64 count) {
+    std::vector<InflightOp> retired;
+    for (; completed < count; ++completed) {
       if (queue.front().event) spare_events_.push_back(queue.front().event);
-      flights.push_back(std::move(queue.front()));
+      retired.push_back(std::move(queue.front()));
       queue.pop_front();
     }
-    return flights;
+    return retired;
   }
 
   void close() {
@@ -125,11 +125,11 @@ class InflightOps {
 
   const DeviceApi api;
   std::deque<InflightOp> queue;
-  u64 landed = 0;
+  u64 completed = 0;
   u64 replays_event = 0;  // while there are graphs: every call and replay waits for it, and records it
 
  private:
-  const LandingWord word_;
+  const CompletionWord word_;
   std::vector<u64> spare_events_;
   u64 any_event_ = 0, followed_id_ = 0, last_stream_id_ = 0;
 };

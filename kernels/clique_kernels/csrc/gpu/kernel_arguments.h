@@ -12,8 +12,8 @@ using Axes = std::vector<std::pair<u64, i64>>;  // lengths and strides; the last
 
 // Only the parts of the table that are in use are ever filled in.
 struct Moves : MoveArguments<DeviceComm> {
-  explicit Moves(const DeviceComm& comm) {
-    meeting = comm, answers = nullptr, work = {};
+  explicit Moves(const DeviceComm& of) {
+    comm = of, answers = nullptr, work = {};
     serial = bytes = at_gates = is_met = spins = 0;
   }
 };

@@ -19,7 +19,7 @@ Borrowed::Borrowed(nb::handle owner, size_t bytes) {
 Member::Member(nb::handle control, u32 rank, u32 size, u64 first_count)
     : control_(control, sizeof(Header) + size * sizeof(RankBlock)),
       block(control_.data(), rank, size),
-      turns(block, first_count),
+      sequencer(block, first_count),
       steps_(block, first_count) {}
 
 void Member::configure(nb::handle arena, size_t one_shot_bytes, size_t slice_bytes,
@@ -27,13 +27,13 @@ void Member::configure(nb::handle arena, size_t one_shot_bytes, size_t slice_byt
   const size_t pairs = block.size * block.size, boxes = 2 * pairs * slice_bytes;
   arena_ = std::make_unique<Borrowed>(arena, boxes + pairs * (P2pRing::kRingHeaderBytes + ring_bytes));
   steps_.use_arena(arena_->data(), slice_bytes * block.size);
-  mail = std::make_unique<P2pRing>(block, arena_->data() + boxes, ring_bytes);
+  p2p = std::make_unique<P2pRing>(block, arena_->data() + boxes, ring_bytes);
   block.spins = spins;
   tuning_ = {one_shot_bytes, slice_bytes};
 }
 
 void Member::begin(const Signature& call) {
-  turns.await(call.call);
+  sequencer.await(call.call);
   call_ = call;
 }
 
@@ -121,7 +121,7 @@ void Member::transfer(const Message& message) {
   host_bytes += message.bytes;
   LazyGilRelease gil;
   if (message.bytes > kLongWorkBytes) gil.before_blocking();
-  mail->transfer(message, gil);
+  p2p->transfer(message, gil);
 }
 
 void Member::fail(u32 kind, u64 culprits, const Signature& call, const std::string& text) {

@@ -63,8 +63,8 @@ class Member {
   void disown();
 
   Block block;
-  OpSequencer turns;
-  std::unique_ptr<P2pRing> mail;
+  OpSequencer sequencer;
+  std::unique_ptr<P2pRing> p2p;
   std::vector<Region> regions;
   std::unique_ptr<Watched> watched;
   u64 host_bytes = 0, messages = 0, symmetric_calls = 0;

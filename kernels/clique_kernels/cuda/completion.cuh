@@ -1,27 +1,27 @@
 // How a grid finds that all of it has finished, and tells the host.
 #pragma once
 
-#include "meeting.cuh"
+#include "comm.cuh"
 
 namespace clique {
 
 // True, in all its threads, in the block that gets here last. That block has seen the others' writes.
-__device__ inline bool last_block(const Meeting& meeting) {
+__device__ inline bool last_block(const Comm& comm) {
   __syncthreads();
   if (gridDim.x == 1) return true;
-  u32* const count = &meeting.space(meeting.rank).blocks_done;
+  u32* const count = &comm.space(comm.rank).blocks_done;
   return __syncthreads_or(threadIdx.x == 0 && count_round(count, gridDim.x) == gridDim.x - 1);
 }
 
 // For the last block, as its last act. This takes the place of an event after the kernel, which
 // would cost the host as much again as the launch.
-__device__ inline void announce(const Meeting& meeting, u64 serial) {
-  if (serial && threadIdx.x == 0) store_release(&meeting.block(meeting.rank).landed[0], serial);
+__device__ inline void announce(const Comm& comm, u64 serial) {
+  if (serial && threadIdx.x == 0) store_release(&comm.block(comm.rank).completed[0], serial);
 }
 
 // For every block, as its last act. A serial number of 0 says that nobody is listening.
-__device__ inline void land(const Meeting& meeting, u64 serial) {
-  if (serial && last_block(meeting)) announce(meeting, serial);
+__device__ inline void complete(const Comm& comm, u64 serial) {
+  if (serial && last_block(comm)) announce(comm, serial);
 }
 
 }  // namespace clique

@@ -17,7 +17,7 @@ struct Workspace {
   u32 stop;       // a kernel of some rank has seen the clique fail
   u32 reporting;
   u32 blocks_done;
-  // After a failure, these tickets tell the host what became of its calls: see `_gpu/outcome.py`.
+  // After a failure, these sequence numbers tell the host what became of its calls: see `_gpu/outcome.py`.
   u32 begun;      // the last call in which this rank's kernels may have written an array
   u32 abandoned;  // the first that they gave up
   u32 completed;  // the last that this rank has carried out for peers at gates
@@ -31,17 +31,17 @@ struct Workspace {
 };
 static_assert(sizeof(Workspace) == WORKSPACE_BYTES);
 
-struct Meeting : DeviceComm {
+struct Comm : DeviceComm {
   __device__ Workspace& space(u32 of) const {
     return *reinterpret_cast<Workspace*>(workspaces + of * stride);
   }
   __device__ RankBlock& block(u32 of) const { return reinterpret_cast<RankBlock*>(control + 1)[of]; }
   __device__ bool stopped() const { return load_relaxed(&space(rank).stop); }
 
-  __device__ void begin() const { store_relaxed(&space(rank).begun, ticket); }
+  __device__ void begin() const { store_relaxed(&space(rank).begun, seq); }
   __device__ bool has_abandoned() const { return load_relaxed(&space(rank).abandoned); }
   __device__ void abandon() const {
-    if (!has_abandoned()) store_relaxed(&space(rank).abandoned, ticket);
+    if (!has_abandoned()) store_relaxed(&space(rank).abandoned, seq);
   }
 
   // Only once the failure record has it. A rank that gives up leaves its flags behind, and this
@@ -84,6 +84,6 @@ struct Meeting : DeviceComm {
   }
 };
 
-using LocalCall = LocalArguments<Meeting>;
+using LocalCall = LocalArguments<Comm>;
 
 }  // namespace clique
