@@ -147,7 +147,7 @@ class Bench:
         plain = {name: self.values(count) for name, count in counts.items()}
         with cupy.cuda.using_allocator(cupy.cuda.malloc_async):
             staged = torch.as_tensor(cupy.ones(counts["64 MiB"], "float32"), device="cuda")
-        torch.cuda.memory._set_allocator_settings("expandable_segments:True")
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
         with torch.cuda.stream(torch.cuda.Stream()):  # whose memory is in new segments
             expandable = {name: self.values(count) for name, count in counts.items()}
         self.settle()
