@@ -219,6 +219,7 @@ class Marker:
 
     def hold(self, stream: int, /) -> None:
         """Make another stream wait for it."""
+    def done(self) -> bool: ...
 
 class Streams:
     """The driver calls that are made often. `mark` and `hold` select the device themselves."""

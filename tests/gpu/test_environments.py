@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import pytest
 import clique_client as clique
 import gpu_tools as gpu
 import harness
+import reference
 
 pytestmark = pytest.mark.gpu
 
@@ -25,6 +27,27 @@ def nvidia_smi(query):
 def test_blocking_launches(kind):
     with gpu.placed(kind, 2, lambda _: {"CUDA_LAUNCH_BLOCKING": "1"}) as start:
         start().run(gpu.check_every_algorithm)
+
+
+@pytest.mark.parametrize("kind", ["processes", "mps"])
+def test_messages_behind_a_collective_with_one_hardware_queue(kind):
+    def rank(comm):
+        with gpu.new_stream():
+            move = [comm.send, comm.recv][comm.rank]
+            comm.all_reduce(gpu.mine(comm, 250)), move(gpu.mine(comm, 250), 1 - comm.rank)
+            for ahead in (0, 1):
+                x, y = gpu.mine(comm, 250), gpu.mine(comm, 250)
+                gpu.download(y), comm.barrier()
+                if comm.rank == ahead:
+                    comm.all_reduce(x)
+                work = move(y, 1 - comm.rank, async_op=True)
+                if comm.rank != ahead:
+                    time.sleep(0.2), comm.all_reduce(x)
+                reference.assert_same_bits(gpu.download(work.wait()), reference.data(0, 250))
+                gpu.check(comm, x)
+
+    with gpu.placed(kind, 2, lambda _: {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}) as start:
+        start().run(rank, timeout=5)
 
 
 def test_devices_are_known_by_uuid_and_no_home_is_needed():

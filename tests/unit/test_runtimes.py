@@ -1,7 +1,6 @@
 """What `docs/runtimes.md` promises, checked on every runtime."""
 
 import ctypes
-import inspect
 import mmap
 import os
 import socket
@@ -14,26 +13,47 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import pytest
 
-from clique_client import UnsupportedError
+import stand_in
 from clique_client._runtime import cuda_driver
-from clique_client._runtime.base import Capability, DeviceError, Runtime
-from clique_client._runtime.host import HostDriver, address_of
+from clique_client._runtime.base import DeviceError
+from clique_client._runtime.host import address_of
 from clique_proto.layout import DType, Op
 from harness import Ranks, caught, eventually
 from reference import assert_same_bits, data
 
-DRIVERS = {"host": HostDriver, "cuda": cuda_driver}
-OPTIONAL = {
-    Capability.KERNELS: "common_kernels kernels",
-    Capability.GATES: "write_word wait_for_any_bit",
-    Capability.GRAPHS: "begin_capture end_capture replay wait_in_replays record_in_replays "
-    "flag_when_destroyed destroy_graph",
-    Capability.ORDERED_ALLOCATION: "allocate_async free_async",
-    Capability.DESCRIPTORS: "granularity allocate_shareable reserve unreserve map unmap",
-    Capability.HANDLES: "buffer_id export open_handle close_handle",
-}
 WORDS = 1000
 BYTES = 4 * WORDS
+
+
+class CudaProgram:
+    """What a program does with a device and Clique does not. The stand-in has these itself."""
+
+    def __init__(self):
+        from clique_client._runtime.cuda import _call, cu
+
+        self.call, self.cu = _call, cu
+
+    def done(self, event):
+        return not self.cu.cuEventQuery(event)[0]
+
+    def copy_async(self, *arguments):
+        self.call(self.cu.cuMemcpyAsync, *arguments)
+
+    def begin_capture(self, stream):
+        mode = self.cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        self.call(self.cu.cuStreamBeginCapture, stream, mode)
+
+    def end_capture(self, stream):
+        graph = self.call(self.cu.cuStreamEndCapture, stream)
+        launchable = self.call(self.cu.cuGraphInstantiate, graph, 0)
+        self.cu.cuGraphDestroy(graph)
+        return launchable
+
+    def replay(self, graph, stream):
+        self.call(self.cu.cuGraphLaunch, graph, stream)
+
+    def destroy_graph(self, graph):
+        self.call(self.cu.cuGraphExecDestroy, graph)
 
 
 class Bench(ExitStack):
@@ -41,8 +61,11 @@ class Bench(ExitStack):
 
     def __init__(self, kind):
         super().__init__()
-        self.driver = DRIVERS[kind]()
+        if kind == "stand-in":
+            stand_in.install(0)
+        self.driver = cuda_driver()
         self.runtime = self.driver.runtime(0)
+        self.program = CudaProgram() if kind == "cuda" else self.runtime
         self.enter_context(self.runtime.selected())
 
     def owned(self, thing, release):
@@ -52,14 +75,14 @@ class Bench(ExitStack):
     def stream(self):
         return self.owned(self.runtime.create_stream(), self.runtime.destroy_stream)
 
-    def event(self, timed=False):
-        return self.owned(self.runtime.create_event(timed), self.runtime.destroy_event)
+    def event(self):
+        return self.owned(self.runtime.create_event(), self.runtime.destroy_event)
 
     def memory(self, nbytes=BYTES):
         return self.owned(self.runtime.allocate(nbytes), self.runtime.free)
 
     def pinned(self):
-        address = self.owned(self.runtime.allocate_pinned(BYTES), self.runtime.free_pinned)
+        address = self.runtime.allocate_pinned(BYTES)
         words = np.ctypeslib.as_array((ctypes.c_uint32 * WORDS).from_address(address))
         words[:] = 0
         return words
@@ -72,7 +95,7 @@ class Bench(ExitStack):
     def put(self, value, memory, pinned, stream):
         """Queues a fill and a copy, after which `pinned` is all `value`."""
         self.runtime.fill(memory, value, WORDS, stream)
-        self.runtime.copy_async(pinned.ctypes.data, memory, BYTES, stream)
+        self.program.copy_async(pinned.ctypes.data, memory, BYTES, stream)
 
     @contextmanager
     def holding(self, stream):
@@ -81,10 +104,7 @@ class Bench(ExitStack):
         gate = self.pinned()
         self.put(0, self.memory(), gate, stream)  # a driver may load code at its first use
         self.runtime.synchronize_stream(stream)
-        if Capability.GATES in self.runtime.capabilities:
-            self.runtime.wait_for_any_bit(stream, gate.ctypes.data)
-        else:
-            self.runtime.launch(lambda: eventually(gate.any), stream)
+        self.runtime.native().wait_for_any_bit(stream, gate.ctypes.data)
         timer = threading.Timer(5, gate.put, (0, 1))
         timer.start()
         try:
@@ -96,14 +116,14 @@ class Bench(ExitStack):
             self.callback(self.runtime.synchronize)
 
 
-@pytest.fixture(scope="module", params=["host", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(scope="module", params=["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
 def processes(request):
     """Two of them, so that pytest's own never holds a context."""
     with Ranks(2, env={"CUDA_DEVICE_MAX_CONNECTIONS": "32"}) as ranks:
         yield request.param, ranks
 
 
-def conformance(needs=None, *, pair=False):
+def conformance(*, pair=False):
     """Makes a test of `check(bench, runtime)`. In a pair of processes it also gets its index, and
     a socket to the other."""
 
@@ -112,23 +132,19 @@ def conformance(needs=None, *, pair=False):
             kind, ranks = processes
             with tempfile.TemporaryDirectory() as directory:
                 name = pair and f"{directory}/pair.sock"
-                ranks.start_raw(lambda index: perform(kind, needs, check, index, name))
-                if not ranks.results(seconds=60)[0]:
-                    pytest.skip(f"the {kind} runtime does not have {needs.name}")
+                ranks.start_raw(lambda index: perform(kind, check, index, name))
+                ranks.results(seconds=60)
 
         return test
 
     return decorate
 
 
-def perform(kind, needs, check, index, name):
+def perform(kind, check, index, name):
     if index and not name:
-        return None
+        return
     with Bench(kind) as bench:
-        if needs and needs not in bench.runtime.capabilities:
-            return False
         check(bench, bench.runtime, *((index, connect(bench, name, index)) if name else ()))
-    return True
 
 
 def connect(stack, name, index):
@@ -175,18 +191,6 @@ def test_any_thread_may_select_the_device_and_nest(bench, runtime):
 
 
 @conformance()
-def test_what_a_runtime_lacks_raises_and_what_it_claims_is_there(bench, runtime):
-    for capability, names in OPTIONAL.items():
-        for name in names.split():
-            if capability in runtime.capabilities:
-                assert getattr(type(runtime), name) is not getattr(Runtime, name), name
-                continue
-            method = getattr(runtime, name)
-            error = caught(method, *[0] * len(inspect.signature(method).parameters))
-            assert type(error) is UnsupportedError and capability.name in str(error), name
-
-
-@conformance()
 def test_memory_is_aligned_and_running_out_leaves_the_device_usable(bench, runtime):
     assert type(caught(runtime.allocate, 1 << 60)) is DeviceError
     addresses = [bench.memory(nbytes) for nbytes in (0, 1, 257, 3 << 20)]
@@ -212,10 +216,10 @@ def test_work_is_queued_without_waiting_and_runs_in_order(bench, runtime):
     source, target = bench.pinned(), bench.pinned()
     source[:] = data(0, WORDS, "uint32")
     with bench.holding(stream):
-        runtime.copy_async(first, source.ctypes.data, BYTES, stream)
+        bench.program.copy_async(first, source.ctypes.data, BYTES, stream)
         runtime.fill(first + 4, 0xDEADBEEF, 2, stream)
-        runtime.copy_async(second, first, BYTES, stream)
-        runtime.copy_async(target.ctypes.data, second, BYTES, stream)
+        bench.program.copy_async(second, first, BYTES, stream)
+        bench.program.copy_async(target.ctypes.data, second, BYTES, stream)
         assert not target.any()
     runtime.synchronize_stream(stream)
     assert target.tolist() == [source[0], 0xDEADBEEF, 0xDEADBEEF, *source[3:]]
@@ -229,16 +233,16 @@ def test_held_stream_does_not_hold_another(bench, runtime):
         runtime.record(event, held)
         bench.put(3, memory, seen, free)
         runtime.synchronize_stream(free)
-        assert (seen == 3).all() and not runtime.done(event)
-    runtime.synchronize_event(event)
-    assert runtime.done(event)
+        assert (seen == 3).all() and not bench.program.done(event)
+    runtime.synchronize_stream(held)
+    assert bench.program.done(event)
 
 
 @conformance()
 def test_stream_waits_for_the_record_that_was_latest_when_it_asked(bench, runtime):
     producer, consumer, idle = bench.stream(), bench.stream(), bench.stream()
     event, memory, seen = bench.event(), bench.memory(), bench.pinned()
-    assert runtime.done(event)
+    assert bench.program.done(event)
     runtime.wait(consumer, event)  # never recorded, so it holds nothing
     runtime.synchronize_stream(consumer)
     with bench.holding(producer):
@@ -246,23 +250,11 @@ def test_stream_waits_for_the_record_that_was_latest_when_it_asked(bench, runtim
         runtime.record(event, producer)
         runtime.wait(consumer, event)
         runtime.record(event, idle)
-        runtime.copy_async(seen.ctypes.data, memory, BYTES, consumer)
+        bench.program.copy_async(seen.ctypes.data, memory, BYTES, consumer)
         time.sleep(0.02)
         assert not seen.any()
     runtime.synchronize_stream(consumer)
     assert (seen == 5).all()
-
-
-@conformance()
-def test_elapsed_time_is_in_seconds(bench, runtime):
-    stream, start, end = bench.stream(), bench.event(timed=True), bench.event(timed=True)
-    before = time.perf_counter()
-    runtime.record(start, stream)
-    runtime.synchronize_event(start)
-    time.sleep(0.02)
-    runtime.record(end, stream)
-    runtime.synchronize_event(end)
-    assert 0.019 < runtime.elapsed(start, end) < time.perf_counter() - before + 0.001
 
 
 @conformance()
@@ -283,96 +275,84 @@ def test_device_reaches_host_memory_that_is_pinned_in_place(bench, runtime):
     host, memory = mmap.mmap(-1, 1 << 16), bench.memory()
     known_as = runtime.pin(address_of(host), len(host))
     runtime.fill(memory, 9, WORDS, 0)
-    runtime.copy(known_as + 64, memory, BYTES)
+    runtime.copy(known_as + 64, memory, BYTES, 0)
     runtime.unpin(address_of(host))
     assert np.frombuffer(host, np.uint32, WORDS + 17).tolist() == [0] * 16 + [9] * WORDS + [0]
 
 
-@conformance(Capability.ORDERED_ALLOCATION)
-def test_stream_ordered_memory_lasts_until_its_free_is_reached(bench, runtime):
-    stream, seen = bench.stream(), bench.pinned()
-    memory = runtime.allocate_async(BYTES, stream)
-    with bench.holding(stream):
-        bench.put(4, memory, seen, stream)
-        runtime.free_async(memory, stream)
-        assert not seen.any()
-    runtime.synchronize_stream(stream)
-    assert (seen == 4).all() and memory % 256 == 0
-
-
-@conformance(Capability.GATES)
+@conformance()
 def test_either_half_opens_a_gate(bench, runtime):
     waiter, opener, event, gates = bench.stream(), bench.stream(), bench.event(), bench.pinned()
     bench.callback(gates.fill, 1)
     for word in (0, 3):  # the low half of one gate, and the high half of the next
-        runtime.wait_for_any_bit(waiter, gates.ctypes.data + word // 2 * 8)
+        runtime.native().wait_for_any_bit(waiter, gates.ctypes.data + word // 2 * 8)
         runtime.record(event, waiter)
         time.sleep(0.02)
-        assert not runtime.done(event)
-        runtime.write_word(opener, gates.ctypes.data + 4 * word, 1 << 31)
-        eventually(lambda: runtime.done(event), 5)
+        assert not bench.program.done(event)
+        runtime.native().write_word(opener, gates.ctypes.data + 4 * word, 1 << 31)
+        eventually(lambda: bench.program.done(event), 5)
     assert gates[:5].tolist() == [1 << 31, 0, 0, 1 << 31, 0]
 
 
-@conformance(Capability.GRAPHS)
+@conformance()
 def test_graph_runs_nothing_until_it_is_replayed_on_new_data(bench, runtime):
     stream, other, memory = bench.stream(), bench.stream(), bench.memory()
     source, target = bench.pinned(), bench.pinned()
     source[:] = 1
-    runtime.begin_capture(stream)
-    runtime.copy_async(memory, source.ctypes.data, BYTES, stream)
+    bench.program.begin_capture(stream)
+    bench.program.copy_async(memory, source.ctypes.data, BYTES, stream)
     runtime.fill(memory, 6, 1, stream)
-    runtime.copy_async(target.ctypes.data, memory, BYTES, stream)
+    bench.program.copy_async(target.ctypes.data, memory, BYTES, stream)
     captures = runtime.capture(stream), runtime.capture(stream), runtime.capture(other)
-    graph = bench.owned(runtime.end_capture(stream), runtime.destroy_graph)
+    graph = bench.owned(bench.program.end_capture(stream), bench.program.destroy_graph)
     assert captures[0].id == captures[1].id and captures[2] is runtime.capture(stream) is None
     runtime.synchronize()
     assert not target.any()
     for round, on in enumerate([stream, other, stream]):
         source[:] = data(0, WORDS, "uint32", round)
-        runtime.replay(graph, on)
+        bench.program.replay(graph, on)
         runtime.synchronize_stream(on)
         assert target.tolist() == [6, *source[1:]]
 
 
-@conformance(Capability.GRAPHS)
+@conformance()
 def test_an_event_orders_a_replay_between_work_on_other_streams(bench, runtime):
     before, stream, after = bench.stream(), bench.stream(), bench.stream()
     event, memory, replayed, last = bench.event(), bench.memory(), bench.pinned(), bench.pinned()
-    runtime.begin_capture(stream)
+    bench.program.begin_capture(stream)
     runtime.wait_in_replays(stream, event)
-    runtime.copy_async(replayed.ctypes.data, memory, BYTES, stream)
+    bench.program.copy_async(replayed.ctypes.data, memory, BYTES, stream)
     record = runtime.record_in_replays(stream, event, None)
     runtime.fill(memory, 2, WORDS, stream)
     runtime.record_in_replays(stream, event, record)
-    graph = bench.owned(runtime.end_capture(stream), runtime.destroy_graph)
-    runtime.replay(graph, stream)
+    graph = bench.owned(bench.program.end_capture(stream), bench.program.destroy_graph)
+    bench.program.replay(graph, stream)
     runtime.synchronize()
     with bench.holding(before):
         runtime.fill(memory, 1, WORDS, before)
         runtime.record(event, before)
-        runtime.replay(graph, stream)
+        bench.program.replay(graph, stream)
         runtime.wait(after, event)
-        runtime.copy_async(last.ctypes.data, memory, BYTES, after)
+        bench.program.copy_async(last.ctypes.data, memory, BYTES, after)
         time.sleep(0.02)
         assert not last.any()
     runtime.synchronize_stream(after)
     assert (replayed == 1).all() and (last == 2).all()
 
 
-@conformance(Capability.GRAPHS)
+@conformance()
 def test_flag_rises_only_after_a_destroyed_graph_has_run(bench, runtime):
     stream, memory, seen, flag = bench.stream(), bench.memory(), bench.pinned(), bench.pinned()
-    runtime.begin_capture(stream)
+    bench.program.begin_capture(stream)
     bench.put(8, memory, seen, stream)
     runtime.flag_when_destroyed(runtime.capture(stream), flag.ctypes.data)
-    graph = runtime.end_capture(stream)
-    runtime.replay(graph, stream)
+    graph = bench.program.end_capture(stream)
+    bench.program.replay(graph, stream)
     runtime.synchronize_stream(stream)
     seen[:] = 0
     with bench.holding(stream):
-        runtime.replay(graph, stream)
-        runtime.destroy_graph(graph)
+        bench.program.replay(graph, stream)
+        bench.program.destroy_graph(graph)
         time.sleep(0.02)
         assert not flag[0] and not seen.any()
     runtime.synchronize_stream(stream)
@@ -380,7 +360,7 @@ def test_flag_rises_only_after_a_destroyed_graph_has_run(bench, runtime):
     assert (seen == 8).all()
 
 
-@conformance(Capability.DESCRIPTORS, pair=True)
+@conformance(pair=True)
 def test_memory_shared_by_descriptor_outlives_its_makers_hold(bench, runtime, index, other):
     length = runtime.granularity()
     base = runtime.reserve(2 * length)
@@ -403,7 +383,7 @@ def test_memory_shared_by_descriptor_outlives_its_makers_hold(bench, runtime, in
     other.close()
 
 
-@conformance(Capability.HANDLES, pair=True)
+@conformance(pair=True)
 def test_ordinary_memory_is_shared_by_handle(bench, runtime, index, other):
     if index == 1:
         message = other.recv(100)
@@ -420,7 +400,7 @@ def test_ordinary_memory_is_shared_by_handle(bench, runtime, index, other):
     assert other.recv(1) and (bench.read(inside) == 11).all()
 
 
-@conformance(Capability.HANDLES)
+@conformance()
 def test_address_that_comes_back_has_a_new_buffer_id(bench, runtime):
     ids = set()
     for _ in range(3):
@@ -433,7 +413,7 @@ def test_address_that_comes_back_has_a_new_buffer_id(bench, runtime):
     assert runtime.export(ordinary.ctypes.data) is None
 
 
-@conformance(Capability.KERNELS)
+@conformance()
 def test_kernels_are_loaded_once(bench, runtime):
     sums = runtime.kernels(DType.FLOAT32, Op.SUM)
     assert runtime.kernels(DType.FLOAT32, Op.SUM) is sums

@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from clique_client._bootstrap.session import Session
 from clique_client._core.errors import UnsupportedError
-from clique_client._runtime.base import DeviceError, Runtime
+from clique_client._runtime.base import DeviceError, MappableMemory
 
 
 def map_side_by_side(
     session: Session,
-    runtime: Runtime,
+    memory: MappableMemory,
     stride: int,
     cleanup: contextlib.ExitStack,
     prepare: Callable[[int], None] = lambda base: None,
@@ -22,18 +22,18 @@ def map_side_by_side(
     own = complaint = None
     base = 0
     try:
-        own = runtime.allocate_shareable(stride)
+        own = memory.allocate_shareable(stride)
     except (DeviceError, UnsupportedError) as error:
         complaint = str(error)
     with session.trade(own) as fetch:
         try:
             if not complaint:
-                base = runtime.reserve(session.size * stride)
-                cleanup.callback(runtime.unreserve, base, session.size * stride)
+                base = memory.reserve(session.size * stride)
+                cleanup.callback(memory.unreserve, base, session.size * stride)
                 for rank in range(session.size):
                     if (fd := fetch(rank)) is not None:
-                        runtime.map(base + rank * stride, stride, fd)
-                        cleanup.callback(runtime.unmap, base + rank * stride, stride)
+                        memory.map(base + rank * stride, stride, fd)
+                        cleanup.callback(memory.unmap, base + rank * stride, stride)
                 prepare(base)
         except DeviceError as error:
             complaint = str(error)

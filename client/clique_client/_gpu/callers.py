@@ -1,30 +1,38 @@
-"""Whether several threads of this process act as ranks: see `GpuQueue::reasons_to_wait`."""
+"""What a GPU engine must know of the process's others."""
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from clique_kernels._host import add_reasons_to_wait
+from clique_kernels._host import GpuQueue, add_reasons_to_wait
 
-_callers_lock = threading.Lock()
-_first_callers: list[threading.Thread] = []  # of the process's engines
+_lock = threading.Lock()
+_first_callers: dict[GpuQueue, threading.Thread] = {}
 
 
 @contextlib.contextmanager
-def calling_from(thread: threading.Thread) -> Iterator[None]:
-    """Ranks that are threads launch in no fixed order. One that Python did not start, such as
-    autograd's, acts for another."""
-    if isinstance(thread, threading._DummyThread):
-        thread = threading.main_thread()
-    _change_callers(_first_callers.append, thread)
+def calling(queue: GpuQueue) -> Iterator[None]:
+    """Ranks that are threads launch in no fixed order: see `GpuQueue::reasons_to_wait`. A thread
+    that Python did not start, such as autograd's, acts for another."""
+    thread = threading.current_thread()
+    with _counting_threads():
+        is_helper = isinstance(thread, threading._DummyThread)
+        _first_callers[queue] = threading.main_thread() if is_helper else thread
     try:
         yield
     finally:
-        _change_callers(_first_callers.remove, thread)
+        with _counting_threads():
+            del _first_callers[queue]
 
 
-def _change_callers(change: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
-    with _callers_lock:
-        before = len(set(_first_callers)) > 1
-        change(thread)
-        add_reasons_to_wait((len(set(_first_callers)) > 1) - before)
+def wait_for_peers() -> bool:
+    """Whether any has queued a collective that some peer has yet to make."""
+    return any(queue.waits_for_a_peer() for queue in tuple(_first_callers))
+
+
+@contextlib.contextmanager
+def _counting_threads() -> Iterator[None]:
+    with _lock:
+        were_several = len(set(_first_callers.values())) > 1
+        yield
+        add_reasons_to_wait((len(set(_first_callers.values())) > 1) - were_several)

@@ -17,7 +17,7 @@ from clique_client._core.errors import CliqueError, UnsupportedError
 from clique_client._core.threads import in_a_thread, start_thread
 from clique_client._gpu import frees, peer_access
 from clique_client._gpu.aftermath import Aftermath, check_torn
-from clique_client._gpu.callers import calling_from
+from clique_client._gpu.callers import calling
 from clique_client._gpu.counters import GpuCounters
 from clique_client._gpu.executor import Executor
 from clique_client._gpu.inflight import Inflight, InflightOp
@@ -80,7 +80,7 @@ class GpuEngine:
         self._among_threads = session.processes.count(session.processes[session.rank]) > 1
         frees.needs_the_host[self] = self._needs_the_host
         self._cleanup.callback(frees.needs_the_host.pop, self)
-        self._cleanup.enter_context(calling_from(threading.current_thread()))
+        self._cleanup.enter_context(calling(self.queue))
         self._on_closed: Callable[[], None] | None = None
         self._exiting = False
         self.aftermath = Aftermath(

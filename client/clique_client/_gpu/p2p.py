@@ -2,8 +2,8 @@
 
 The two ranks match on the host, and each then queues its part on a side stream: the sender opens a
 gate, and the receiver copies from the sender's array and opens a gate in return. A wait at a gate
-is queued only after the peer has said that its opening is queued. So no order of posting can
-deadlock, whichever streams share a hardware queue.
+is queued only after the peer has said that its opening is queued, behind nothing that a late rank
+holds up. So no order of posting can deadlock, whichever streams share a hardware queue.
 
 An array that cannot be shared goes in rounds through its sender's staging. If the receiver cannot
 reach the sender's GPU, the rounds go through the sender's window in host memory.
@@ -14,6 +14,7 @@ import ctypes
 import itertools
 import struct
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ from dataclasses import dataclass, field
 from clique_client._arrays import View
 from clique_client._bootstrap.session import Session
 from clique_client._calls.call import Call, note_signature
+from clique_client._gpu import callers
 from clique_client._gpu.counters import GpuCounters
 from clique_client._gpu.inflight import Inflight
 from clique_client._gpu.markers import mark_after
@@ -137,6 +139,7 @@ class GpuP2p:
         (reached,), transfer.call.is_matched = transfer.heard.raw, True
         direct = reached and not staged
 
+        yield from self._await_earlier_calls(transfer)
         self._senders.append(serial)
         if len(self._senders) > 1:
             yield self._hear(session.rank, _turn_tag(serial), transfer)
@@ -147,13 +150,13 @@ class GpuP2p:
                     packed = self._staging if reached else self._window(session.rank)
                     _copy(self._kernels, view, start, nbytes, packed, False, stream)
                 gate = self._gates(peer, session.rank) + P2pGates.ready.offset
-                runtime.write_word(stream, gate, _gate_tag(serial, session.rank, False))
+                runtime.native().write_word(stream, gate, _gate_tag(serial, session.rank, False))
             yield self._tell(peer, _ready_tag(serial))
             yield self._hear(peer, _reply_tag(serial), transfer)
             with runtime.selected():
                 gate = self._gates(session.rank, peer) + P2pGates.done.offset
                 self._wait(stream, gate, _gate_tag(serial, peer, True))
-                runtime.write_word(stream, gate, 0)
+                runtime.native().write_word(stream, gate, 0)
         self._senders.popleft()
         if self._senders:
             yield self._tell(session.rank, _turn_tag(self._senders[0]))
@@ -169,6 +172,7 @@ class GpuP2p:
         yield self._post(transfer.signature, offer := _Offer())
         transfer.call.is_matched = True
         serial, source, staged = self._accept(peer, offer.raw, transfer.held)
+        yield from self._await_earlier_calls(transfer)
         yield self._tell(peer, _reply_tag(serial), bool(source))
 
         gate_tag = _gate_tag(serial, peer, False)
@@ -190,10 +194,19 @@ class GpuP2p:
                 )
                 while launches:
                     runtime.native().launch(*launches.pop(0))
-                runtime.write_word(
+                runtime.native().write_word(
                     stream, self._gates(peer, session.rank) + P2pGates.done.offset, 1
                 )
             yield self._tell(peer, _reply_tag(serial))
+
+    def _await_earlier_calls(self, transfer: _Transfer) -> P2pOp:
+        """Until the caller's stream has reached the message, or peers have made all that it may be
+        waiting in. A note to itself lets the rank's other messages go on meanwhile."""
+        rank, start = self._session.rank, time.monotonic()
+        while not transfer.capture and callers.wait_for_peers() and not transfer.ready.done():
+            time.sleep(min((time.monotonic() - start) / 16, 1e-3))
+            yield self._tell(rank, tag := _turn_tag(next(self._serials)))
+            yield self._hear(rank, tag, transfer)
 
     def _start(self, transfer: _Transfer, direct: int, gate_tag: int) -> None:
         transfer.gate_tag = gate_tag
@@ -267,9 +280,9 @@ class GpuP2p:
     def _wait(self, stream: int, gate: int, gate_tag: int) -> None:
         """The watchdog times the wait, by the tag that the stream shows meanwhile."""
         shown = self._control + rank_offset(self._session.rank) + RankBlock.p2p_wait.offset
-        self._runtime.write_word(stream, shown, gate_tag)
-        self._runtime.wait_for_any_bit(stream, gate)
-        self._runtime.write_word(stream, shown, 0)
+        self._runtime.native().write_word(stream, shown, gate_tag)
+        self._runtime.native().wait_for_any_bit(stream, gate)
+        self._runtime.native().write_word(stream, shown, 0)
 
     def _post(self, signature: bytes, buffer: "ctypes.Array[ctypes.c_char]") -> int:
         return self._session.member.post(signature, ctypes.addressof(buffer), len(buffer))

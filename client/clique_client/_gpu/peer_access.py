@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import os
 
 from clique_client._core import process_state
@@ -12,6 +11,7 @@ SETTING = "CLIQUE_PEER_ACCESS"
 TURNED_OFF = f"{SETTING} is 0"
 _MARK = 0xC11C_0E55
 _warned: list[str] = []
+_known_words: dict[int, tuple[int, bytes]] = {}  # by device: the address and the handle
 
 
 def is_allowed() -> bool:
@@ -27,8 +27,7 @@ def warn_of_fallback(why: str) -> None:
         process_state.warn(f"GPU data goes through host memory, which is slow: {why}")
 
 
-@functools.cache
-def _known_word(runtime: Runtime) -> tuple[int, bytes]:
+def _make_known_word(runtime: Runtime) -> tuple[int, bytes]:
     """Never freed: see `small_allocations.py`."""
     address, stream = runtime.allocate(4), runtime.create_stream()
     try:
@@ -53,7 +52,9 @@ class Probe:
         cleanup.callback(runtime.destroy_stream, self._stream)
         self._copy = runtime.allocate(4)
         cleanup.callback(runtime.free, self._copy)
-        address, handle = _known_word(runtime)
+        if runtime.device not in _known_words:
+            _known_words.setdefault(runtime.device, _make_known_word(runtime))
+        address, handle = _known_words[runtime.device]
         self.offer = (address, handle if allowed else b"")
 
     def complaint(self, peer: int, offer: tuple[int, bytes], same_process: bool) -> str | None:

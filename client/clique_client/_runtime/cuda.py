@@ -18,14 +18,12 @@ from clique_proto.layout import DType, Op
 _Attribute = cu.CUdevice_attribute
 _Pointer = cu.CUpointer_attribute
 _FD = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
-_RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _BUFFER_ID = [_Pointer.CU_POINTER_ATTRIBUTE_BUFFER_ID]
 # CUDA 13 has given the second versions the plain names.
 _ADD_EDGES = getattr(cu, "cuGraphAddDependencies_v2", cu.cuGraphAddDependencies)
 _REMOVE_EDGES = getattr(cu, "cuGraphRemoveDependencies_v2", cu.cuGraphRemoveDependencies)
 _CAPABILITIES = {
     Capability.GATES: ("CAN_USE_64_BIT_STREAM_MEM_OPS",),
-    Capability.ORDERED_ALLOCATION: ("MEMORY_POOLS_SUPPORTED",),
     Capability.DESCRIPTORS: (
         "VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED",
         "HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED",
@@ -152,7 +150,7 @@ class CudaRuntime(Runtime):
         self.uuid = ctypes.string_at(uuid.getPtr(), 16)
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         self.memory_bytes = int(_call(cu.cuDeviceTotalMem, handle))
-        self.capabilities = Capability.KERNELS | Capability.GRAPHS | Capability.HANDLES
+        self.capabilities = Capability(0)
         for capability, names in _CAPABILITIES.items():
             if all(map(attribute, names)):
                 self.capabilities |= capability
@@ -192,10 +190,6 @@ class CudaRuntime(Runtime):
     def native(self) -> _host.Streams:
         return self._native
 
-    def _require(self, capability: Capability) -> None:
-        if capability not in self.capabilities:
-            raise self._lacks(capability)
-
     # Streams and events
 
     def create_stream(self) -> int:
@@ -207,9 +201,8 @@ class CudaRuntime(Runtime):
     def synchronize_stream(self, stream: int) -> None:
         _call(cu.cuStreamSynchronize, stream)
 
-    def create_event(self, timed: bool = False) -> int:
-        flags = 0 if timed else int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-        return int(_call(cu.cuEventCreate, flags))
+    def create_event(self) -> int:
+        return int(_call(cu.cuEventCreate, int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
 
     def destroy_event(self, event: int) -> None:
         cu.cuEventDestroy(event)
@@ -220,22 +213,6 @@ class CudaRuntime(Runtime):
     def wait(self, stream: int, event: int) -> None:
         _call(cu.cuStreamWaitEvent, stream, event, 0)
 
-    def done(self, event: int) -> bool:
-        """Also true once the context has broken, since nothing more will run in it."""
-        return bool(cu.cuEventQuery(event)[0] != cu.CUresult.CUDA_ERROR_NOT_READY)
-
-    def synchronize_event(self, event: int) -> None:
-        _call(cu.cuEventSynchronize, event)
-
-    def elapsed(self, start: int, end: int) -> float:
-        return float(_call(cu.cuEventElapsedTime, start, end)) / 1e3
-
-    def write_word(self, stream: int, address: int, value: int) -> None:
-        self._native.write_word(stream, address, value)
-
-    def wait_for_any_bit(self, stream: int, address: int) -> None:
-        self._native.wait_for_any_bit(stream, address)
-
     # Graphs
 
     def capture(self, stream: int) -> Capture | None:
@@ -245,22 +222,6 @@ class CudaRuntime(Runtime):
         if status or not int(graph):
             raise DeviceError("the stream's capture has already failed")
         return Capture(int(number), graph)
-
-    def begin_capture(self, stream: int) -> None:
-        _call(cu.cuStreamBeginCapture, stream, _RELAXED)
-
-    def end_capture(self, stream: int) -> int:
-        graph = _call(cu.cuStreamEndCapture, stream)
-        try:
-            return int(_call(cu.cuGraphInstantiate, graph, 0))
-        finally:
-            cu.cuGraphDestroy(graph)
-
-    def replay(self, graph: int, stream: int) -> None:
-        _call(cu.cuGraphLaunch, graph, stream)
-
-    def destroy_graph(self, graph: int) -> None:
-        _call(cu.cuGraphExecDestroy, graph)
 
     def wait_in_replays(self, stream: int, event: int) -> None:
         external = int(cu.CUevent_wait_flags.CU_EVENT_WAIT_EXTERNAL)
@@ -299,18 +260,9 @@ class CudaRuntime(Runtime):
         flags = cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP
         return int(_call(cu.cuMemHostAlloc, max(nbytes, 1), flags))
 
-    def free_pinned(self, address: int) -> None:
-        _call(cu.cuMemFreeHost, address)
-
-    def allocate_async(self, nbytes: int, stream: int) -> int:
-        self._require(Capability.ORDERED_ALLOCATION)
-        return int(_call(cu.cuMemAllocAsync, max(nbytes, 1), stream))
-
-    def free_async(self, address: int, stream: int) -> None:
-        _call(cu.cuMemFreeAsync, address, stream)
-
-    def copy_async(self, target: int, source: int, nbytes: int, stream: int) -> None:
+    def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
         _call(cu.cuMemcpyAsync, target, source, nbytes, stream)
+        self.synchronize_stream(stream)
 
     def pin(self, address: int, nbytes: int) -> int:
         flags = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
@@ -327,7 +279,8 @@ class CudaRuntime(Runtime):
         return int(_call(cu.cuMemGetAllocationGranularity, self._properties(), least))
 
     def allocate_shareable(self, nbytes: int) -> int:
-        self._require(Capability.DESCRIPTORS)
+        if Capability.DESCRIPTORS not in self.capabilities:
+            raise UnsupportedError(f"GPU {self.device} cannot share memory by descriptor")
         return _descriptor(_call(cu.cuMemCreate, nbytes, self._properties(), 0))
 
     def reserve(self, nbytes: int) -> int:

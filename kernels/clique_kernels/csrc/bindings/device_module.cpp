@@ -27,7 +27,7 @@ void bind_device(nb::module_& module) {
            [](Scope& self) { self.selection = std::make_unique<Selection>(nb::cast<Streams&>(self.streams).api); })
       .def("__exit__", [](Scope& self, nb::args) { self.selection.reset(); });
 
-  nb::class_<Marker>(module, "Marker").def("hold", &Marker::hold);
+  nb::class_<Marker>(module, "Marker").def("hold", &Marker::hold).def("done", &Marker::done);
 
   nb::class_<Streams>(module, "Streams")
       .def("__init__",

@@ -65,6 +65,11 @@ class Marker {
     });
   }
 
+  bool done() const {
+    const Selection selection(streams_.api);
+    return without_gil([&] { return streams_.api.done(event_); });
+  }
+
   void hold(u64 stream) const {
     const DeviceApi& api = streams_.api;
     const Selection selection(api);

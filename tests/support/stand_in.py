@@ -21,9 +21,10 @@ import numpy as np
 
 import stand_in_kernels as kernels
 from clique_client._runtime.base import Capability, DeviceError
-from clique_client._runtime.host import HostDriver, HostRuntime
+from clique_client._runtime.host import address_of
 from clique_kernels import _host, compiler
 from clique_proto.layout import Op
+from stand_in_streams import Streams
 
 _HANDLE = struct.Struct("3Q40x")
 _NOT_READY, _ANY_BIT, _WAIT, _WRITE_SHORT = 600, 2, 4, 2
@@ -48,15 +49,9 @@ def _pages(base, nbytes):
     return range(base // mmap.PAGESIZE, (base + nbytes) // mmap.PAGESIZE)
 
 
-class Gpu(HostRuntime):
+class Gpu(Streams):
     uuid = b"a stand-in's GPU"
-    capabilities = (
-        Capability.KERNELS
-        | Capability.GATES
-        | Capability.GRAPHS
-        | Capability.DESCRIPTORS
-        | Capability.HANDLES
-    )
+    capabilities = Capability.GATES | Capability.DESCRIPTORS
 
     def __init__(self):
         super().__init__()
@@ -67,7 +62,6 @@ class Gpu(HostRuntime):
         self._pieces = {}  # descriptors, by address
         self._pages = {}  # the allocation that each is in
         self._owners = {}
-        self.mapped = {}  # lengths, by address
         self._freed = {}  # addresses, by length
         self._freeing = threading.RLock()
         self._awaited = {}  # the last condition that each stream has waited for
@@ -119,9 +113,11 @@ class Gpu(HostRuntime):
     def native(self):
         return self._native
 
+    @functools.cache  # noqa: B019
     def common_kernels(self):
         return self._load(compiler.COMMON, kernels.COMMON)
 
+    @functools.cache  # noqa: B019
     def kernels(self, dtype, op):
         arithmetic = ("uint8", "or") if op is Op.NONE else (dtype.name.lower(), op.name.lower())
         move = (kernels.Moves, functools.partial(kernels.move, *arithmetic))
@@ -151,9 +147,6 @@ class Gpu(HostRuntime):
     def write_word(self, stream, address, value):
         self.launch(lambda: _store(c_uint32, address, value), stream)
 
-    def wait_for_any_bit(self, stream, address):
-        self._native.wait_for_any_bit(stream, address)
-
     def _wait_for_word(self, kind, stream, address, value, flags):
         word = kind.from_address(address)
         test = (lambda: word.value & value) if flags == _ANY_BIT else (lambda: word.value >= value)
@@ -173,6 +166,9 @@ class Gpu(HostRuntime):
         ended = threading.Event()
         self._wait_until(stream, ended.is_set, ended.wait)
         return ended.set
+
+    def waiting(self):
+        return set(self._awaited)
 
     def stands_still(self, stream):
         return self._streams[stream].idle() or not self._awaited.get(stream, lambda: True)()
@@ -201,7 +197,7 @@ class Gpu(HostRuntime):
         return owner
 
     def allocate(self, nbytes):
-        owner = self.allocation(nbytes, True)
+        owner = self.allocation(max(nbytes, 1), True)
         self._owners[ctypes.addressof(owner)] = owner
         return ctypes.addressof(owner)
 
@@ -209,15 +205,11 @@ class Gpu(HostRuntime):
         del self._owners[address]
 
     def allocate_pinned(self, nbytes):
-        return super().allocate(nbytes)
+        self._owners[object()] = memory = mmap.mmap(-1, nbytes)
+        return address_of(memory)
 
-    def map(self, address, nbytes, fd):
-        super().map(address, nbytes, fd)
-        self.mapped[address] = nbytes
-
-    def unmap(self, address, nbytes):
-        super().unmap(address, nbytes)
-        self.mapped.pop(address, None)
+    def granularity(self):
+        return mmap.PAGESIZE
 
     def map_piece(self, address):
         """Of an expandable segment, in the place of any that is there."""
@@ -270,8 +262,16 @@ class Gpu(HostRuntime):
         self.unmap(address, _fatally(self.opened.pop, address))
 
 
-class Driver(HostDriver):
+class Driver:
+    def device_count(self):
+        return 1
+
+    def current_device(self):
+        return 0
+
     def runtime(self, device):
+        if device:
+            raise ValueError(f"there is no device {device}")
         return GPU
 
     def device_of(self, address):

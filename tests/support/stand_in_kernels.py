@@ -171,6 +171,14 @@ def addresses(arrays, ranks, piece, start, skipped):
     ]
 
 
+def accept(call):
+    (sender,) = ranks_in(call.peers)
+    gate = call.comm.block(call.comm.rank).p2p_gates[sender].ready
+    if gate.passed != call.comm.tag:
+        call.comm.fail(Failure.MISMATCH, sender, gate.passed, call.comm.rank)
+    gate.passed = 0
+
+
 def strided(call):
     axes = call.axes[: call.axis_count][::-1]
     shape, strides = [axis.length for axis in axes], [axis.stride for axis in axes]
@@ -187,5 +195,6 @@ def strided(call):
 COMMON = {
     "gate_check": (Moves, gate_check),
     "gate_release": (BarrierCall, gate_release),
+    "accept": (BarrierCall, accept),
     "strided": (Strided, strided),
 }
