@@ -1,5 +1,6 @@
 """No GPU call waits for a peer on the host, and ranks that disagree still find out why."""
 
+import contextlib
 import os
 import signal
 import time
@@ -13,7 +14,7 @@ import harness
 import reference
 import stand_in
 from clique_proto.layout import LOGGED_CALLS
-from stand_in_tools import COUNT, check, everywhere, mine
+from stand_in_tools import COUNT, MIXED, PROCESSES, check, everywhere, mine
 
 
 def uneven(comm, stream, **options):
@@ -218,3 +219,55 @@ def test_a_collective_may_be_crossed_with_a_message(run):
         check(comm, x)
 
     run(rank)
+
+
+def test_a_rank_that_is_further_ahead_than_its_log_still_times_out(run):
+    def rank(comm, gpu, stream):
+        x, halted = mine(comm, stream, count=4), comm._dispatcher.session.member.halted
+        if comm.rank == 1:
+            comm.timeout = 1
+            comm.all_reduce(x), time.sleep(0.1)
+            with contextlib.suppress(clique.CollectiveTimeoutError):
+                for _ in range(LOGGED_CALLS + 50):
+                    comm.all_reduce(x)
+        harness.eventually(halted)
+        return harness.caught(comm.synchronize).ranks
+
+    assert run(rank) == [[0, 2]] * 3
+
+
+def test_no_mapping_is_closed_while_a_call_that_all_have_made_is_behind_another(run):
+    def rank(comm, gpu, stream):
+        with pytest.MonkeyPatch.context() as patch, comm.split(0) as team:
+            close = gpu.close_handle
+            patch.setattr(gpu, "close_handle", lambda at: (gpu.synchronize(), close(at)))
+            other = gpu.create_stream() if comm.rank == 0 else stream
+            x, y, old = mine(comm, stream), mine(comm, other), mine(comm, stream)
+            check(comm, comm.all_reduce(old)), team.barrier(device="cuda"), team.synchronize()
+            comm.timeout = team.timeout = 5
+            if comm.rank == 0:
+                comm.all_reduce(x), time.sleep(1.5), team.all_reduce(y)
+            else:
+                team.all_reduce(y), comm.all_reduce(x)
+                del old
+            check(team, y), check(comm, x)
+
+    run(rank)
+
+
+@pytest.mark.parametrize("place", [PROCESSES, MIXED], ids=str)
+def test_a_rank_that_is_always_ahead_closes_mappings_all_the_same(run):
+    def rank(comm, gpu, stream):
+        x, old, is_over = mine(comm, stream), mine(comm, stream), np.zeros(1)
+        comm.all_reduce(old), comm.synchronize()
+        del old
+        start = time.monotonic()
+        while not comm.all_reduce(is_over, "max")[0]:
+            gpu.launch(lambda: time.sleep(0.02), stream)
+            comm.all_reduce(x, "max"), time.sleep(0.015)
+            is_over[0] = comm.stats()["imports_closed"] or time.monotonic() - start > 20
+        closed = comm.stats()["imports_closed"]
+        comm.synchronize()
+        return closed
+
+    assert run(rank)[0]

@@ -170,7 +170,7 @@ def test_a_small_allocation_is_staged_until_the_one_before_it_is_closed(run):
         staged = []
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("clique_client._gpu.small_allocations._BLOCK_BYTES", 2 << 20)
-            patch.setitem(frees.needs_the_host, "the test", lambda: len(staged) < 2)
+            patch.setitem(frees.at_rest, "the test", lambda: len(staged) >= 2)
             for round in range(3):
                 x = mine(comm, stream, round, 7777)
                 address = x.host.ctypes.data
@@ -184,3 +184,25 @@ def test_a_small_allocation_is_staged_until_the_one_before_it_is_closed(run):
         return staged
 
     assert run(rank) == [[0, 0, 0], [0, 1, 1], [0, 1, 1]]
+
+
+def test_an_export_that_one_rank_refuses_holds_up_no_later_one(run):
+    def rank(comm, gpu, stream):
+        from clique_client._runtime.base import DeviceError
+
+        def refuse(*_):
+            raise DeviceError("refused")
+
+        sharing, segment = comm._dispatcher.gpu._sharing, Segment(gpu)
+        with pytest.MonkeyPatch.context() as patch:
+            if comm.rank != 1:  # rank 0 is too slow to see the descriptors
+                patch.setattr(sharing.imports, "_map", refuse if comm.rank else lambda *_: None)
+            comm.barrier()
+            if comm.rank == 1:
+                sharing.exports.find(segment.base, 400, 0b101, segment, False)
+                harness.eventually(lambda: not sharing.exports._passing)
+            comm.barrier()
+        later = Segment(gpu)
+        until_in_place(comm, lambda n: later.array(comm, stream, 0, 100, n))
+
+    run(rank)

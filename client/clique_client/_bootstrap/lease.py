@@ -66,8 +66,13 @@ class Lease:
         handle = secrets.randbits(63) + 1
         self._terms.offered[handle] = memory
         request = LeaseRequest(put_handle=messages.PutHandle(handle=handle))
-        with contextlib.suppress(ConnectionError):
+        try:
             self._await(functools.partial(self._ask, request, memory), check)
+        except ConnectionError:
+            pass
+        except BaseException:
+            self.withdraw(handle)
+            raise
         return handle
 
     def withdraw(self, handle: int) -> None:

@@ -27,6 +27,8 @@ class Session:
         self.size = len(membership.processes)
         self.clique = membership.clique
         self.processes = membership.processes
+        own = self.processes[rank]
+        self.own_process = sum(1 << r for r, each in enumerate(self.processes) if each == own)
         self.control = membership.control
         self.first_count = FIRST_COUNT
         self.member = _host.Member(self.control, rank, self.size, FIRST_COUNT)

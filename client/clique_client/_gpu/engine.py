@@ -76,10 +76,14 @@ class GpuEngine:
             sharing.directory,
             sharing.exports,
             holds_arrays,
+            session.own_process,
         )
-        self._among_threads = session.processes.count(session.processes[session.rank]) > 1
-        frees.needs_the_host[self] = self._needs_the_host
-        self._cleanup.callback(frees.needs_the_host.pop, self)
+        self._among_threads = session.own_process.bit_count() > 1
+        frees.at_rest[self] = self._is_at_rest
+        self._cleanup.callback(frees.at_rest.pop, self)
+        for inflight in self._inflight if self._among_threads else ():
+            frees.graphs_among_threads[inflight] = inflight.graphs
+            self._cleanup.callback(frees.graphs_among_threads.pop, inflight)
         self._cleanup.enter_context(calling(self.queue))
         self._on_closed: Callable[[], None] | None = None
         self._exiting = False
@@ -284,7 +288,7 @@ class GpuEngine:
     def _tend(self) -> None:
         """The reclaimer thread does what may wait for the GPU or the daemon, or is due when no call
         is made."""
-        sharing, pause, due = self._sharing, _TICK_SECONDS, 0.0
+        sharing, turn, pause, due = self._sharing, frees.Turn(), _TICK_SECONDS, 0.0
         with self._runtime.selected():
             while not self._exiting:
                 sharing.tables.sleep(pause)
@@ -298,7 +302,7 @@ class GpuEngine:
                 is_over = on_closed and idle and all(each.settled() for each in self._inflight)
                 if not (is_over or sharing.imports.can_close_any()):
                     continue
-                with frees.turn() as allowed:
+                with turn.take() as allowed:
                     if not allowed:
                         pause = frees.RETRY_SECONDS
                     elif not is_over:
@@ -323,12 +327,10 @@ class GpuEngine:
         if self._exiting or self._member.halted() or (self._on_closed and not self.busy()):
             raise Halted
 
-    def _needs_the_host(self) -> bool:
-        """A thread's replay may spin for another's, which has yet to be launched."""
-        if self._among_threads and any(inflight.graphs for inflight in self._inflight):
-            return True
-        is_awaited = not self._member.halted() and self._sharing.imports.is_awaited()
-        return is_awaited or self.queue.waits_for_a_peer()
+    def _is_at_rest(self) -> bool:
+        """Or has failed, so that its work ends by itself. Any thread may ask."""
+        with self._runtime.selected():
+            return self._member.halted() or self._inflight[0].has_finished(self.queue.eager_calls)
 
     def _idle(self) -> bool:
         return self._member.idle() and self._no_p2p_ops()

@@ -81,7 +81,8 @@ class Export:
     importers: int  # a bit mask
     uses: "weakref.WeakSet[Use]" = field(default_factory=weakref.WeakSet)
     is_usable: bool = True  # by calls that do not use it yet
-    is_orphan: bool = False  # the tensor for which it was made has gone
+    storage: object = None  # a weak reference to that of the tensor for which it was made
+    is_orphan: bool = False  # that has gone
     has_been_waited_for: bool = False
     offered: int = 0
     handles: list[int] = field(default_factory=list)  # that the daemon is serving

@@ -7,6 +7,7 @@ import time
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from clique_client._arrays import View
@@ -166,7 +167,10 @@ class Exports:
             self._tables.wake_reclaimers(1 << self._session.rank)
         if hasattr(array, "untyped_storage"):
             on_death = (weakref.ref(self), weakref.ref(export), os.getpid())
-            weakref.finalize(array.untyped_storage(), Exports._orphan, *on_death).atexit = False
+            # It goes with the export, and is then never called.
+            export.storage = weakref.ref(
+                array.untyped_storage(), partial(Exports._orphan, *on_death)
+            )
         return export
 
     def _note_closed(self) -> None:
@@ -214,7 +218,9 @@ class Exports:
         return retired
 
     @staticmethod
-    def _orphan(table: "weakref.ref[Exports]", orphan: "weakref.ref[Export]", pid: int) -> None:
+    def _orphan(
+        table: "weakref.ref[Exports]", orphan: "weakref.ref[Export]", pid: int, _: object
+    ) -> None:
         """In whichever thread drops the tensor, perhaps in the middle of a method of this class."""
         self, export = table(), orphan()
         if self is None or export is None or os.getpid() != pid:

@@ -2,7 +2,7 @@
 
 A free waits for the GPU, and holds up the process's launches meanwhile. If the GPU is waiting for a
 peer, and that peer for one of those launches, none of them ends. So frees take place in the
-background, at times when the GPU can finish by itself.
+background, when no collective of the process is on the GPU.
 """
 
 import contextlib
@@ -10,34 +10,60 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 
 from clique_client._runtime.base import Runtime
 from clique_kernels import _host
 
 RETRY_SECONDS = 0.005
+_PATIENT_SECONDS = 1.0
+_FIRST_HOLD_SECONDS, _LONGEST_HOLD_SECONDS = 0.25, 8.0
 
-# For each engine: whether its queued work may need more of this process than time.
-needs_the_host: dict[object, Callable[[], bool]] = {}
+at_rest: dict[object, Callable[[], bool]] = {}  # for each engine
+# A thread's replay may spin for another's that has yet to be launched, and nothing can hold that.
+graphs_among_threads: dict[object, Sized] = {}
 _lock = threading.Lock()
 
 
-@contextlib.contextmanager
-def turn() -> Iterator[bool]:
-    """Whether the block may free. If so, no collective is queued until it ends."""
-    if _is_needed() or not _lock.acquire(blocking=False):
-        yield False
-        return
-    try:
-        _host.set_freeing(True)
-        yield not _is_needed()
-    finally:
-        _host.set_freeing(False)
-        _lock.release()
+class Turn:
+    """One thread's tries to free something.
+
+    A host that runs ahead may never be at rest. So after a while, new collectives are held until
+    the queued ones have ended, as the free itself would hold them, but with a time limit.
+    """
+
+    def __init__(self) -> None:
+        self._hold_seconds = _FIRST_HOLD_SECONDS
+        self._hold_from: float | None = None
+
+    @contextlib.contextmanager
+    def take(self) -> Iterator[bool]:
+        """Whether the block may free. If so, no collective is queued until it ends."""
+        self._hold_from = self._hold_from or time.monotonic() + _PATIENT_SECONDS
+        is_due = time.monotonic() >= self._hold_from
+        is_possible = not any(tuple(graphs_among_threads.values())) and (is_due or _all_at_rest())
+        if not (is_possible and _lock.acquire(blocking=False)):
+            yield False
+            return
+        try:
+            _host.set_freeing(True)
+            deadline = time.monotonic() + self._hold_seconds * is_due
+            while not (allowed := _all_at_rest()) and time.monotonic() < deadline:
+                time.sleep(2e-4)
+            if allowed or is_due:
+                longer = min(2 * self._hold_seconds, _LONGEST_HOLD_SECONDS)
+                self._hold_from, self._hold_seconds = (
+                    None,
+                    _FIRST_HOLD_SECONDS if allowed else longer,
+                )
+            yield allowed
+        finally:
+            _host.set_freeing(False)
+            _lock.release()
 
 
-def _is_needed() -> bool:
-    return any(needs() for needs in tuple(needs_the_host.values()))
+def _all_at_rest() -> bool:
+    return all(is_at_rest() for is_at_rest in tuple(at_rest.values()))
 
 
 class Lifetime:
@@ -49,8 +75,9 @@ class Lifetime:
 
 def _start_cleanup(runtime: Runtime, cleanup: contextlib.ExitStack, pid: int) -> None:
     def run() -> None:
+        turn = Turn()
         while True:
-            with turn() as allowed, runtime.selected():
+            with turn.take() as allowed, runtime.selected():
                 if allowed:
                     runtime.drain()
                     return cleanup.close()

@@ -42,9 +42,7 @@ class Imports:
         self.closed = 0
         self._lease = session.membership.lease
         self._runtime = runtime
-        own = session.processes[session.rank]
-        own_process = sum(1 << rank for rank, each in enumerate(session.processes) if each == own)
-        self._importer = Importer(runtime.native(), session.member, tables, own_process)
+        self._importer = Importer(runtime.native(), session.member, tables, session.own_process)
         self._mappings: dict[tuple[int, int], _Mapping] = {}  # of descriptors, by owner and name
         self._mapped = 0
         self._withdrawn: list[tuple[int, int, int]] = []
@@ -59,17 +57,15 @@ class Imports:
         held.append(self._uses.setdefault((owner, name), Use()))
         return self._importer.address_of(owner, locator)
 
-    def is_awaited(self) -> bool:
-        return any(Offer(*each).is_awaited for each in self._importer.pending())
-
     def map_descriptors(self, check: Check) -> None:
-        for offer in map(Offer._make, self._importer.pending()):
+        offers = map(Offer._make, self._importer.pending())
+        for offer in sorted(offers, key=lambda each: not each.is_awaited):
             try:
                 self._map(offer, check)
             except DeviceError:
                 self._importer.answer(offer.owner, offer.name, 0, 0)
             except (DaemonError, OSError):
-                return  # until the daemon has the descriptors again, or there is room for one
+                continue  # until the daemon has the descriptors again, or there is room for one
 
     def can_close_any(self) -> bool:
         self._withdrawn += self._importer.take_withdrawn()

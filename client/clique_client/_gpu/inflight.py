@@ -107,6 +107,13 @@ class Inflight:
                 self._quarantined += (Entry().add(op) for op in finished)
             return not self.queued
 
+    def has_finished(self, calls: int) -> bool:
+        """That many eager calls, and all replays."""
+        with self._lock:
+            self.sweep_calls()
+            replaying = self.graphs and not self._runtime.native().done(self._event)
+            return self.queued.completed >= calls and not replaying
+
     def add_to_graphs(self, keep: object) -> None:
         with self._lock:
             for entry, _ in self.graphs.values():

@@ -42,6 +42,7 @@ void bind_device(nb::module_& module) {
              marker->record(stream);
              return marker;
            })
+      .def("done", [](const Streams& self, u64 event) { return without_gil([&] { return self.api.done(event); }); })
       .def("write_word", blocking(&DeviceApi::write_word))
       .def("wait_for_any_bit", blocking(&DeviceApi::wait_for_any_bit))
       .def("launch", [](const Streams& self, u64 function, u32 blocks, u32 threads, nb::bytes argument, u64 stream) {

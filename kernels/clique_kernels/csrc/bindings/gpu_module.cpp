@@ -104,7 +104,7 @@ void bind_gpu(nb::module_& module) {
   module.def("add_reasons_to_wait", [](int count) { GpuQueue::reasons_to_wait += count; });
   module.def("set_freeing", [](bool freeing) { GpuQueue::freeing = freeing; });
   nb::class_<GpuQueue>(module, "GpuQueue")
-      .def(nb::init<nb::handle, nb::handle, nb::handle, nb::object, bool>())
+      .def(nb::init<nb::handle, nb::handle, nb::handle, nb::object, bool, u64>())
       .def("set_up",
            [](GpuQueue& self, const GpuPlan& plan, nb::bytes comm, u64 answers, std::tuple<u64, u64, u64> staging,
               bool through_host, bool announces, bool launches_early, Words events, nb::dict common) {
@@ -123,6 +123,7 @@ void bind_gpu(nb::module_& module) {
       .def("waits_for_a_peer", &GpuQueue::waits_for_a_peer)
       .def("enter", barrier<&DeviceBarrier::enter>)
       .def("leave", barrier<&DeviceBarrier::leave>)
+      .def_ro("eager_calls", &GpuQueue::eager_calls)
       .def_rw("calls", &GpuQueue::calls)
       .def_rw("captured_calls", &GpuQueue::captured_calls)
       .def_ro("staged_calls", &GpuQueue::staged_calls)

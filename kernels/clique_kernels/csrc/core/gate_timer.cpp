@@ -8,22 +8,27 @@ namespace clique {
 void GateTimer::tick() {
   store_release(block_.me.awake_ms, awake_ns() / 1'000'000 | 1);
   block_.check_lives();
-  if (block_.halted()) {
-    // By then, rank 0's running blocks have ended, and those that start find the clique failed.
-    constexpr u64 kLongestBlockNs = 250'000'000;
-    if (!halted_ns_) halted_ns_ = now_ns();
-    return block_.force_gates(now_ns() - halted_ns_ > kLongestBlockNs);
-  }
+  if (block_.halted()) return force_gates();
   check_log();
   check_gates();
   check_p2p();
+}
+
+// Rank 0 opens the gates itself when it has finished. If it has died or been stopped, its running
+// blocks soon end, and those that start find the clique failed.
+void GateTimer::force_gates() {
+  constexpr u64 kLongestBlockNs = 250'000'000, kLongestMoveNs = 10'000'000'000;
+  const u64 now = now_ns();
+  if (!halted_ns_) halted_ns_ = worker_seen_ns_ = now;
+  if (const u32 clock = load_acquire(block_.ranks[0].awake_ms); clock != worker_clock_) worker_clock_ = clock, worker_seen_ns_ = now;
+  block_.force_gates(now - worker_seen_ns_ > kLongestBlockNs || now - halted_ns_ > kLongestMoveNs);
 }
 
 // Compares this rank's GPU calls with the peers', as far as they have made them. The wait for the
 // first that they have not is timed from when the stream gets there.
 void GateTimer::check_log() {
   const u64 logged = load_acquire(block_.me.logged);
-  if (logged - compared_ > kLoggedCalls) compared_ = logged - kLoggedCalls;
+  if (logged - compared_ > kLoggedCalls) compared_ = logged - kLoggedCalls, late_since_ns_ = 0;
   for (; compared_ < logged && !block_.halted(); ++compared_, late_since_ns_ = 0) {
     const std::optional<Signature> call = logged_call(block_.me, compared_);
     const u64 late = call ? late_for(block_, *call) : 0;

@@ -16,6 +16,7 @@ class GateTimer {
   void tick();
 
  private:
+  void force_gates();
   void check_log();
   void check_gates();
   void check_p2p();
@@ -24,7 +25,8 @@ class GateTimer {
   Block& block_;
   u64 round_ = 0, since_ns_ = 0;  // the round at which this rank's stream was first seen waiting
   u64 compared_ = 0;  // the number of the first call that some peer has yet to make
-  u64 late_since_ns_ = 0, p2p_since_ns_ = 0, halted_ns_ = 0;
+  u64 late_since_ns_ = 0, p2p_since_ns_ = 0, halted_ns_ = 0, worker_seen_ns_ = 0;
+  u32 worker_clock_ = 0;
 };
 
 }  // namespace clique

@@ -12,16 +12,24 @@ constexpr u64 kSweepCalls = 16, kSweepBytes = 1 << 20;
 
 }  // namespace
 
-GpuQueue::GpuQueue(nb::handle member, nb::handle inflight, nb::handle directory, nb::object exports, bool holds_arrays)
+GpuQueue::GpuQueue(nb::handle member, nb::handle inflight, nb::handle directory, nb::object exports, bool holds_arrays,
+                   u64 own_process)
     : owners(nb::make_tuple(member, inflight, directory)), exports(exports), member(nb::cast<Member&>(member)),
-      inflight(nb::cast<InflightOps&>(inflight)), directory(nb::cast<Directory&>(directory)), holds_arrays(holds_arrays) {}
+      inflight(nb::cast<InflightOps&>(inflight)), directory(nb::cast<Directory&>(directory)), holds_arrays(holds_arrays),
+      own_process(own_process) {}
 
 void GpuQueue::log(const Signature& call) {
-  while (freeing) without_gil([] { usleep(50); });
+  // The thread that frees is waiting for the end of a call that another thread has begun.
+  const auto is_begun = [&] {
+    bool begun = false;
+    for_each_rank(own_process, [&](u32 rank) { begun |= load_acquire(member.block.ranks[rank].logged) > call.call; });
+    return begun;
+  };
+  while (freeing && !is_begun()) without_gil([] { usleep(50); });
   log_call(member.block.me, call);
   member.block.wake_sleepers();
   if (call.captured) return;
-  eager_calls_end = call.call + 1;
+  eager_calls_end = call.call + 1, ++eager_calls;
   if (reasons_to_wait) await_peers(call);
 }
 
@@ -230,7 +238,8 @@ void GpuCall::launch_moves(const DeviceBarrier& barrier, Algorithm algorithm, u6
   Moves moves(barrier.comm);
   const Share share(call_.traits, size_, call_.root, rows == Rows::kSplit ? call_.sends : call_.receives, bytes,
                     rank_ % workers, workers, moves.table);
-  moves.work = share.work, moves.bytes = bytes, moves.answers = reinterpret_cast<const u64*>(setup.answers);
+  moves.work = share.work, moves.answers = reinterpret_cast<const u64*>(setup.answers);
+  moves.bytes = std::max<u64>(bytes, share.work.exchanges ? call_.sends.start(size_) : 0);
   moves.spins = barrier.spins, moves.serial = last ? take_serial(barrier) : 0;
   for (u32 worker = 0; worker < workers; ++worker) {
     for (u32 side : {0, 1}) moves.table.rows[worker].arrays[side] = locator(side, worker) + (own_[side] && !staged_[side] ? start : 0);
@@ -245,8 +254,7 @@ void GpuCall::launch_moves(const DeviceBarrier& barrier, Algorithm algorithm, u6
   // Where ranks spin, this kernel also leaves, which saves a launch.
   if (barrier.spins) return launch(kernels_->move, setup.plan.move_grid(share.bytes));
   // Rank 0 does not know how long the other ranks' pieces of an all_to_all are.
-  const u32 most = setup.plan.long_move_blocks * size_;
-  const u32 blocks = share.work.exchanges ? most / 2 : std::min<u64>(share.tiles, most);
+  const u32 blocks = share.work.exchanges ? setup.plan.move_blocks * size_ : setup.plan.blocks(algorithm, share.tiles * TILE_BYTES);
   if (!rank_) launch(kernels_->move, blocks);
   barrier.leave();
 }

@@ -15,7 +15,7 @@ struct CollectiveKernels {
 };
 
 struct GpuQueue {
-  GpuQueue(nb::handle member, nb::handle inflight, nb::handle directory, nb::object exports, bool holds_arrays);
+  GpuQueue(nb::handle member, nb::handle inflight, nb::handle directory, nb::object exports, bool holds_arrays, u64 own_process);
 
   // Before a call's first launch, with the GIL.
   void log(const Signature& call);
@@ -38,11 +38,12 @@ struct GpuQueue {
   Directory& directory;
   const DeviceApi& api = inflight.api;
   const bool holds_arrays;  // or else their allocator frees them in the order of the call's stream
+  const u64 own_process;    // its ranks, as a bit mask
   std::optional<GpuSetup> setup;
   std::map<std::pair<u8, u8>, CollectiveKernels> kernels;  // by type and op
   u64 calls = 0, captured_calls = 0, staged_calls = 0, symmetric_calls = 0, bytes = 0;
   u64 unswept_calls = 0, unswept_bytes = 0;
-  u64 eager_calls_end = 0;  // 1 + the number of the last
+  u64 eager_calls = 0, eager_calls_end = 0;  // that are logged, and 1 + the number of the last
   u32 raised_in = 0;        // the sequence number of a call that raised while it was being queued
 };
 
