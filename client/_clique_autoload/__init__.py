@@ -5,6 +5,7 @@ takes time and can fail. That waits until a process group is made.
 """
 
 import contextlib
+import os
 from typing import Any
 
 
@@ -14,6 +15,10 @@ def register() -> None:
         from torch.distributed import Backend
 
         Backend.register_backend("clique", _create, extended_api=True, devices=["cpu", "cuda"])
+        if setting := os.environ.get("CLIQUE_REPLACE"):
+            from _clique_autoload.replace import replace_backends
+
+            replace_backends(setting)
 
 
 def _create(settings: Any, options: object) -> Any:

@@ -244,7 +244,7 @@ def refusals(r):
     x, whole = r.mine(3), r.mine(3).long()
     for error, text, function, *arguments in [
         (TypeError, "does not take op 'avg'", dist.all_reduce, whole, ReduceOp.AVG),
-        (TypeError, "sparse", dist.all_reduce, x.cpu().to_sparse()),
+        (TypeError, "sparse", dist.reduce, x.cpu().to_sparse(), 0),
         (ValueError, "times the input's 3", dist.all_gather_into_tensor, r.blank(5), x),
         (ValueError, "times the output's 3", dist.reduce_scatter_tensor, x, r.blank(5)),
         (ValueError, "a tensor for each", dist.all_gather, [x], x),

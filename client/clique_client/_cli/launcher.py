@@ -23,9 +23,17 @@ _OTHERS = (signal.SIGCHLD, signal.SIGTSTP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def launch(
-    command: Sequence[str], size: int, *, mps: bool = False, grace: float = DEFAULT_GRACE
+    command: Sequence[str],
+    size: int,
+    *,
+    mps: bool = False,
+    grace: float = DEFAULT_GRACE,
+    gpus: int = 0,
 ) -> int:
-    """Run `size` ranks of `command` and return the job's exit status. Main thread only."""
+    """Run `size` ranks of `command` and return the job's exit status. Main thread only.
+
+    With `gpus`, the ranks are dealt round that many.
+    """
     numbers = {*_STOPPING, *_OTHERS}
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # Under nohup.
         numbers.remove(signal.SIGHUP)
@@ -37,7 +45,10 @@ def launch(
         if mps:
             shared |= stack.enter_context(private_mps())
         sessions = stack.enter_context(Sessions())
-        pids = [sessions.start(command, shared | _rank_variables(rank)) for rank in range(size)]
+        pids = [
+            sessions.start(command, shared | _rank_variables(rank, gpus or size))
+            for rank in range(size)
+        ]
         return _Supervisor(sessions, pids, grace).watch(wait)
 
 
@@ -60,8 +71,8 @@ def _job_variables(size: int) -> dict[str, str]:
     return variables
 
 
-def _rank_variables(rank: int) -> dict[str, str]:
-    return dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
+def _rank_variables(rank: int, devices: int) -> dict[str, str]:
+    return {"RANK": str(rank), "ROLE_RANK": str(rank), "LOCAL_RANK": str(rank % devices)}
 
 
 def _free_port() -> int:

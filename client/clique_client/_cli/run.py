@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from clique_client._cli.gpus import find_driver
 from clique_client._cli.launcher import DEFAULT_GRACE, launch
 from clique_client._cli.messages import USAGE_STATUS, CommandError
 from clique_client._cli.options import Mps, Ranks
@@ -20,6 +21,21 @@ def run(
         typer.Argument(metavar="CMD", help="What every rank runs: a Python file, or any command."),
     ] = None,
     mps: Mps = False,
+    replace: Annotated[
+        bool,
+        typer.Option(
+            "--replace",
+            help="Make torch's nccl and gloo groups Clique's, by setting CLIQUE_REPLACE.",
+        ),
+    ] = False,
+    share_gpus: Annotated[
+        bool,
+        typer.Option(
+            "--share-gpus",
+            help="Deal the ranks round the GPUs: LOCAL_RANK is the number of a rank's GPU. "
+            "Implies --replace.",
+        ),
+    ] = False,
     grace: Annotated[
         float,
         typer.Option(
@@ -42,7 +58,12 @@ def run(
         if not os.path.isfile(command[0]):
             raise CommandError(f"cannot run {command[0]!r}: not found", NOT_FOUND)
         command = [sys.executable, "-u", "--", *command]  # unbuffered, as under torchrun
-    raise typer.Exit(launch(command, ranks, mps=mps, grace=grace))
+    if replace or share_gpus:
+        os.environ["CLIQUE_REPLACE"] = os.environ.get("CLIQUE_REPLACE") or "nccl,gloo"
+    driver = find_driver() if share_gpus else None
+    raise typer.Exit(
+        launch(command, ranks, mps=mps, grace=grace, gpus=driver.gpus if driver else 0)
+    )
 
 
 def _runs_by_itself(script: str) -> bool:

@@ -6,6 +6,7 @@ leaves that require a gradient.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -32,6 +33,8 @@ _OPS = {
 
 
 def all_reduce(comm: Communicator, tensor: Tensor, op: Any) -> None:
+    if tensor.is_sparse:
+        return _add_sparse(comm, tensor, op)
     source, name = _operand(comm, tensor, op)
     comm.all_reduce(source, name, out=None if source is tensor else tensor)
 
@@ -130,6 +133,26 @@ def scatter(comm: Communicator, out: Tensor, tensors: Tensors, root: int) -> Non
             source = _join(tensors, out)
     with _flat(out) as target:
         comm.scatter(source, root, out=target)
+
+
+def _add_sparse(comm: Communicator, tensor: Tensor, op: Any) -> None:
+    """Every rank gathers all the entries, and adds them in rank order."""
+    with comm._refusing():
+        if op.op != ReduceOp.SUM:
+            raise UnsupportedError(f"sparse tensors can only be added: got {op.op}")
+        own = tensor.detach().coalesce()
+    shapes = comm.all_gather(torch.tensor([[own._nnz(), own.sparse_dim(), *own.shape]]))
+    if not shapes[:, 1:].eq(shapes[0, 1:]).all():
+        raise ValueError(f"the ranks' sparse tensors differ in shape: {shapes[:, 2:].tolist()}")
+    counts = shapes[:, 0].tolist()
+    indices = comm.all_gather(own.indices().T.contiguous(), counts=counts).split(counts)
+    values = comm.all_gather(own.values(), counts=counts).split(counts)
+    terms = (
+        torch.sparse_coo_tensor(at.T, each, own.shape, is_coalesced=True, check_invariants=False)
+        for at, each in zip(indices, values, strict=True)
+    )
+    with torch.no_grad():
+        tensor.copy_(functools.reduce(torch.add, terms).coalesce())
 
 
 def _operand(comm: Communicator, tensor: Tensor, op: Any) -> tuple[Tensor, str]:

@@ -15,6 +15,7 @@ from clique_client._communicator import Communicator
 from clique_client._core import process_state
 from clique_client._core.errors import CliqueError
 from clique_client._core.threads import Task, in_a_thread
+from clique_client._torch.untraced import untraced
 from clique_kernels._host import Marker
 
 _POLL_SECONDS = 1e-3
@@ -39,6 +40,7 @@ def timing_out_after(comm: Communicator, seconds: float) -> Iterator[None]:
             comm.timeout = stack[-1]
 
 
+@untraced
 class Finished(dist.Work):  # type: ignore[misc]
     """A call that has ended or, on the GPU, is queued on the stream of its caller."""
 
@@ -106,6 +108,7 @@ class InUse:
                 tensor.record_stream(self.stream)
 
 
+@untraced
 class OnStream(Finished):
     """A call that is queued on a side stream."""
 
@@ -138,6 +141,7 @@ class OnStream(Finished):
             return super().get_future()
 
 
+@untraced
 class InBackground(Finished):
     """A call that another thread is making. That thread waits for its GPU work, if it has any."""
 
@@ -172,6 +176,7 @@ class InBackground(Finished):
         return self._future_after(self._done, self.wait)
 
 
+@untraced
 class Awaited(Finished):
     """Sends and receives, or several calls as one. They go on by themselves, but tell nobody of
     their end: the first question about it starts a thread that waits."""
