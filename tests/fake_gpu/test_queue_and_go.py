@@ -271,3 +271,18 @@ def test_a_rank_that_is_always_ahead_closes_mappings_all_the_same(run):
         return closed
 
     assert run(rank)[0]
+
+
+def test_a_failure_of_a_call_that_only_peers_have_made_is_not_this_ranks(run):
+    def rank(comm, gpu, stream):
+        x = mine(comm, stream)
+        check(comm, comm.all_reduce(x))
+        if comm.rank != 1:
+            comm.all_reduce(mine(comm, stream)), comm.send(np.zeros(1), 1)
+            return type(harness.caught(comm.synchronize))
+        comm.recv(np.zeros(1), 0), comm.recv(np.zeros(1), 2)
+        comm._dispatcher.session.member.abort("on purpose")
+        time.sleep(0.3)
+        return comm._dispatcher.has_failed_calls()
+
+    assert run(rank) == [clique.AbortedError, False, clique.AbortedError]

@@ -206,3 +206,26 @@ def test_an_export_that_one_rank_refuses_holds_up_no_later_one(run):
         until_in_place(comm, lambda n: later.array(comm, stream, 0, 100, n))
 
     run(rank)
+
+
+def test_through_host_memory_every_length_is_right(run):
+    def rank(comm, gpu, stream):
+        from clique_client._runtime.base import DeviceError
+
+        def refuse(_):
+            raise DeviceError("no room")
+
+        with pytest.MonkeyPatch.context() as patch, comm.split(0) as team:
+            patch.setattr("clique_client._gpu.peer_access._warned", ["already"])
+            with pytest.MonkeyPatch.context() as set_up:
+                set_up.setattr(gpu, "allocate_shareable", refuse)
+                team.barrier(device="cuda")
+            for count in (10, 1_500_000):
+                out = stand_in.upload(np.zeros(3 * count, "float32"), stream)
+                team.all_gather(x := mine(comm, stream, count=count), out=out)
+                check(team, team.all_reduce(x))
+                want = np.concatenate([reference.data(r, count) for r in range(3)])
+                reference.assert_same_bits(out.host, want)
+            return team.stats()["host_fallback"]
+
+    assert run(rank) == [1] * 3

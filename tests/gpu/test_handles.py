@@ -2,6 +2,7 @@
 
 import gc
 import random
+import time
 
 import numpy as np
 import pytest
@@ -149,6 +150,7 @@ def test_where_handles_do_not_open_all_arrays_are_staged(ranks):
             if comm.rank == 1:
                 export = runtime.export
                 patch.setattr(runtime, "export", lambda at: (*export(at)[:2], b"\1" * 64))
+                patch.setattr("clique_client._gpu.peer_access._known_words", {})
             for count in (COUNT, 9_000_001):
                 gpu.check(comm, comm.all_reduce(refill(comm, unpooled(count), 0)))
         return comm.stats()["staged_calls"]
@@ -187,7 +189,10 @@ def test_peer_access_that_does_not_work_sends_all_ranks_through_host_memory(rank
                 patch.setattr(CudaRuntime, "map", map_other_memory)
             gpu.check_every_algorithm(comm)
             held = comm.stats()
-            joined = gpu.download(comm.all_gather(gpu.mine(comm, 3_000_000)))  # it needs more
+            time.sleep(0.3 * comm.rank)
+            joined = comm.all_gather(gpu.mine(comm, 3_000_000))  # it needs more
+            unpooled(1)  # whose free waits for the GPU
+            joined = gpu.download(joined)
             reference.assert_same_bits(joined[3_000_000:], reference.data(1, 3_000_000))
         return held, comm.explain(gpu.mine(comm, COUNT))
 

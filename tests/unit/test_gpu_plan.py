@@ -99,7 +99,7 @@ def test_outcome_tells_finished_torn_and_untouched_calls_apart_across_a_wrap(fir
     before, at = seqs[struck], seqs[struck + 1]
 
     def fates(ranks, barrier, stranded=False, in_rounds=False, copied_back=False):
-        outcome = Outcome.read([Progress(*each) for each in ranks], 1, barrier, stranded)
+        outcome = Outcome.read([Progress(*each) for each in ranks], 1, barrier, stranded, seqs[-1])
         torn = [t for t in seqs if outcome.tore(InPlace(t, None, 0, [], in_rounds, copied_back))]
         return [t for t in seqs if outcome.failed(t)], torn
 

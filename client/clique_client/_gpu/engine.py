@@ -13,7 +13,7 @@ from clique_client._bootstrap.symmetric_heap import Region, SymmetricHeap, out_o
 from clique_client._calls.call import Call
 from clique_client._calls.codec_options import Counts
 from clique_client._core import process_state
-from clique_client._core.errors import CliqueError, UnsupportedError
+from clique_client._core.errors import CliqueError, DaemonError, UnsupportedError
 from clique_client._core.threads import in_a_thread, start_thread
 from clique_client._gpu import frees, peer_access
 from clique_client._gpu.aftermath import Aftermath, check_torn
@@ -29,7 +29,7 @@ from clique_client._runtime.base import Capture, Runtime
 from clique_client._runtime.host import address_of
 from clique_client._shm.engine import HostEngine
 from clique_client._shm.p2p_progress import P2pOp
-from clique_kernels._host import GpuQueue, Halted, Marker, seq
+from clique_kernels._host import GpuQueue, Halted, Marker, awake_seconds, seq
 from clique_proto.layout import Collective, DType, Op, Signature
 
 _TICK_SECONDS = 0.2
@@ -95,7 +95,7 @@ class GpuEngine:
         session.usage.gpu[:] = runtime.uuid
 
     def load(self, dtype: int, op: int) -> dict[str, int]:
-        """This and the next four are for `gpu/gpu_queue.cpp`, which queues most collectives."""
+        """This and the next five are for `gpu/gpu_queue.cpp`, which queues most collectives."""
         return self._runtime.kernels(DType(dtype), Op(op)).functions
 
     def set_up(self) -> Executor:
@@ -114,6 +114,17 @@ class GpuEngine:
 
     def staging(self, nbytes: int) -> tuple[int, object]:
         return self._sharing.staging.take(nbytes, bool(self.set_up().fallback))
+
+    def map_host_staging(self) -> None:
+        """That peers have just made. No kernel may wait for it: pinning host memory is held up by
+        any thread that waits for the GPU in a free, or to load a kernel."""
+        self._session.exchange(b"")
+        deadline = awake_seconds() + self._session.timeout
+        while self._sharing.imports.is_awaited():
+            self._session.check()
+            if awake_seconds() > deadline:
+                raise DaemonError("a peer's staging could not be fetched from the daemon")
+            time.sleep(1e-4)
 
     def open_graph(self, stream: int) -> Callable[[InflightOp], None]:
         """Start a captured call. The result ends it."""

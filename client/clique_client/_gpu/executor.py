@@ -107,7 +107,8 @@ class Executor:
         for rank, progress in enumerate(ranks):
             words = spaces.base + rank * spaces.stride + shapes.OUTCOME_OFFSET
             self._runtime.copy(ctypes.addressof(progress), words, ctypes.sizeof(progress), stream)
-        return Outcome.read(ranks, session.rank, placement.barrier(False)[0], stranded)
+        last = _host.seq(own.logged - 1) if own.logged else 0
+        return Outcome.read(ranks, session.rank, placement.barrier(False)[0], stranded, last)
 
     def fill(self, view: View, pattern: bytes, stream: int) -> None:
         """Repeat the pattern over the array's elements, and wait."""

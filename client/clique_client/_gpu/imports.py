@@ -57,6 +57,9 @@ class Imports:
         held.append(self._uses.setdefault((owner, name), Use()))
         return self._importer.address_of(owner, locator)
 
+    def is_awaited(self) -> bool:
+        return any(Offer(*each).is_awaited for each in self._importer.pending())
+
     def map_descriptors(self, check: Check) -> None:
         offers = map(Offer._make, self._importer.pending())
         for offer in sorted(offers, key=lambda each: not each.is_awaited):

@@ -35,13 +35,18 @@ class Outcome:
     in_doubt: int = 0  # a call of which a round was done, though there may have been more
 
     @classmethod
-    def read(cls, ranks: list[Progress], rank: int, barrier: Barrier, stranded: bool) -> "Outcome":
-        """`stranded`: whether this rank's stream has passed a gate that rank 0 never opened."""
+    def read(
+        cls, ranks: list[Progress], rank: int, barrier: Barrier, stranded: bool, last: int
+    ) -> "Outcome":
+        """`stranded`: whether this rank's stream has passed a gate that rank 0 never opened.
+        `last` is this rank's latest call: rank 0 may have given up a later one."""
         begun, worker = tuple(each.begun for each in ranks), ranks[0]
         if barrier is Barrier.GATES and worker.begun != worker.completed:
             return cls(worker.begun, begun)
-        if first := ranks[rank].abandoned or (0 if barrier is Barrier.SPIN else worker.abandoned):
-            return cls(first, begun)
+        if ranks[rank].abandoned:
+            return cls(ranks[rank].abandoned, begun)
+        if barrier is not Barrier.SPIN and _not_after(worker.abandoned, last):
+            return cls(worker.abandoned, begun)
         if stranded:
             return cls(seq(worker.completed + 1), begun, worker.completed)
         return cls(0, begun)

@@ -212,6 +212,7 @@ void GpuCall::run_direct(Algorithm algorithm, u64 bytes) {
   const bool keeps_rows = call_.traits.rows == Rows::kKept;
   const u64 round_bytes = keeps_rows ? std::min(bytes, setup.round_bytes) : bytes;
   declare_arrays(round_bytes);
+  if (setup.through_host && !keeps_rows) engine_.attr("map_host_staging")();
   queue_.log(op_.signature);
   op_.in_rounds = round_bytes < bytes;
 
