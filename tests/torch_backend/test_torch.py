@@ -85,7 +85,7 @@ def test_call_that_one_rank_refuses_is_not_paired_with_its_next():
     assert all(isinstance(error, clique.MismatchError) for error in in_group(2, body))
 
 
-@pytest.mark.parametrize("kind", ["group", "call", "wait", "recv"])
+@pytest.mark.parametrize("kind", ["group", "call", "wait", "recv", "monitored"])
 def test_every_kind_of_timeout_names_the_late_rank(kind, tmp_path):
     def body():
         torch, dist = imports()
@@ -97,6 +97,7 @@ def test_every_kind_of_timeout_names_the_late_rank(kind, tmp_path):
             "call": lambda: dist.group.WORLD.allreduce([x], options).wait(),
             "wait": lambda: dist.all_reduce(x, async_op=True).wait(short),
             "recv": lambda: dist.irecv(x, 1).wait(short),
+            "monitored": lambda: dist.group.WORLD.monitored_barrier(timedelta(0)),
         }
         if dist.get_rank() == 1:
             harness.eventually((tmp_path / "raised").exists)

@@ -190,7 +190,9 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     ) -> None:
         """Every barrier names all the ranks that are late."""
         options = c10d.BarrierOptions()
-        options.asyncOp, options.timeout = False, timeout or options.timeout
+        options.asyncOp = False
+        if timeout is not None:
+            options.timeout = max(timeout, datetime.timedelta(milliseconds=1))  # 0 would be none
         self.barrier(options)
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> Finished:
