@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import clique_client as clique
+import harness
 import node_tools as node
 from clique_proto.lease import SYSTEM_DIR
 from harness import Ranks, eventually, holdings, run
@@ -111,3 +112,17 @@ def test_daemon_out_of_descriptors_says_so_and_keeps_the_cliques_that_it_has():
                 other.empty(5, "int8")
             resource.prlimit(daemon.pid, resource.RLIMIT_NOFILE, usual)
         assert kept.empty(5, "int8").shape == (5,)
+
+
+def test_threads_that_look_for_room_together_do_not_take_each_others():
+    done = harness.script("""
+        import resource, sys
+        from concurrent.futures import ThreadPoolExecutor
+        from clique_client._core.limits import require_room_for_grpc
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (50, 50))
+        sys.setswitchinterval(1e-6)
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(lambda _: require_room_for_grpc(), range(200)))
+    """)
+    assert done.returncode == 0, done.stderr

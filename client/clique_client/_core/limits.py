@@ -5,6 +5,7 @@ import errno
 import mmap
 import os
 import resource
+import threading
 from collections.abc import Iterator
 
 from clique_client._core.errors import CliqueError, ResourceError
@@ -15,6 +16,11 @@ _MIB = 1 << 20
 _GRPC_DESCRIPTORS = 24
 _GRPC_THREADS = min(max(os.cpu_count() or 1, 4), 16) + 8
 _GRPC_BYTES = 256 * _MIB
+# Ranks that are threads would take the room that each other is looking for.
+_looking = threading.Lock()
+os.register_at_fork(
+    before=_looking.acquire, after_in_parent=_looking.release, after_in_child=_looking.release
+)
 
 
 @contextlib.contextmanager
@@ -55,7 +61,7 @@ def explained(error: BaseException) -> BaseException:
 
 def require_room_for_grpc() -> None:
     """gRPC aborts the process when it runs out of any of these."""
-    with contextlib.ExitStack() as taken:
+    with _looking, contextlib.ExitStack() as taken:
         for _ in range(_GRPC_DESCRIPTORS):
             taken.callback(os.close, os.eventfd(0))
         taken.enter_context(mmap.mmap(-1, _GRPC_BYTES, mmap.MAP_PRIVATE, prot=0))
