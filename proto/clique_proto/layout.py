@@ -12,7 +12,7 @@ from ctypes import c_char, c_uint8, c_uint16, c_uint32, c_uint64
 from pathlib import Path
 from typing import Any
 
-VERSION = 5
+VERSION = 6
 MAX_RANKS = 64
 INLINE_BYTES = 2000
 LOGGED_CALLS = 512
@@ -45,6 +45,7 @@ class Collective(enum.IntEnum):
     SPLIT_STRIDED = 16
     DISPATCH = 17
     COMBINE = 18
+    GROW = 19
 
 
 class Device(enum.IntEnum):
@@ -195,6 +196,7 @@ class Header(ctypes.Structure):
             ("halt", c_uint32),  # set once some report is complete
             ("failure_report", c_uint32),  # 1 + the index of the report that all ranks go by
             ("survivors", c_uint64),  # a bit mask, once the daemon has formed the next clique
+            ("newcomers", c_uint64),  # the vacant places for which a process waits, as a bit mask
         ],
         [("sleeping", c_uint32), ("unused", c_uint32)],  # the futex of waiting ranks
         [("rounds", c_uint64)],  # changes each time that ranks have met at the gates
