@@ -17,7 +17,7 @@ from clique_client._calls.codec_options import LogFMT10
 from clique_client._calls.refusals import Refusing, address_of_message, collective
 from clique_client._core.errors import CLOSED, FORKED, CliqueError
 from clique_client._engine import forming, teams
-from clique_client._engine.base import CommEngine
+from clique_client._engine.base import CommEngine, abort_reason
 from clique_client._engine.dispatcher import Dispatcher
 from clique_client._engine.methods import data_call
 from clique_kernels._host import Engine
@@ -32,7 +32,7 @@ _DATA_CALLS = {
 
 
 class Communicator:
-    """One rank's part in a clique, from `init`, `split` or `shrink`.
+    """One rank's part in a clique, from `init`, `split`, `shrink` or `grow`.
 
     Calls pair up in the order each rank makes them. A data call returns its result, or with
     `async_op` a `Work`. On the GPU it runs on `stream`, by default the current one of the array's
@@ -41,11 +41,13 @@ class Communicator:
 
     def __init__(self, engine: CommEngine) -> None:
         self._rank, self._size = engine.rank, engine.size
+        self._joined = engine.joined
         self._timeout = engine.timeout
         self._spans_nodes = not isinstance(engine, Dispatcher)
         self._unusable: CliqueError = CliqueError(CLOSED)
         self._successor: Communicator | None = None
-        self._shrinking = threading.Lock()
+        self._grown: Communicator | None = None  # until `grow` has returned it
+        self._regrouping = threading.Lock()
         self._dispatcher: CommEngine | None = engine
         self._engine: Engine | None = Engine(engine, engine.rank, engine.size, engine.member)
         # The engine must not keep this object alive, which closes it when the program drops it.
@@ -60,6 +62,11 @@ class Communicator:
     @property
     def size(self) -> int:
         return self._size
+
+    @property
+    def joined(self) -> list[int]:
+        """The ranks that came with the `grow` that made this communicator. They have no state."""
+        return list(self._joined)
 
     @property
     def timeout(self) -> float:
@@ -223,6 +230,24 @@ class Communicator:
         """
         return self._successor or forming.sheltered(self._shrink)
 
+    @collective
+    def grow(self) -> "Communicator":
+        """Take in the processes that wait in `init(rejoin=True)`. All ranks call it.
+
+        With none it returns this communicator. Otherwise it closes this one, and returns a new one
+        whose ranks are in their original order.
+        """
+        engine = self._sound()
+        if not engine.has_newcomers():
+            return self
+        try:
+            forming.sheltered(functools.partial(self._grow, engine))
+        except BaseException as error:
+            engine.abort(abort_reason(error))
+            raise
+        grown, self._grown = self._grown, None
+        return grown or self
+
     def synchronize(self) -> None:
         """Wait for this rank's queued calls, and raise what has failed."""
         self._usable().synchronize()
@@ -275,7 +300,9 @@ class Communicator:
 
     def _shrink(self) -> "Communicator":
         """It goes on if its caller is interrupted, and the next caller gets its result."""
-        with self._shrinking:
+        with self._regrouping:
+            if self._grown:  # by a `grow` that was interrupted
+                return self._grown.shrink()
             if self._successor is None:
                 if not (engine := self._dispatcher):
                     raise CliqueError(*self._unusable.args)
@@ -288,6 +315,10 @@ class Communicator:
 
                 self._successor = engine.shrink(Communicator, leave)
             return self._successor
+
+    def _grow(self, engine: CommEngine) -> None:
+        with self._regrouping:
+            self._grown = engine.grow(Communicator, self.close)
 
     def _after_error(
         self, error: BaseException, was_submitted: bool, kind: int, given: Mapping[str, object]

@@ -2,7 +2,12 @@
 
 import os
 
-from clique_client._bootstrap.launcher import find_place, give_back_default_name, new_name
+from clique_client._bootstrap.launcher import (
+    find_place,
+    give_back_default_name,
+    new_name,
+    note_joined,
+)
 from clique_client._calls import checks
 from clique_client._communicator import Communicator
 from clique_client._core.errors import UnsupportedError
@@ -16,6 +21,7 @@ def init(
     rank: int | None = None,
     size: int | None = None,
     timeout: float = 600.0,
+    rejoin: bool = False,
 ) -> Communicator:
     """Join the clique of this user's ranks that give the same `name`, and wait for them all.
 
@@ -24,16 +30,23 @@ def init(
 
     The ranks may be on several nodes if the launcher gives `MASTER_ADDR` and `MASTER_PORT`, or if
     `name` is from `unique_id(host=...)`.
+
+    With `rejoin`, it asks for the vacant place `rank` of a running clique that began with `size`
+    ranks, and waits for the others' `grow`. A rank that `clique run` has respawned does so unasked.
     """
     seconds = checks.seconds(timeout)
-    place = find_place(name, rank, size, os.environ)
+    place = find_place(name, rank, size, os.environ, rejoin)
     if place.store_address is None:
         try:
-            return forming.join_clique(Dispatcher, Communicator, place, seconds)
+            comm = forming.join_clique(Dispatcher, Communicator, place, seconds)
         except BaseException:
             if name is None:
                 give_back_default_name(place)
             raise
+        note_joined(place)
+        return comm
+    if rejoin:
+        raise UnsupportedError("a clique across nodes cannot be rejoined")
     try:
         from clique_client._multinode.bootstrap import init_at
     except ImportError as error:

@@ -26,6 +26,7 @@ from clique_proto.v1.status_pb2 import DaemonStatus, StatusReply, StatusRequest
 
 _Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 _REVIEW_SECONDS = 0.01
+_NEWCOMER_REVIEW_SECONDS = 0.1
 _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_PACKET),
     ("grpc.max_concurrent_streams", 256),
@@ -65,6 +66,10 @@ class Service(clique_pb2_grpc.CliqueServicer):
     async def Shrink(self, request: ShrinkRequest, context: _Context) -> JoinReply:
         return await self._wait(functools.partial(self._registry.shrink, request), context)
 
+    async def Grow(self, request: ShrinkRequest, context: _Context) -> JoinReply:
+        ask = functools.partial(self._registry.shrink, request, grow=True)
+        return await self._wait(ask, context)
+
     async def _wait(self, ask: Callable[[Answer], Lease], context: _Context) -> JoinReply:
         loop = asyncio.get_running_loop()
         reply: asyncio.Future[JoinReply] = loop.create_future()
@@ -76,7 +81,8 @@ class Service(clique_pb2_grpc.CliqueServicer):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         try:
             while not reply.done():
-                await asyncio.wait([reply], timeout=_REVIEW_SECONDS if lease.regrouping else None)
+                pause = _NEWCOMER_REVIEW_SECONDS if lease.rejoining else None
+                await asyncio.wait([reply], timeout=_REVIEW_SECONDS if lease.regrouping else pause)
                 self._registry.review(lease)
             return reply.result()
         finally:

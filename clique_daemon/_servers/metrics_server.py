@@ -51,6 +51,8 @@ class Metrics:
         self._cliques = Gauge("clique_cliques", "Cliques by state", ["state"], registry=own)
         self._leases = Gauge("clique_leases", "Ranks and monitors connected", registry=own)
         self._handles = Gauge("clique_handles", "Descriptors held for ranks", registry=own)
+        self._vacant = Gauge("clique_vacant_places", "Places whose rank has gone", registry=own)
+        self._newcomers = Gauge("clique_newcomers", "Processes that wait for one", registry=own)
         self._serving = Gauge("clique_serving", "1 while cliques can be formed", registry=own)
         for kind in Kind:
             self._events.labels(kind.value)
@@ -77,6 +79,9 @@ class Metrics:
             self._cliques.labels(state).set(states[state])
         self._leases.set(sum(user.leases for user in users))
         self._handles.set(sum(len(user.handles) for user in users))
+        reduced = (c for c in self._registry.cliques() if c.formed.vacant or c.failure_told)
+        self._vacant.set(sum(len(clique.vacancies()) for clique in reduced))
+        self._newcomers.set(sum(len(each) for user in users for each in user.newcomers.values()))
         self._serving.set(not self._health.problem)
 
     def close(self) -> None:

@@ -10,12 +10,14 @@ import fcntl
 import os
 import secrets
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 import posix_ipc
 
 from clique_proto import layout
-from clique_proto.layout import Failure, Header, RankBlock, Report, State
+from clique_proto.layout import Failure, Header, RankBlock, Report, Slot, State
+from clique_proto.lease import mask_of
 
 _FUTEX_OWNER_DIED = 1 << 30
 _SHM = Path("/dev/shm")
@@ -130,6 +132,11 @@ class ControlBlock:
                 return Report.from_buffer_copy(self._read(offset, ctypes.sizeof(Report)))
         return Report()
 
+    def timed_out(self) -> tuple[int, ...]:
+        """The ranks that a timeout has named, and that cannot go on."""
+        report = self.failure_report()
+        return layout.ranks_in(report.ranks) if report and report.kind == Failure.TIMEOUT else ()
+
     def is_quiet(self) -> bool:
         """Whether the clique is sound and no rank waits. Cheap: it is asked of every clique."""
         start, stride = layout.rank_offset(0) + _WAIT_START, ctypes.sizeof(RankBlock)
@@ -152,8 +159,18 @@ class ControlBlock:
         return [rank for rank in layout.ranks_in(mask) if rank < self.size]
 
     def record_survivors(self, ranks: list[int]) -> None:
-        mask = sum(1 << rank for rank in ranks)
-        self._store(Header.survivors.offset, mask, Header.survivors.size)
+        self._store(Header.survivors.offset, mask_of(ranks), Header.survivors.size)
+
+    def newcomers(self) -> int:
+        """The places that are waited for; once there are survivors, those that go with them."""
+        return self._load(Header.newcomers.offset, Header.newcomers.size)
+
+    def record_newcomers(self, places: Iterable[int]) -> None:
+        self._store(Header.newcomers.offset, mask_of(places), Header.newcomers.size)
+
+    def step(self, rank: int) -> int:
+        first = layout.rank_offset(rank) + RankBlock.slots.offset + Slot.step.offset
+        return max(self._load(at, Slot.step.size) for at in (first, first + ctypes.sizeof(Slot)))
 
     def close(self) -> None:
         os.close(self.fd)

@@ -19,6 +19,10 @@ class Kind(enum.StrEnum):
     TIMEOUT = "timeout"
     MISMATCH = "mismatch"
     ABORTED = "aborted"
+    VACANT = "vacant"
+    REJOINING = "rejoining"
+    REJOINED = "rejoined"
+    NOT_REJOINED = "not_rejoined"
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Event:
     uid: int
     clique: int  # 0 if it never formed
     name: str
-    ranks: tuple[int, ...]  # the culprits
+    ranks: tuple[int, ...]  # the culprits, or the places concerned
     message: str
 
 
@@ -39,7 +43,8 @@ Listener = Callable[[Event], object]
 def log_event(event: Event) -> None:
     """A sound job leaves no line: a node may run thousands of them a day."""
     if event.kind not in (Kind.FORMED, Kind.CLOSED, Kind.RESUMED):
-        level = logging.INFO if event.kind == Kind.MOVING else logging.WARNING
+        recovering = event.kind in (Kind.MOVING, Kind.VACANT, Kind.REJOINING, Kind.REJOINED)
+        level = logging.INFO if recovering else logging.WARNING
         log.log(
             level, "%s: clique '%s' of uid %d: %s", event.kind, event.name, event.uid, event.message
         )

@@ -11,9 +11,9 @@ from clique_daemon._state import reading
 from clique_daemon._state.control import ControlBlock
 from clique_daemon._state.events import Event, Kind, Listener
 from clique_daemon._state.handles import HandleCache
-from clique_proto.layout import Failure, Report
-from clique_proto.lease import printable
-from clique_proto.v1.clique_pb2 import JoinReply, JoinRequest
+from clique_proto.layout import Failure, Report, State
+from clique_proto.lease import places_of, printable
+from clique_proto.v1.clique_pb2 import Formed, JoinReply, JoinRequest
 
 if TYPE_CHECKING:
     from clique_daemon._state.regroup import Regrouping
@@ -33,7 +33,7 @@ class UnknownTokenError(RefusedError):
 
 @dataclass(eq=False)
 class Lease:
-    """One rank's connection. It is joining, regrouping, in a clique, or none of these."""
+    """One rank's connection. It is joining, rejoining, regrouping, in a clique, or free."""
 
     user: "User"
     pidfd: int | None
@@ -41,6 +41,7 @@ class Lease:
     token: bytes = field(default_factory=lambda: secrets.token_bytes(16))
     rank: int = 0
     joining: bytes | None = None
+    rejoining: "Joiner | None" = None
     regrouping: "Regrouping | None" = None
     clique: "Clique | None" = None
 
@@ -48,9 +49,8 @@ class Lease:
 @dataclass(eq=False)
 class Clique:
     user: "User"
-    id: int
     name: bytes
-    processes: list[int]
+    formed: Formed
     control: ControlBlock
     members: dict[int, Lease] = field(default_factory=dict)
     pids: dict[int, int] = field(default_factory=dict)  # kept after a member has gone
@@ -65,11 +65,55 @@ class Clique:
     gpu_waits: dict[tuple[int, ...], int] = field(default_factory=dict)
     spins: dict[int, tuple[int, int, float]] = field(default_factory=dict)
 
+    @property
+    def id(self) -> int:
+        return self.formed.clique
+
+    @property
+    def processes(self) -> list[int]:
+        return list(self.formed.processes)
+
+    @property
+    def places(self) -> tuple[int, ...]:
+        return places_of(self.control.size, self.formed.vacant)
+
+    @property
+    def full_size(self) -> int:
+        return self.control.size + self.formed.vacant.bit_count()
+
+    def held_places(self) -> set[int]:
+        """Those of the ranks that may still go on."""
+        control, late = self.control, self.control.timed_out()
+        active = (rank for rank in range(control.size) if control.state(rank) == State.ACTIVE)
+        places = self.places
+        return {places[rank] for rank in active if rank not in late}
+
+    def vacancies(self) -> list[int]:
+        """None if a successor has taken over, or nobody is left to take a newcomer in."""
+        if self.control.survivors() or not (held := self.held_places()):
+            return []
+        return [place for place in range(self.full_size) if place not in held]
+
+    def catch_up(self, joiner: "Joiner") -> bool:
+        """Add a rank that an earlier daemon had put here, and then died before telling it."""
+        request = joiner.request
+        if not request.again or (request.name, request.size) != (self.name, self.full_size):
+            return False
+        if request.rank not in self.places:
+            return False
+        rank = self.places.index(request.rank)
+        if request.process != self.processes[rank] or not self.is_unclaimed(rank):
+            return False
+        joiner.lease.joining = None
+        self.add_rank(rank, joiner.lease)
+        joiner.answer(JoinReply(formed=self.formed))
+        return True
+
     def add_rank(self, rank: int, lease: Lease) -> None:
         lease.rank, lease.clique = rank, self
         self.members[rank], self.pids[rank] = lease, lease.pid
 
-    def is_vacant(self, rank: int) -> bool:
+    def is_unclaimed(self, rank: int) -> bool:
         return rank not in self.members and self.control.is_untouched(rank)
 
     def mark_dead(self, rank: int) -> None:
@@ -106,12 +150,15 @@ class Clique:
             self.tell(Kind.RANK_LOST, f"rank {rank}{pid} died or left early", [rank])
 
 
-@dataclass
+@dataclass(eq=False)
 class Joiner:
     lease: Lease
     request: JoinRequest
     answer: Answer
     since: float = field(default_factory=time.monotonic)
+    # Of a newcomer: the clique that it waits for, and since when there has been none.
+    wants: Clique | None = None
+    homeless_since: float = field(default_factory=time.monotonic)
 
 
 @dataclass(eq=False)
@@ -123,6 +170,7 @@ class User:
     listeners: list[Listener]
     leases: int = 0
     forming: dict[bytes, dict[int, Joiner]] = field(default_factory=dict)
+    newcomers: dict[bytes, list[Joiner]] = field(default_factory=dict)
     cliques: dict[int, Clique] = field(default_factory=dict)
     handles: HandleCache = field(default_factory=HandleCache)
 
@@ -138,14 +186,19 @@ class User:
         for listener in self.listeners:
             listener(event)
 
-    def found(self, id_: int, name: bytes, processes: list[int], leases: list[Lease]) -> Clique:
+    def newcomers_of(self, clique: Clique) -> dict[int, Joiner]:
+        """By their places."""
+        waiting = self.newcomers.get(clique.name, ())
+        return {each.request.rank: each for each in waiting if each.wants is clique}
+
+    def found(self, name: bytes, formed: Formed, leases: list[Lease]) -> Clique:
         """A new clique of these leases. Raises OSError if there is no room for it."""
-        clique = self.adopt(id_, name, processes, ControlBlock.create(len(leases)))
+        clique = self.adopt(name, formed, ControlBlock.create(len(leases)))
         for rank, lease in enumerate(leases):
             clique.add_rank(rank, lease)
         clique.tell(Kind.FORMED, f"size {len(leases)}")
         return clique
 
-    def adopt(self, id_: int, name: bytes, processes: list[int], control: ControlBlock) -> Clique:
-        self.cliques[id_] = Clique(self, id_, name, processes, control)
-        return self.cliques[id_]
+    def adopt(self, name: bytes, formed: Formed, control: ControlBlock) -> Clique:
+        self.cliques[formed.clique] = Clique(self, name, formed, control)
+        return self.cliques[formed.clique]

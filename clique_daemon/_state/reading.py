@@ -116,9 +116,9 @@ def describe_failure(report: Report, size: int) -> str:
     return "its control block has been overwritten"
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
+def name_ranks(ranks: Iterable[int], noun: str = "rank") -> str:
     numbers = [str(rank) for rank in ranks]
-    return f"rank{'s' * (len(numbers) != 1)} {', '.join(numbers)}" if numbers else "no rank"
+    return f"{noun}{'s' * (len(numbers) != 1)} {', '.join(numbers)}" if numbers else f"no {noun}"
 
 
 def _name(codes: type[enum.IntEnum], value: int) -> str:

@@ -19,6 +19,7 @@ from clique_daemon._state.model import (
 )
 from clique_daemon._state.reading import name_ranks
 from clique_daemon._state.regroup import Regrouping
+from clique_daemon._state.rejoin import WaitingRoom
 from clique_proto.layout import MAX_RANKS
 from clique_proto.lease import MAX_NAME
 from clique_proto.v1.clique_pb2 import Formed, JoinReply, JoinRequest, NotFormed, ShrinkRequest
@@ -32,6 +33,7 @@ class Registry:
         self.users: dict[int, User] = {}
         self._leases: dict[bytes, Lease] = {}
         self._last_lease_end = time.monotonic()
+        self.waiting_room = WaitingRoom(self._wait_for_peers)
 
     def idle_seconds(self) -> float:
         return 0 if self._leases else time.monotonic() - self._last_lease_end
@@ -60,8 +62,10 @@ class Registry:
             if clique.regrouping:
                 clique.regrouping.drop(lease.rank)
             if not clique.members:
+                self.waiting_room.note_closed(clique)
                 user.cliques.pop(clique.id).control.close()
                 clique.tell(Kind.CLOSED, "after a failure" if clique.failure_told else "in order")
+            self.waiting_room.review(user, clique.name)
         user.handles.drop_all(lease)
         user.leases -= 1
         if not user.leases:
@@ -80,42 +84,37 @@ class Registry:
         _check_place(lease, request.name, request.rank, request.size)
         _check_timeout(request.timeout_seconds)
         user, joiner = lease.user, Joiner(lease, request, answer)
-        if request.again and any(_catch_up(joiner, clique) for clique in user.cliques.values()):
-            return lease
-
-        if request.name not in user.forming and (excess := user.why_no_more()):
-            answer(_not_formed(user, request.name, NotFormed.NO_RESOURCES, [], excess))
-            return lease
-        waiting = user.forming.setdefault(request.name, {})
-        if conflict := _conflict(request, waiting):
-            answer(self._disband(user, request.name, NotFormed.MISMATCH, [], conflict))
-            return lease
-        lease.rank, lease.joining = request.rank, request.name
-        waiting[request.rank] = joiner
-        if len(waiting) == request.size:
-            self._form(user, request.name)
+        if request.mode != JoinRequest.FORM:
+            self.waiting_room.enter(joiner)
+        elif not (request.again and any(each.catch_up(joiner) for each in user.cliques.values())):
+            self._wait_for_peers(joiner)
+            self.waiting_room.review(user, request.name)
         return lease
 
-    def shrink(self, request: ShrinkRequest, answer: Answer) -> Lease:
+    def shrink(self, request: ShrinkRequest, answer: Answer, *, grow: bool = False) -> Lease:
         """Calls `answer` once, unless the caller gives up. Poll `review` until then."""
         lease, old = self.lease(request.token), self.lease(request.old_token)
         _check_free(lease)
         if old.clique is None or old.user is not lease.user:
             raise RefusedError("the old lease is in no clique of this user's")
-        if old.clique.control.failure_report() is None:
+        if not grow and old.clique.control.failure_report() is None:
             raise RefusedError("the clique has not failed")
-        old.clique.regrouping = old.clique.regrouping or Regrouping(old.clique)
-        old.clique.regrouping.arrive(old.rank, lease, answer)
+        old.clique.regrouping = old.clique.regrouping or Regrouping(old.clique, self.waiting_room)
+        old.clique.regrouping.arrive(old.rank, lease, answer, grow)
         return lease
 
     def review(self, lease: Lease) -> None:
-        """Look again at whom a survivor waits for: a rank starts to close without telling us."""
+        """Look again at whom it waits for: a rank starts to close without telling us."""
         if lease.regrouping:
             lease.regrouping.review()
+        if lease.rejoining:
+            self.waiting_room.review(lease.user, lease.rejoining.request.name)
 
     def time_out(self, lease: Lease) -> None:
         if lease.regrouping:
             lease.regrouping.review(expired=True)
+        if lease.rejoining:
+            self.waiting_room.time_out(lease.rejoining)
         if lease.joining is None:
             return
         waiting = lease.user.forming[lease.joining]
@@ -127,6 +126,8 @@ class Registry:
     def give_up(self, lease: Lease) -> None:
         if lease.regrouping:
             lease.regrouping.withdraw(lease)
+        if lease.rejoining:
+            self.waiting_room.give_up(lease.rejoining)
         if lease.joining is not None:
             message = "died or gave up while joining"
             self._disband(lease.user, lease.joining, NotFormed.LOST, [lease.rank], message)
@@ -135,6 +136,8 @@ class Registry:
         """Take back a rank of a clique that an earlier daemon formed. Borrows the descriptor."""
         user, size = lease.user, len(place.processes)
         _check_place(lease, place.name, place.rank, size)
+        if not place.vacant.bit_length() <= size + place.vacant.bit_count() <= MAX_RANKS:
+            raise RefusedError(f"{size} ranks cannot have those vacant places")
         if not could_be_block(control_fd, size):
             raise RefusedError(f"that is not the control block of {size} ranks")
         clique = user.cliques.get(place.clique)
@@ -142,7 +145,13 @@ class Registry:
             if place.name not in user.forming and (excess := user.why_no_more()):
                 raise RefusedError(excess)
             control = ControlBlock(os.dup(control_fd), size)
-            clique = user.adopt(place.clique, place.name, list(place.processes), control)
+            formed = Formed(
+                clique=place.clique,
+                processes=place.processes,
+                vacant=place.vacant,
+                joined=place.joined,
+            )
+            clique = user.adopt(place.name, formed, control)
             clique.tell(Kind.RESUMED, f"size {size}")
         elif (
             place.rank in clique.members
@@ -153,21 +162,37 @@ class Registry:
         clique.add_rank(place.rank, lease)
         waiting = user.forming.get(clique.name, {})
         for rank, joiner in list(waiting.items()):
-            if joiner.request.again and _catch_up(joiner, clique):
+            if clique.catch_up(joiner):
                 del waiting[rank]
         if not waiting:
             user.forming.pop(clique.name, None)
+        self.waiting_room.review(user, clique.name, clique)
+
+    def _wait_for_peers(self, joiner: Joiner) -> None:
+        lease, request, user = joiner.lease, joiner.request, joiner.lease.user
+        if request.name not in user.forming and (excess := user.why_no_more()):
+            joiner.answer(_not_formed(user, request.name, NotFormed.NO_RESOURCES, [], excess))
+            return
+        waiting = user.forming.setdefault(request.name, {})
+        if conflict := _conflict(request, waiting):
+            joiner.answer(self._disband(user, request.name, NotFormed.MISMATCH, [], conflict))
+            return
+        lease.rank, lease.joining = request.rank, request.name
+        waiting[request.rank] = joiner
+        if len(waiting) == request.size:
+            self._form(user, request.name)
 
     def _form(self, user: User, name: bytes) -> None:
         waiting = user.forming[name]
         processes = [waiting[rank].request.process for rank in sorted(waiting)]
         leases = [waiting[rank].lease for rank in sorted(waiting)]
+        formed = Formed(clique=secrets.randbits(64), processes=processes)
         try:
-            clique = user.found(secrets.randbits(64), name, processes, leases)
+            user.found(name, formed, leases)
         except OSError as error:
             self._disband(user, name, NotFormed.NO_RESOURCES, [], str(error))
             return
-        _answer_all(user, name, JoinReply(formed=Formed(clique=clique.id, processes=processes)))
+        _answer_all(user, name, JoinReply(formed=formed))
 
     def _disband(
         self, user: User, name: bytes, cause: NotFormed.Cause, ranks: list[int], message: str
@@ -191,28 +216,13 @@ def _answer_all(user: User, name: bytes, reply: JoinReply) -> None:
         joiner.answer(reply)
 
 
-def _catch_up(joiner: Joiner, clique: Clique) -> bool:
-    """Add a rank whose clique an earlier daemon formed, and then died before telling it."""
-    request = joiner.request
-    if not (
-        (request.name, request.size) == (clique.name, clique.control.size)
-        and request.process == clique.processes[request.rank]
-        and clique.is_vacant(request.rank)
-    ):
-        return False
-    joiner.lease.joining = None
-    clique.add_rank(request.rank, joiner.lease)
-    joiner.answer(JoinReply(formed=Formed(clique=clique.id, processes=clique.processes)))
-    return True
-
-
 def _check_timeout(seconds: float) -> None:
     if not seconds > 0:
         raise RefusedError("the timeout must be positive")
 
 
 def _check_free(lease: Lease) -> None:
-    if lease.joining is not None or lease.regrouping or lease.clique:
+    if lease.joining is not None or lease.rejoining or lease.regrouping or lease.clique:
         raise RefusedError("this lease has joined a clique already")
 
 

@@ -11,7 +11,7 @@ from clique_daemon._state.model import Clique, Joiner, User
 from clique_daemon._state.registry import Registry
 from clique_proto.layout import RankBlock, State, block_bytes
 from clique_proto.lease import printable
-from clique_proto.v1.status_pb2 import CliqueStatus, RankStatus
+from clique_proto.v1.status_pb2 import CliqueStatus, RankStatus, Vacancy
 
 # What one round may cost, in reads of a block. It keeps an idle daemon under 1% of a core however
 # many cliques there are; beyond it they take turns.
@@ -73,6 +73,7 @@ class Watch:
             age_seconds=time.monotonic() - clique.since,
             control_bytes=block_bytes(control.size),
             ranks=ranks,
+            vacancies=_vacancies(clique),
         )
         if failure_report is not None:
             status.state = CliqueStatus.FAILED
@@ -99,7 +100,8 @@ class Watch:
         blocks, rounds = clique.control.ranks(), clique.control.rounds()
         ranks = reading.read_ranks(blocks, _spinning(clique, blocks, now), now)
         earlier, clique.gpu_waits = clique.gpu_waits, {}
-        for status, block in zip(ranks, blocks, strict=True):
+        for status, block, place in zip(ranks, blocks, clique.places, strict=True):
+            status.place = place
             if lease := clique.members.get(status.rank):
                 status.attached, status.pid = True, lease.pid
             if status.wait in (RankStatus.GPU, RankStatus.GPU_TRANSFER):
@@ -108,6 +110,16 @@ class Watch:
                 clique.gpu_waits[key] = earlier.get(key, now)
                 status.waiting_seconds = (now - clique.gpu_waits[key]) / 1e9
         return ranks
+
+
+def _vacancies(clique: Clique) -> Iterator[Vacancy]:
+    newcomers = clique.user.newcomers_of(clique)
+    for place in clique.vacancies():
+        if joiner := newcomers.get(place):
+            seconds = time.monotonic() - joiner.since
+            yield Vacancy(place=place, wanted=True, pid=joiner.lease.pid, waiting_seconds=seconds)
+        else:
+            yield Vacancy(place=place)
 
 
 def _spinning(clique: Clique, blocks: list[RankBlock], now_ns: int) -> set[int]:
@@ -125,10 +137,13 @@ def _spinning(clique: Clique, blocks: list[RankBlock], now_ns: int) -> set[int]:
 def _forming(user: User, name: bytes, waiting: dict[int, Joiner]) -> CliqueStatus:
     now, first = time.monotonic(), next(iter(waiting.values()))
     absent = [rank for rank in range(first.request.size) if rank not in waiting]
-    ranks = [RankStatus(rank=rank, state=RankStatus.ABSENT) for rank in range(first.request.size)]
+    ranks = [
+        RankStatus(rank=r, place=r, state=RankStatus.ABSENT) for r in range(first.request.size)
+    ]
     for rank, joiner in waiting.items():
         ranks[rank] = RankStatus(
             rank=rank,
+            place=rank,
             state=RankStatus.JOINING,
             attached=True,
             pid=joiner.lease.pid,

@@ -8,9 +8,9 @@ import socket
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from clique_proto.layout import MAX_RANKS
+from clique_proto.layout import MAX_RANKS, ranks_in
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 SYSTEM_DIR = "/run/clique"
 SERVICE = "clique.v1.Clique"
 EVENTS_SOCKET = "events.sock"
@@ -35,6 +35,15 @@ def socket_path(directory: str, name: str) -> Iterator[str]:
         yield f"/proc/self/fd/{fd}/{name}"
     finally:
         os.close(fd)
+
+
+def places_of(size: int, vacant: int) -> tuple[int, ...]:
+    """The place of each of a clique's ranks, given the mask of those that are vacant."""
+    return ranks_in(~vacant)[:size]
+
+
+def mask_of(numbers: Iterable[int]) -> int:
+    return sum(1 << number for number in numbers)
 
 
 def printable(name: bytes) -> str:

@@ -13,6 +13,7 @@ from clique_client._bootstrap.join import join, regroup
 from clique_client._bootstrap.launcher import Place
 from clique_daemon._state.model import RefusedError
 from clique_proto.layout import Failure, Header, State
+from clique_proto.lease import places_of
 from clique_proto.v1.clique_pb2 import NotFormed
 from rules import Node, fail, read, write_rank
 
@@ -24,7 +25,7 @@ def node():
 
 
 def survivors(node):
-    return [list(answer.formed.survivors) for answer in node.answers]
+    return [list(places_of(len(a.formed.processes), a.formed.vacant)) for a in node.answers]
 
 
 def aborted(node, size):

@@ -26,7 +26,7 @@ from clique_client._core.threads import NAP_SECONDS
 from clique_client._runtime.host import map_shared
 from clique_kernels._host import awake_seconds
 from clique_proto import layout
-from clique_proto.lease import printable
+from clique_proto.lease import places_of, printable
 from clique_proto.v1.clique_pb2 import Formed, JoinReply, JoinRequest, NotFormed, ShrinkRequest
 from clique_proto.v1.clique_pb2_grpc import CliqueStub
 from clique_proto.v1.lease_pb2 import Resume
@@ -48,6 +48,8 @@ class Membership:
     control: mmap.mmap
     pidfds: dict[int, Descriptor]  # until the watchdog has them
     place: Place
+    places: tuple[int, ...]  # what each rank gave to `init`
+    joined: tuple[int, ...]  # the ranks that are newcomers
 
 
 def join(
@@ -66,32 +68,41 @@ def join(
             timeout_seconds=seconds,
             process=_process,
             again=again,
+            mode=place.mode,
         )
-        reply = _call(lease, request, seconds, check)
+        reply = _call(lease, "Join", request, seconds, check)
         if reply.HasField("not_formed"):
-            raise _to_error(reply.not_formed, f"clique '{printable(place.name)}' did not form:")
-        return _attach(lease, reply.formed, place, check)
+            clique, forms = f"clique '{printable(place.name)}'", place.mode == JoinRequest.FORM
+            start = f"{clique} did not form:" if forms else f"cannot rejoin {clique}:"
+            raise _to_error(reply.not_formed, start)
+        return _attach(lease, reply.formed, place.name, place.rank, check)
 
     return _with_lease(daemon, patience or daemon.patience, timeout, attempt, check)
 
 
-def regroup(old: Membership, timeout: float, check: Check = nothing) -> Membership:
-    """The new clique of a failed one's survivors.
+def regroup(
+    old: Membership, timeout: float, check: Check = nothing, *, grow: bool = False
+) -> Membership:
+    """The new clique of a failed one's survivors, or of a sound one's ranks and its newcomers.
 
     `old` must stay open meanwhile. A rank that is left out gets `CollectiveTimeoutError`.
     """
     daemon, name = old.lease.daemon, old.place.name
+    method = "Grow" if grow else "Shrink"
 
     def attempt(lease: Lease, seconds: float, _again: bool) -> Membership:
         request = ShrinkRequest(token=lease.token, old_token=old.lease.token)
-        reply = _call(lease, request, seconds, check)
+        reply = _call(lease, method, request, seconds, check)
         if reply.HasField("not_formed"):
-            raise _to_error(reply.not_formed, f"cannot shrink clique '{printable(name)}':")
-        survivors = list(reply.formed.survivors)
-        place = Place(name, survivors.index(old.place.rank), len(survivors))
-        return _attach(lease, reply.formed, place, check)
+            start = f"cannot {method.lower()} clique '{printable(name)}':"
+            raise _to_error(reply.not_formed, start)
+        return _attach(lease, reply.formed, name, old.places[old.place.rank], check)
 
     return _with_lease(daemon, min(timeout, RESTART_SECONDS), timeout, attempt, check)
+
+
+class NoNewcomersError(CliqueError):
+    """Every rank of the clique gets it from `regroup`, and the clique is as it was."""
 
 
 class _DaemonGoneError(Exception):
@@ -124,27 +135,35 @@ def _with_lease(
         time.sleep(0.02)
 
 
-def _attach(lease: Lease, formed: Formed, place: Place, check: Check) -> Membership:
+def _attach(lease: Lease, formed: Formed, name: bytes, own_place: int, check: Check) -> Membership:
     try:
         block, pidfds = lease.attach(check)
     except ConnectionError as error:
         raise _DaemonGoneError(error) from None
+    places = places_of(len(formed.processes), formed.vacant)
+    place = Place(name, places.index(own_place), len(places))
     control = map_shared(block.fd, layout.block_bytes(place.size))
     resume = Resume(
-        clique=formed.clique, name=place.name, rank=place.rank, processes=formed.processes
+        clique=formed.clique,
+        name=name,
+        rank=place.rank,
+        processes=formed.processes,
+        vacant=formed.vacant,
+        joined=formed.joined,
     )
     lease.keep(resume, block)
-    return Membership(lease, formed.clique, tuple(formed.processes), control, pidfds, place)
+    joined = tuple(rank for rank, each in enumerate(places) if formed.joined >> each & 1)
+    processes = tuple(formed.processes)
+    return Membership(lease, formed.clique, processes, control, pidfds, place, places, joined)
 
 
 def _call(
-    lease: Lease, request: JoinRequest | ShrinkRequest, seconds: float, check: Check
+    lease: Lease, method: str, request: JoinRequest | ShrinkRequest, seconds: float, check: Check
 ) -> JoinReply:
     daemon, deadline = lease.daemon, awake_seconds() + seconds
     # The channel is closed at once, which cancels the call: an open one makes a later fork unsafe.
     with open_channel(daemon) as channel:
-        stub = CliqueStub(channel)
-        call = (stub.Join if isinstance(request, JoinRequest) else stub.Shrink).future(request)
+        call = getattr(CliqueStub(channel), method).future(request)
         while True:
             try:
                 reply: JoinReply = call.result(NAP_SECONDS)
@@ -170,6 +189,8 @@ def _to_error(outcome: NotFormed, start: str) -> CliqueError:
         return kind(f"{start} {name_ranks(outcome.ranks)} {outcome.message}", outcome.ranks)
     if outcome.cause == NotFormed.MISMATCH:
         return MismatchError(f"{start} {outcome.message}")
+    if outcome.cause == NotFormed.NO_NEWCOMERS:
+        return NoNewcomersError(f"{start} {outcome.message}")
     return DaemonError(f"{start} {outcome.message}")
 
 

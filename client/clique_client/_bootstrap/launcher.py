@@ -13,6 +13,7 @@ from clique_client._calls import checks
 from clique_client._core.errors import UnsupportedError
 from clique_proto.layout import MAX_RANKS
 from clique_proto.lease import MAX_NAME
+from clique_proto.v1.clique_pb2 import JoinRequest
 
 
 @dataclass(frozen=True)
@@ -38,15 +39,24 @@ class Place:
     rank: int
     size: int
     store_address: StoreAddress | None = None
+    mode: "JoinRequest.Mode" = JoinRequest.FORM
 
 
 _ID_WITH_ADDRESS = re.compile(r"(?P<id>clique-[0-9a-f]{32})@(?P<host>.+):(?P<port>\d{1,5})")
 
 # Counted for each rank, because threads of one process may be different ranks.
 _unnamed_inits: Counter[int] = Counter()
+# `clique run --respawn` counts in this how often it has started the rank again.
+RESPAWN_COUNT = "CLIQUE_RESPAWN_COUNT"
+# A respawned process rejoins each clique once. If it gives the name again, it means a new clique.
+_rejoined: set[tuple[bytes, int]] = set()
 
 
-def find_place(name: object, rank: object, size: object, env: Variables) -> Place:
+def find_place(
+    name: object, rank: object, size: object, env: Variables, rejoin: object = False
+) -> Place:
+    if not isinstance(rejoin, bool):
+        raise TypeError(f"rejoin must be True or False, got {rejoin!r}")
     if not (name is None or isinstance(name, str)):
         raise TypeError(f"name must be a string, got {type(name).__name__}")
     rank = None if rank is None else checks.integer("rank", rank)
@@ -72,8 +82,18 @@ def find_place(name: object, rank: object, size: object, env: Variables) -> Plac
     if not 0 <= rank < size:
         raise ValueError(f"rank must be from 0 to {size - 1}, got {rank}")
     if name is None:
-        name = _default_name(job, rank, size, store_address)
-    return Place(_encode(name), rank, size, store_address)
+        name = _default_name(job, rank, size, store_address, rejoin)
+    encoded, mode = _encode(name), JoinRequest.FORM
+    if rejoin:
+        mode = JoinRequest.REJOIN
+    elif size > 1 and integer(env, RESPAWN_COUNT) and (encoded, rank) not in _rejoined:
+        mode = JoinRequest.REJOIN_OR_FORM
+    return Place(encoded, rank, size, store_address, mode)
+
+
+def note_joined(place: Place) -> None:
+    if place.mode == JoinRequest.REJOIN_OR_FORM:
+        _rejoined.add((place.name, place.rank))
 
 
 def new_name(host: object) -> str:
@@ -98,7 +118,10 @@ def listen(host: str, port: int) -> socket.socket:
     return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
 
 
-def _default_name(job: Job | None, rank: int, size: int, store_address: StoreAddress | None) -> str:
+def _default_name(
+    job: Job | None, rank: int, size: int, store_address: StoreAddress | None, rejoin: bool
+) -> str:
+    """To rejoin, that of the rank's latest clique, or else of the job's first."""
     if size == 1:  # such a clique forms at once, so its name never meets another
         return "alone"
     if not job or (rank, size) != (job.rank, job.size):
@@ -111,13 +134,13 @@ def _default_name(job: Job | None, rank: int, size: int, store_address: StoreAdd
             "the launcher's variables do not tell this job from another: set MASTER_PORT to a "
             "number of this job's own, or pass init a name"
         )
-    _unnamed_inits[rank] += 1
+    _unnamed_inits[rank] = max(_unnamed_inits[rank] + (not rejoin), 1)
     return f"{job.identity}#{_unnamed_inits[rank]}"
 
 
 def give_back_default_name(place: Place) -> None:
     """After an `init` that failed, so that the next meets a peer that was too late for this one."""
-    _unnamed_inits[place.rank] -= place.size > 1
+    _unnamed_inits[place.rank] -= place.size > 1 and place.mode != JoinRequest.REJOIN
 
 
 def _launchers_store(env: Variables, job: Job, prefix: str, required: bool) -> StoreAddress | None:

@@ -94,7 +94,7 @@ class Lease:
             time.sleep(_RETRY_SECONDS)
 
     def expire(self) -> None:
-        """End the wait of its Join or Shrink."""
+        """End the wait of its Join, Shrink or Grow."""
         self._connection.submit(lambda: self._ask(LeaseRequest(expire=messages.Expire())))
 
     def close(self) -> None:

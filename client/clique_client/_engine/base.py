@@ -8,7 +8,7 @@ from clique_client._arrays import View
 from clique_client._calls.call import Call
 from clique_client._core import process_state
 from clique_client._core.dtypes import NumpyType
-from clique_client._core.errors import CliqueError
+from clique_client._core.errors import CliqueError, UnsupportedError
 from clique_client._core.limits import explained
 from clique_kernels._host import Member
 from clique_proto.layout import Collective
@@ -30,6 +30,7 @@ class CommEngine(abc.ABC):
 
     def __init__(self, rank: int, size: int, member: Member | None) -> None:
         self.rank, self.size, self.member = rank, size, member
+        self.joined: Sequence[int] = ()  # the ranks that are newcomers to it
         self.raised: CliqueError | None = None  # once set, only `shrink` and `close` are left
         self.on_fork: Callable[[], object] = lambda: None
         self._told = False  # the program knows that the clique has failed
@@ -73,6 +74,16 @@ class CommEngine(abc.ABC):
     @abc.abstractmethod
     def shrink(self, own: Own[Owner], leave: Callable[[], None]) -> Owner:
         """The survivors' clique. `leave` must close this one, and is called when it may."""
+
+    def has_newcomers(self) -> bool:
+        """The collective with which `grow` starts. All ranks get the same answer."""
+        raise UnsupportedError("a clique across nodes cannot grow")
+
+    def grow(self, own: Own[Owner], leave: Callable[[], None]) -> Owner | None:
+        """After `has_newcomers`, on a thread of its own: the clique with them, or None if they have
+        gone. `leave` is as for `shrink`. Once the ranks are committed to the new clique, a failure
+        is that one's, and is left for its next call to raise."""
+        raise UnsupportedError("a clique across nodes cannot grow")
 
     @abc.abstractmethod
     def empty(self, call: Call, shape: tuple[int, ...], dtype: NumpyType) -> Any:

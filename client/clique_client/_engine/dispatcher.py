@@ -30,7 +30,7 @@ from clique_client._core.errors import (
 from clique_client._core.limits import explained
 from clique_client._core.threads import Worker
 from clique_client._core.work import Work
-from clique_client._engine import forming
+from clique_client._engine import forming, growth
 from clique_client._engine.base import CommEngine, Own, Owner, abort_reason
 from clique_client._gpu.counters import GpuCounters
 from clique_client._runtime import cuda_driver
@@ -54,6 +54,7 @@ class Dispatcher(CommEngine):
     def __init__(self, session: Session) -> None:
         super().__init__(session.rank, session.size, session.member)
         self.session = session
+        self.joined = session.membership.joined
         self.gpu: GpuEngine | None = None
         self.heap = SymmetricHeap(session)
         self.drops_unmatched_calls_at_exit = True
@@ -163,6 +164,12 @@ class Dispatcher(CommEngine):
 
     def shrink(self, own: Own[Owner], leave: Callable[[], None]) -> Owner:
         return forming.shrink(Dispatcher, own, self.session, leave)
+
+    def has_newcomers(self) -> bool:
+        return self._perform_next(growth.vote, self.session)
+
+    def grow(self, own: Own[Owner], leave: Callable[[], None]) -> Owner | None:
+        return growth.grow(Dispatcher, own, self, self.session, leave)
 
     def empty(self, call: Call, shape: tuple[int, ...], dtype: NumpyType) -> Any:
         heap = self.heap

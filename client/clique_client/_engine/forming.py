@@ -3,6 +3,7 @@
 That happens on a thread of its own, where no signal's handler can land in gRPC or between steps.
 """
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import TypeVar
@@ -23,11 +24,13 @@ from clique_client._core.errors import (
 from clique_client._core.limits import naming_limits
 from clique_client._core.threads import Task, start_thread
 from clique_client._engine.base import CommEngine, Own, Owner
+from clique_kernels._host import awake_seconds
 from clique_proto.layout import State
 
 T = TypeVar("T")
 NodeEngine = Callable[[Session], CommEngine]
 _GIVING_UP_SECONDS = 0.5
+_PEERS_FAULT = (PeerLostError, CollectiveTimeoutError, AbortedError)
 
 
 def join_clique(
@@ -48,16 +51,21 @@ def join_clique(
             raise CliqueError(CLOSED)
 
     def form() -> Owner:
-        joined = join(place, timeout, check_wanted, daemon)
-        engine = new_engine(Session(joined, joined.place.rank, timeout, busy_threads))
-        engines.append(engine)
-        try:
-            check_wanted()
-            engine.start()
-            return own(engine)
-        except BaseException:
-            engine.close()
-            raise
+        deadline, seconds = awake_seconds() + timeout, timeout
+        while True:
+            joined = join(place, seconds, check_wanted, daemon)
+            engine = new_engine(Session(joined, joined.place.rank, timeout, busy_threads))
+            engines[:] = [engine]
+            try:
+                check_wanted()
+                engine.start()
+                return own(engine)
+            except BaseException as error:
+                engine.close()
+                seconds = deadline - awake_seconds()
+                # A newcomer asks again, and is taken in when the survivors have regrouped.
+                if not (joined.joined and isinstance(error, _PEERS_FAULT) and seconds > 0):
+                    raise
 
     task = Task[Owner]()
     try:
@@ -75,23 +83,23 @@ def shrink(
 ) -> Owner:
     """`CommEngine.shrink`, for ranks that have one daemon."""
     timeout = failed.timeout
-
-    def check_open() -> None:
-        if failed.member.state(failed.rank) != State.ACTIVE:
-            raise CliqueError(CLOSED)
-
-    joined = regroup(failed.membership, timeout, check_open)
+    joined = regroup(failed.membership, timeout, functools.partial(check_open, failed))
     successor = new_engine(Session(joined, joined.place.rank, timeout))
     try:
         leave()
         try:
             successor.start()
-        except (PeerLostError, CollectiveTimeoutError, AbortedError):  # another rank, meanwhile
+        except _PEERS_FAULT:
             return successor.shrink(own, successor.close)
         return own(successor)
     except BaseException:
         successor.close()
         raise
+
+
+def check_open(session: Session) -> None:
+    if session.member.state(session.rank) != State.ACTIVE:
+        raise CliqueError(CLOSED)
 
 
 def sheltered(work: Callable[[], T], check: Check = nothing, task: Task[T] | None = None) -> T:

@@ -8,7 +8,15 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class JoinRequest(_message.Message):
-    __slots__ = ("token", "name", "rank", "size", "timeout_seconds", "process", "again")
+    __slots__ = ("token", "name", "rank", "size", "timeout_seconds", "process", "again", "mode")
+    class Mode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        FORM: _ClassVar[JoinRequest.Mode]
+        REJOIN: _ClassVar[JoinRequest.Mode]
+        REJOIN_OR_FORM: _ClassVar[JoinRequest.Mode]
+    FORM: JoinRequest.Mode
+    REJOIN: JoinRequest.Mode
+    REJOIN_OR_FORM: JoinRequest.Mode
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +24,7 @@ class JoinRequest(_message.Message):
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PROCESS_FIELD_NUMBER: _ClassVar[int]
     AGAIN_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
     token: bytes
     name: bytes
     rank: int
@@ -23,7 +32,8 @@ class JoinRequest(_message.Message):
     timeout_seconds: float
     process: int
     again: bool
-    def __init__(self, token: _Optional[bytes] = ..., name: _Optional[bytes] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., process: _Optional[int] = ..., again: bool = ...) -> None: ...
+    mode: JoinRequest.Mode
+    def __init__(self, token: _Optional[bytes] = ..., name: _Optional[bytes] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., process: _Optional[int] = ..., again: bool = ..., mode: _Optional[_Union[JoinRequest.Mode, str]] = ...) -> None: ...
 
 class ShrinkRequest(_message.Message):
     __slots__ = ("token", "old_token")
@@ -42,14 +52,16 @@ class JoinReply(_message.Message):
     def __init__(self, formed: _Optional[_Union[Formed, _Mapping]] = ..., not_formed: _Optional[_Union[NotFormed, _Mapping]] = ...) -> None: ...
 
 class Formed(_message.Message):
-    __slots__ = ("clique", "processes", "survivors")
+    __slots__ = ("clique", "processes", "vacant", "joined")
     CLIQUE_FIELD_NUMBER: _ClassVar[int]
     PROCESSES_FIELD_NUMBER: _ClassVar[int]
-    SURVIVORS_FIELD_NUMBER: _ClassVar[int]
+    VACANT_FIELD_NUMBER: _ClassVar[int]
+    JOINED_FIELD_NUMBER: _ClassVar[int]
     clique: int
     processes: _containers.RepeatedScalarFieldContainer[int]
-    survivors: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, clique: _Optional[int] = ..., processes: _Optional[_Iterable[int]] = ..., survivors: _Optional[_Iterable[int]] = ...) -> None: ...
+    vacant: int
+    joined: int
+    def __init__(self, clique: _Optional[int] = ..., processes: _Optional[_Iterable[int]] = ..., vacant: _Optional[int] = ..., joined: _Optional[int] = ...) -> None: ...
 
 class NotFormed(_message.Message):
     __slots__ = ("cause", "ranks", "message")
@@ -60,11 +72,15 @@ class NotFormed(_message.Message):
         LOST: _ClassVar[NotFormed.Cause]
         MISMATCH: _ClassVar[NotFormed.Cause]
         NO_RESOURCES: _ClassVar[NotFormed.Cause]
+        NOT_RUNNING: _ClassVar[NotFormed.Cause]
+        NO_NEWCOMERS: _ClassVar[NotFormed.Cause]
     CAUSE_UNSPECIFIED: NotFormed.Cause
     TIMEOUT: NotFormed.Cause
     LOST: NotFormed.Cause
     MISMATCH: NotFormed.Cause
     NO_RESOURCES: NotFormed.Cause
+    NOT_RUNNING: NotFormed.Cause
+    NO_NEWCOMERS: NotFormed.Cause
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]

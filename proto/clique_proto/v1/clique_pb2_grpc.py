@@ -25,6 +25,11 @@ class CliqueStub(object):
                 request_serializer=clique__proto_dot_v1_dot_clique__pb2.ShrinkRequest.SerializeToString,
                 response_deserializer=clique__proto_dot_v1_dot_clique__pb2.JoinReply.FromString,
                 )
+        self.Grow = channel.unary_unary(
+                '/clique.v1.Clique/Grow',
+                request_serializer=clique__proto_dot_v1_dot_clique__pb2.ShrinkRequest.SerializeToString,
+                response_deserializer=clique__proto_dot_v1_dot_clique__pb2.JoinReply.FromString,
+                )
         self.Status = channel.unary_unary(
                 '/clique.v1.Clique/Status',
                 request_serializer=clique__proto_dot_v1_dot_status__pb2.StatusRequest.SerializeToString,
@@ -50,6 +55,13 @@ class CliqueServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Grow(self, request, context):
+        """Waits for all the ranks of a sound clique, and forms a new one of them and its newcomers.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Status(self, request, context):
         """The cliques that the caller may see, and what each rank is doing.
         """
@@ -67,6 +79,11 @@ def add_CliqueServicer_to_server(servicer, server):
             ),
             'Shrink': grpc.unary_unary_rpc_method_handler(
                     servicer.Shrink,
+                    request_deserializer=clique__proto_dot_v1_dot_clique__pb2.ShrinkRequest.FromString,
+                    response_serializer=clique__proto_dot_v1_dot_clique__pb2.JoinReply.SerializeToString,
+            ),
+            'Grow': grpc.unary_unary_rpc_method_handler(
+                    servicer.Grow,
                     request_deserializer=clique__proto_dot_v1_dot_clique__pb2.ShrinkRequest.FromString,
                     response_serializer=clique__proto_dot_v1_dot_clique__pb2.JoinReply.SerializeToString,
             ),
@@ -114,6 +131,23 @@ class Clique(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/clique.v1.Clique/Shrink',
+            clique__proto_dot_v1_dot_clique__pb2.ShrinkRequest.SerializeToString,
+            clique__proto_dot_v1_dot_clique__pb2.JoinReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Grow(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/clique.v1.Clique/Grow',
             clique__proto_dot_v1_dot_clique__pb2.ShrinkRequest.SerializeToString,
             clique__proto_dot_v1_dot_clique__pb2.JoinReply.FromString,
             options, channel_credentials,

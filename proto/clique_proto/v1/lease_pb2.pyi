@@ -40,16 +40,20 @@ class Attach(_message.Message):
     def __init__(self) -> None: ...
 
 class Resume(_message.Message):
-    __slots__ = ("clique", "name", "rank", "processes")
+    __slots__ = ("clique", "name", "rank", "processes", "vacant", "joined")
     CLIQUE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     PROCESSES_FIELD_NUMBER: _ClassVar[int]
+    VACANT_FIELD_NUMBER: _ClassVar[int]
+    JOINED_FIELD_NUMBER: _ClassVar[int]
     clique: int
     name: bytes
     rank: int
     processes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, clique: _Optional[int] = ..., name: _Optional[bytes] = ..., rank: _Optional[int] = ..., processes: _Optional[_Iterable[int]] = ...) -> None: ...
+    vacant: int
+    joined: int
+    def __init__(self, clique: _Optional[int] = ..., name: _Optional[bytes] = ..., rank: _Optional[int] = ..., processes: _Optional[_Iterable[int]] = ..., vacant: _Optional[int] = ..., joined: _Optional[int] = ...) -> None: ...
 
 class PutHandle(_message.Message):
     __slots__ = ("handle",)

@@ -39,7 +39,7 @@ class DaemonStatus(_message.Message):
     def __init__(self, pid: _Optional[int] = ..., protocol_version: _Optional[int] = ..., layout_version: _Optional[int] = ..., uptime_seconds: _Optional[float] = ..., problem: _Optional[str] = ..., max_open_files: _Optional[int] = ...) -> None: ...
 
 class CliqueStatus(_message.Message):
-    __slots__ = ("id", "name", "uid", "state", "age_seconds", "summary", "culprits", "control_bytes", "ranks")
+    __slots__ = ("id", "name", "uid", "state", "age_seconds", "summary", "culprits", "control_bytes", "ranks", "vacancies")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         STATE_UNSPECIFIED: _ClassVar[CliqueStatus.State]
@@ -61,6 +61,7 @@ class CliqueStatus(_message.Message):
     CULPRITS_FIELD_NUMBER: _ClassVar[int]
     CONTROL_BYTES_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
+    VACANCIES_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     uid: int
@@ -70,10 +71,23 @@ class CliqueStatus(_message.Message):
     culprits: _containers.RepeatedScalarFieldContainer[int]
     control_bytes: int
     ranks: _containers.RepeatedCompositeFieldContainer[RankStatus]
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., uid: _Optional[int] = ..., state: _Optional[_Union[CliqueStatus.State, str]] = ..., age_seconds: _Optional[float] = ..., summary: _Optional[str] = ..., culprits: _Optional[_Iterable[int]] = ..., control_bytes: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ...) -> None: ...
+    vacancies: _containers.RepeatedCompositeFieldContainer[Vacancy]
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., uid: _Optional[int] = ..., state: _Optional[_Union[CliqueStatus.State, str]] = ..., age_seconds: _Optional[float] = ..., summary: _Optional[str] = ..., culprits: _Optional[_Iterable[int]] = ..., control_bytes: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., vacancies: _Optional[_Iterable[_Union[Vacancy, _Mapping]]] = ...) -> None: ...
+
+class Vacancy(_message.Message):
+    __slots__ = ("place", "wanted", "pid", "waiting_seconds")
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    WANTED_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    WAITING_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    place: int
+    wanted: bool
+    pid: int
+    waiting_seconds: float
+    def __init__(self, place: _Optional[int] = ..., wanted: bool = ..., pid: _Optional[int] = ..., waiting_seconds: _Optional[float] = ...) -> None: ...
 
 class RankStatus(_message.Message):
-    __slots__ = ("rank", "state", "attached", "pid", "gpu", "call", "step", "wait", "waiting_for", "waiting_seconds", "shared_bytes", "device_bytes", "export_hits", "export_misses", "symmetric_bytes")
+    __slots__ = ("rank", "state", "attached", "pid", "gpu", "call", "step", "wait", "waiting_for", "waiting_seconds", "shared_bytes", "device_bytes", "export_hits", "export_misses", "symmetric_bytes", "place")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         STATE_UNSPECIFIED: _ClassVar[RankStatus.State]
@@ -119,6 +133,7 @@ class RankStatus(_message.Message):
     EXPORT_HITS_FIELD_NUMBER: _ClassVar[int]
     EXPORT_MISSES_FIELD_NUMBER: _ClassVar[int]
     SYMMETRIC_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
     rank: int
     state: RankStatus.State
     attached: bool
@@ -134,4 +149,5 @@ class RankStatus(_message.Message):
     export_hits: int
     export_misses: int
     symmetric_bytes: int
-    def __init__(self, rank: _Optional[int] = ..., state: _Optional[_Union[RankStatus.State, str]] = ..., attached: bool = ..., pid: _Optional[int] = ..., gpu: _Optional[str] = ..., call: _Optional[str] = ..., step: _Optional[int] = ..., wait: _Optional[_Union[RankStatus.Wait, str]] = ..., waiting_for: _Optional[_Iterable[int]] = ..., waiting_seconds: _Optional[float] = ..., shared_bytes: _Optional[int] = ..., device_bytes: _Optional[int] = ..., export_hits: _Optional[int] = ..., export_misses: _Optional[int] = ..., symmetric_bytes: _Optional[int] = ...) -> None: ...
+    place: int
+    def __init__(self, rank: _Optional[int] = ..., state: _Optional[_Union[RankStatus.State, str]] = ..., attached: bool = ..., pid: _Optional[int] = ..., gpu: _Optional[str] = ..., call: _Optional[str] = ..., step: _Optional[int] = ..., wait: _Optional[_Union[RankStatus.Wait, str]] = ..., waiting_for: _Optional[_Iterable[int]] = ..., waiting_seconds: _Optional[float] = ..., shared_bytes: _Optional[int] = ..., device_bytes: _Optional[int] = ..., export_hits: _Optional[int] = ..., export_misses: _Optional[int] = ..., symmetric_bytes: _Optional[int] = ..., place: _Optional[int] = ...) -> None: ...
