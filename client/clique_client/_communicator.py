@@ -16,7 +16,8 @@ from clique_client._calls.call import RankInfo
 from clique_client._calls.codec_options import LogFMT10
 from clique_client._calls.refusals import Refusing, address_of_message, collective
 from clique_client._core.errors import CLOSED, FORKED, CliqueError
-from clique_client._engine import forming, teams
+from clique_client._core.work import Work
+from clique_client._engine import forming, glue, teams
 from clique_client._engine.base import CommEngine, abort_reason
 from clique_client._engine.dispatcher import Dispatcher
 from clique_client._engine.methods import data_call
@@ -297,6 +298,10 @@ class Communicator:
 
     def __reduce__(self) -> str:
         raise TypeError("a Communicator cannot be copied or pickled: each rank calls init")
+
+    def _recv_from_any(self, x: object, tag: int) -> Work[int]:
+        """For torch. It takes no peer's place if it is refused. Its `Work` gives the sender."""
+        return self._sound().recv_from_any(glue.recv_from_any(x, tag))
 
     def _shrink(self) -> "Communicator":
         """It goes on if its caller is interrupted, and the next caller gets its result."""

@@ -183,6 +183,10 @@ class Member:
         """Move data for a moment, and return the posted transfers that have finished."""
     def check_wait(self, call: bytes, waited_ns: int, /) -> None:
         """Call often while waiting for a posted transfer. Past the timeout it fails the clique."""
+    def take_sender(self, number: int, /) -> int:
+        """Once, for a receive from `ANY_RANK` that has finished."""
+    def probe(self, tag: int, /) -> int:
+        """A rank whose message with this tag has begun to arrive and has no receive; or -1."""
     def matched(self, peer: int, /) -> bool:
         """Whether the peer has matched any of the posted transfers with it."""
     def refuse_unaddressed(self) -> None:

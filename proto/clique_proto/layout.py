@@ -14,6 +14,7 @@ from typing import Any
 
 VERSION = 6
 MAX_RANKS = 64
+ANY_RANK = 255  # as the peer of a recv
 INLINE_BYTES = 2000
 LOGGED_CALLS = 512
 # The tag of a message's gates has, from bit 0: the peer, whether this rank sends, a serial number,
@@ -275,7 +276,7 @@ def c_header() -> str:
     lines = ["#pragma once", "namespace clique {"]
     for bits, name in ((8, "char"), (16, "short"), (32, "int"), (64, "long long")):
         lines += [f"using u{bits} = unsigned {name};", f"using i{bits} = signed {name};"]
-    lines += [f"constexpr u32 kMaxRanks = {MAX_RANKS};"]
+    lines += [f"constexpr u32 kMaxRanks = {MAX_RANKS}, kAnyRank = {ANY_RANK};"]
     lines += [f"constexpr u32 kInlineBytes = {INLINE_BYTES}, kLoggedCalls = {LOGGED_CALLS};"]
     lines += [f"constexpr u32 kP2pSending = {P2P_SENDING}, kP2pSeen = {P2P_SEEN}u;"]
     for codes in (Collective, Device, DType, Op, State, Failure):

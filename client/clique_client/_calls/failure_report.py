@@ -10,7 +10,17 @@ from clique_client._core.errors import (
     MismatchError,
     PeerLostError,
 )
-from clique_proto.layout import Collective, Device, DType, Failure, Op, Report, Signature, ranks_in
+from clique_proto.layout import (
+    ANY_RANK,
+    Collective,
+    Device,
+    DType,
+    Failure,
+    Op,
+    Report,
+    Signature,
+    ranks_in,
+)
 
 SEQ_BIT = 1 << 31
 
@@ -35,7 +45,8 @@ def describe(call: Signature) -> str:
     if name in ("reduce", "broadcast", "gather", "scatter"):
         details.append(f"root {call.root}")
     if name in ("send", "recv"):
-        details.append(f"peer {call.root}, tag {call.call}")
+        peer = "any peer" if call.root == ANY_RANK else f"peer {call.root}"
+        details.append(f"{peer}, tag {call.call}")
     if name == "free":
         details.append(f"the memory from call {call.digest}")
     elif name in ("dispatch", "combine"):
@@ -91,7 +102,11 @@ def to_error(report: Report, by_tag: Callable[[int], Signature | None]) -> Cliqu
     if report.kind == Failure.TIMEOUT:
         note = f"; {report.text.decode(errors='replace')}" if report.text else ""
         message = report.mine.collective in (Collective.SEND, Collective.RECV)
-        verb = "held up" if message and report.mine.root not in culprits else "did not arrive at"
+        verb = (
+            "held up"
+            if message and report.mine.root not in (ANY_RANK, *culprits)
+            else "did not arrive at"
+        )
         return CollectiveTimeoutError(
             f"{who} {verb} {call(report.mine)}: "
             f"rank {report.reporter} waited {report.waited_ns / 1e9:.3g} s{note}",

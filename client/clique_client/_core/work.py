@@ -16,3 +16,13 @@ class Work(Generic[T]):
         """The call's result. On the GPU this orders the current stream, and does not block."""
         self._finish(*self._arguments)
         return self._result
+
+
+class Pending(Work[T]):
+    """A call whose result is not known until it has run."""
+
+    def __init__(self, finish: Callable[[], T]) -> None:
+        self._outcome = finish
+
+    def wait(self) -> T:
+        return self._outcome()

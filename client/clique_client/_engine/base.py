@@ -10,6 +10,7 @@ from clique_client._core import process_state
 from clique_client._core.dtypes import NumpyType
 from clique_client._core.errors import CliqueError, UnsupportedError
 from clique_client._core.limits import explained
+from clique_client._core.work import Work
 from clique_kernels._host import Member
 from clique_proto.layout import Collective
 
@@ -54,6 +55,10 @@ class CommEngine(abc.ABC):
     @abc.abstractmethod
     def transfer(self, call: Call, stream: object, async_op: bool) -> Any:
         """Likewise for a send or recv, which takes no number."""
+
+    def recv_from_any(self, call: Call) -> Work[int]:
+        """Starts a recv into a host array. Its `Work` gives the sender."""
+        raise UnsupportedError("a clique across nodes cannot receive from any source")
 
     @abc.abstractmethod
     def control(self, call: Call, run: Callable[[int], T]) -> T:

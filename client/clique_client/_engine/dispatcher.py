@@ -29,7 +29,7 @@ from clique_client._core.errors import (
 )
 from clique_client._core.limits import explained
 from clique_client._core.threads import Worker
-from clique_client._core.work import Work
+from clique_client._core.work import Pending, Work
 from clique_client._engine import forming, growth
 from clique_client._engine.base import CommEngine, Own, Owner, abort_reason
 from clique_client._gpu.counters import GpuCounters
@@ -126,6 +126,12 @@ class Dispatcher(CommEngine):
                 follow(call.current_stream())
 
         return Work(call.result, self._await, finish)
+
+    def recv_from_any(self, call: Call) -> Work[int]:
+        self.check_call(call, None, True)
+        self.session.posted += 1
+        request = self._guard(self._p2p.start, call, self.host.p2p_op(call))
+        return Pending(lambda: self._await(self._guard, self._p2p.wait, request))
 
     def control(self, call: Call, run: Callable[[int], T]) -> T:
         """`run` takes steps under the call's signature."""
@@ -420,11 +426,11 @@ class Dispatcher(CommEngine):
         if number >= self._first_lost:
             raise Halted
 
-    def _await(self, finish: Callable[..., object], *arguments: object) -> None:
+    def _await(self, finish: Callable[..., T], *arguments: object) -> T:
         if os.getpid() != self._pid:
             raise CliqueError(FORKED)
         try:
-            finish(*arguments)
+            return finish(*arguments)
         except Halted:
             raise self.failure() from None
 

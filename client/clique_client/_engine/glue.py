@@ -2,16 +2,17 @@
 rare, or is the wording of an error."""
 
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from clique_client import _arrays
 from clique_client._arrays import View
 from clique_client._calls import checks, codec_options
 from clique_client._calls.call import Call, digest
 from clique_client._core import dtypes
+from clique_client._core.errors import UnsupportedError
 from clique_client._gpu import encoded_all_reduce
 from clique_kernels import _host
-from clique_proto.layout import DType
+from clique_proto.layout import ANY_RANK, Collective, DType
 
 _HOST = -1  # as a device's number
 
@@ -22,7 +23,7 @@ writable = checks.writable
 axes = checks.axes
 
 
-def fields(array: object) -> tuple[object, ...]:
+def fields(array: object) -> tuple[Any, ...]:
     """Of an array that the extension cannot read by itself: see `Array::read_view`."""
     view = _arrays.view(array)
     dtype = view.dtype
@@ -55,6 +56,17 @@ def codec(value: object, view: View, op: object) -> int:
 
 def refuse_reduction(view: View, op: object) -> NoReturn:
     raise dtypes.why_not(view.dtype, op)
+
+
+def recv_from_any(x: object, tag: object) -> Call:
+    target, _, _, _, code, type_digest, device, *_ = fields(x)
+    if device != _HOST:
+        raise UnsupportedError("only a host array can be received from any source: give the source")
+    checks.writable(target, "x")
+    made = Call(Collective.RECV, None, DType(code), root=ANY_RANK, tag=checks.tag(tag))
+    made.count, made.digest, made.target = target.count, type_digest, target
+    made.sends, made.result = (target.nbytes,), x
+    return made
 
 
 def call(

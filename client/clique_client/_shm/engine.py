@@ -12,6 +12,7 @@ from clique_client._core.dtypes import has_gaps
 from clique_client._runtime.host import address_of
 from clique_client._shm.p2p_progress import P2pOp
 from clique_client._shm.plan import plan_host
+from clique_proto.layout import ANY_RANK
 
 _CORE_MASK_BYTES = 256
 
@@ -51,8 +52,9 @@ class HostEngine:
     def p2p_op(self, call: Call) -> P2pOp:
         arrays = _Contiguous(call)
         address = arrays.source or arrays.target
-        yield self._member.post(call.signature(call.tag), address, *call.sends)
+        yield (number := self._member.post(call.signature(call.tag), address, *call.sends))
         arrays.unpack()
+        return self._member.take_sender(number) if call.root == ANY_RANK else None
 
 
 class _Contiguous:

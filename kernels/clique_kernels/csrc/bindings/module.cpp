@@ -109,6 +109,8 @@ NB_MODULE(_host, module) {
            [](Member& self, nb::bytes call, u64 waited_ns) {
              self.p2p->check_wait(signature(call), waited_ns);
            })
+      .def("take_sender", [](Member& self, u64 number) { return self.p2p->take_sender(number); })
+      .def("probe", [](Member& self, u64 tag) { return without_gil([&] { return self.p2p->probe(tag); }); })
       .def("matched", [](Member& self, u32 peer) { return self.p2p->matched(peer); })
       .def("refuse_unaddressed", [](Member& self) { ++submitted.count, self.p2p->refuse_unaddressed(); })
       .def("start_exit", [](Member& self) { replace(self.block.exiting_since_ns, 0, awake_ns()); })

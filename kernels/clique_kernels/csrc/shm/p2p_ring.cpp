@@ -21,6 +21,10 @@ struct Envelope {
 
 size_t padded(size_t bytes) { return (bytes + kLine - 1) / kLine * kLine; }
 
+auto with_tag(auto& requests, u64 tag) {
+  return std::ranges::find(requests, tag, [](const auto& each) { return each->message.call.call; });
+}
+
 }  // namespace
 
 struct P2pRing::Ring {
@@ -90,21 +94,39 @@ std::vector<u64> P2pRing::collect(Waiter& waiter) {
   return finished;
 }
 
+u32 P2pRing::take_sender(u64 number) {
+  std::lock_guard held(mutex_);
+  return senders_.extract(number).mapped();
+}
+
+int P2pRing::probe(u64 tag) {
+  std::lock_guard held(mutex_);
+  do {
+    for (u32 rank = 0; rank < block_.size; ++rank)
+      if (with_tag(peers_[rank].set_aside, tag) != peers_[rank].set_aside.end()) return rank;
+  } while (progress(true));
+  return -1;
+}
+
 void P2pRing::check_wait(const Signature& call, u64 waited_ns) {
-  say_awaited(block_.me, bit(call.root));
+  const u64 awaited = senders_of(call);
+  say_awaited(block_.me, awaited);
   if (waited_ns < load_acquire(block_.me.timeout_ns)) return;
-  Report report = blame(Failure::TIMEOUT, culprits_behind(block_, bit(call.root)), call);
+  Report report = blame(Failure::TIMEOUT, culprits_behind(block_, awaited), call);
   report.waited_ns = waited_ns;
   // Tags that differ cannot be told from a message that is late, but they are worth a mention.
   std::lock_guard held(mutex_);
-  if (const auto& unmatched = peers_[call.root].set_aside; !unmatched.empty())
-    std::snprintf(report.text, sizeof report.text, "no recv has taken its message with tag %llu",
-                  unmatched.front()->message.call.call);
+  for_each_rank(awaited, [&](u32 rank) {
+    if (const auto& unmatched = peers_[rank].set_aside; !unmatched.empty())
+      std::snprintf(report.text, sizeof report.text, "no recv has taken its message with tag %llu",
+                    unmatched.front()->message.call.call);
+  });
   block_.fail(report);
 }
 
 bool P2pRing::matched(u32 rank) {
   std::lock_guard held(mutex_);
+  if (rank == kAnyRank) return !senders_.empty();
   const Peer& peer = peers_[rank];
   return (peer.arriving && !peer.arriving->buffer) ||
          (!peer.receives.empty() && load_acquire(ring(rank, block_.rank).written) != peer.read) ||
@@ -116,41 +138,53 @@ void P2pRing::start(const Shared& request) {
   if (broken_ || block_.over()) throw Halted{};
   Signature& call = request->message.call;
   if (!request->message.is_note()) call.row = unaddressed_;
+  request->order = ++started_;
+  if (call.root == kAnyRank) {
+    // It starts after the last sender, so that none is starved.
+    for (u32 turn = 1; turn <= block_.size; ++turn)
+      if (take_set_aside(request, (last_sender_ + turn) % block_.size)) return;
+    return from_any_.push_back(request);
+  }
   const bool sending = call.collective == Collective::SEND;
   if (sending && load_acquire(block_.ranks[call.root].state) != State::ACTIVE && !request->message.refused())
     fail(blame(Failure::LOST, bit(call.root), call));
   Peer& peer = peers_[call.root];
   active_ |= bit(call.root);
   if (sending) return peer.sends.push_back(request);
+  if (take_set_aside(request, call.root)) return;
+  store_release(ring(call.root, block_.rank).wanted, 1);
+  peer.receives.push_back(request);
+}
 
-  const auto early = std::ranges::find(peer.set_aside, call.call,
-                                       [](const Shared& r) { return r->message.call.call; });
-  if (early == peer.set_aside.end() || !(*early)->finished)
-    store_release(ring(call.root, block_.rank).wanted, 1);
-  if (early == peer.set_aside.end()) return peer.receives.push_back(request);
+// The mutex is held from here to check_peers.
+bool P2pRing::take_set_aside(const Shared& request, u32 rank) {
+  Peer& peer = peers_[rank];
+  const auto early = with_tag(peer.set_aside, request->message.call.call);
+  if (early == peer.set_aside.end()) return false;
   const Shared aside = *early;
-  check_match(call, aside->message.call);
+  pair(*request, rank, aside->message.call);
   peer.set_aside.erase(early);
   request->moved = aside->moved;
   copy(request->message.data, aside->message.data, aside->moved);
   if (aside->finished) finish(*request);
-  else peer.arriving = request;
+  else peer.arriving = request, store_release(ring(rank, block_.rank).wanted, 1);
+  return true;
 }
 
-// The mutex is held from here to check_peers.
-bool P2pRing::progress() {
+bool P2pRing::progress(bool reads_all) {
   if (broken_ || block_.over()) throw Halted{};
   bool any = false;
-  for (u64 rest = active_; rest; rest &= rest - 1) {
-    const u32 rank = std::countr_zero(rest);
+  reads_all |= !from_any_.empty();
+  for_each_rank(reads_all ? block_.peers | bit(block_.rank) : active_, [&](u32 rank) {
     const bool wrote = write(rank);
-    if (read(rank) || wrote) {
+    if (read(rank, reads_all) || wrote) {
       any = true;
       wake(block_.ranks[rank].listening);
     }
     const Peer& peer = peers_[rank];
-    if (peer.sends.empty() && peer.receives.empty() && !peer.arriving) active_ &= ~bit(rank);
-  }
+    const bool idle = peer.sends.empty() && peer.receives.empty() && !peer.arriving;
+    active_ = idle ? active_ & ~bit(rank) : active_ | bit(rank);
+  });
   return any;
 }
 
@@ -185,9 +219,9 @@ bool P2pRing::write(u32 rank) {
   return true;
 }
 
-bool P2pRing::read(u32 rank) {
+bool P2pRing::read(u32 rank, bool unasked) {
   Peer& peer = peers_[rank];
-  if (!peer.arriving && peer.receives.empty()) return false;
+  if (!unasked && !peer.arriving && peer.receives.empty()) return false;
   const Ring in = ring(rank, block_.rank);
   size_t ready = load_acquire(in.written) - peer.read;
   if (!ready) return false;
@@ -195,7 +229,7 @@ bool P2pRing::read(u32 rank) {
   if (!peer.arriving) {
     Envelope envelope;
     std::memcpy(&envelope, in.data + peer.read % ring_bytes_, sizeof envelope);
-    peer.arriving = match(peer, {envelope.call, nullptr, envelope.bytes});
+    peer.arriving = match(rank, {envelope.call, nullptr, envelope.bytes});
     peer.read += kLine, ready -= kLine;
   }
   Request& request = *peer.arriving;
@@ -212,13 +246,14 @@ bool P2pRing::read(u32 rank) {
   return true;
 }
 
-P2pRing::Shared P2pRing::match(Peer& peer, const Message& sent) {
-  const auto posted = std::ranges::find(peer.receives, sent.call.call,
-                                        [](const Shared& r) { return r->message.call.call; });
-  if (posted != peer.receives.end()) {
-    const Shared request = *posted;
-    check_match(request->message.call, sent.call);
-    peer.receives.erase(posted);
+P2pRing::Shared P2pRing::match(u32 rank, const Message& sent) {
+  Peer& peer = peers_[rank];
+  const auto named = with_tag(peer.receives, sent.call.call), any = with_tag(from_any_, sent.call.call);
+  const bool is_named = named != peer.receives.end() && (any == from_any_.end() || (*named)->order < (*any)->order);
+  if (is_named || any != from_any_.end()) {
+    const Shared request = is_named ? *named : *any;
+    pair(*request, rank, sent.call);
+    is_named ? peer.receives.erase(named) : from_any_.erase(any);
     return request;
   }
   const auto aside = std::make_shared<Request>(Request{sent});
@@ -226,7 +261,9 @@ P2pRing::Shared P2pRing::match(Peer& peer, const Message& sent) {
   return peer.set_aside.emplace_back(aside);
 }
 
-void P2pRing::check_match(const Signature& receive, const Signature& send) {
+void P2pRing::pair(Request& request, u32 sender, const Signature& send) {
+  Signature& receive = request.message.call;
+  if (receive.root == kAnyRank) receive.root = senders_[request.number] = last_sender_ = sender;
   Signature expected = receive;
   expected.collective = Collective::SEND;
   expected.root = block_.rank;
@@ -259,6 +296,11 @@ void P2pRing::check_peers() {
     std::ranges::for_each(peer.receives, require);
     require(peer.arriving);
   }
+  if (from_any_.empty() || !block_.peers) return;
+  for (u32 rank = 0; rank < block_.size; ++rank)
+    if (rank != block_.rank && load_acquire(block_.ranks[rank].state) == State::ACTIVE) return;
+  while (progress()) continue;
+  if (!from_any_.empty()) fail(blame(Failure::LOST, block_.peers, from_any_.front()->message.call));
 }
 
 void P2pRing::fail(const Report& report) {

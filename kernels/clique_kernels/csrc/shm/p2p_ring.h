@@ -6,6 +6,7 @@
 #include <atomic>
 #include <deque>
 #include <list>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -41,6 +42,12 @@ class P2pRing {
   // Moves data until some posted transfers finish, or for a twentieth of a second.
   std::vector<u64> collect(Waiter& waiter);
 
+  // Once, for a receive from kAnyRank that has finished.
+  u32 take_sender(u64 number);
+
+  // A rank whose message with this tag has begun to arrive and has no receive; or -1.
+  int probe(u64 tag);
+
   // Call often while waiting for a transfer. Past the timeout it fails the clique.
   void check_wait(const Signature& call, u64 waited_ns);
 
@@ -55,6 +62,7 @@ class P2pRing {
   struct Request {
     Message message;
     u64 number = 0;  // 0 if a thread is blocked on it
+    u64 order = 0;   // of posting
     size_t moved = 0;
     bool started = false, finished = false;
     std::unique_ptr<u8[]> buffer = nullptr;  // of a message that was set aside
@@ -70,12 +78,14 @@ class P2pRing {
 
   Ring ring(u32 writer, u32 reader) const;
   void start(const Shared& request);
-  bool progress();
+  bool take_set_aside(const Shared& request, u32 rank);
+  bool progress(bool reads_all = false);
   size_t stretch(size_t at, size_t available) const;
   bool write(u32 rank);
-  bool read(u32 rank);
-  Shared match(Peer& peer, const Message& sent);
-  void check_match(const Signature& receive, const Signature& send);
+  bool read(u32 rank, bool unasked);
+  Shared match(u32 rank, const Message& sent);
+  void pair(Request& receive, u32 sender, const Signature& send);
+  u64 senders_of(const Signature& receive) const { return receive.root == kAnyRank ? block_.peers : bit(receive.root); }
   void finish(Request& request);
   void check_peers();
   [[noreturn]] void fail(const Report& report);
@@ -85,8 +95,12 @@ class P2pRing {
   const size_t ring_bytes_;
   std::mutex mutex_;
   std::vector<Peer> peers_;
+  std::list<Shared> from_any_;
+  std::map<u64, u32> senders_;  // of those that have been matched, by their numbers
+  u32 last_sender_ = 0;
   std::vector<u64> finished_;
   std::atomic<u64> posted_ = 0, unaddressed_ = 0;
+  u64 started_ = 0;
   u64 active_ = 0;       // the peers with a transfer under way
   bool broken_ = false;  // a transfer was abandoned, so its array and its ring are off limits
 };
