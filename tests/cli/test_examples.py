@@ -33,6 +33,19 @@ def test_recovery_trains_on_after_rank_0_is_killed():
     assert float(re.search(r"largest difference (\S+)", result.stdout)[1]) < 1e-9
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_rejoin_ends_with_the_bits_of_an_undisturbed_run(device):
+    launcher = [sys.executable, "-m", "clique_client", "run", "-n", "3", "--respawn", "9", "--"]
+    example = [sys.executable, str(EXAMPLES / "rejoin.py"), "--device", device, "--seed", "1"]
+    result = subprocess.run([*launcher, *example], capture_output=True, text=True, timeout=150)
+    assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
+    assert result.stderr.count("killed by SIGKILL; starting it again") >= 2
+    assert "on 3 ranks" in result.stdout and "came back" in result.stdout
+    assert float(re.search(r"accuracy: (\S+)%", result.stdout)[1]) > 95
+    disturbed, undisturbed = re.findall(r"sha256 (\w+)", result.stdout)
+    assert disturbed == undisturbed
+
+
 @pytest.mark.timeout(400)  # it may have to download the model
 def test_tensor_parallel_gives_the_logits_of_one_process():
     if not importlib.util.find_spec("transformers"):

@@ -9,6 +9,7 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 
+from clique_client._bootstrap.launcher import RESPAWN_COUNT
 from clique_client._calls.failure_report import name_ranks
 from clique_client._cli.messages import say
 from clique_client._cli.mps import private_mps
@@ -29,10 +30,11 @@ def launch(
     mps: bool = False,
     grace: float = DEFAULT_GRACE,
     gpus: int = 0,
+    respawn: int = 0,
 ) -> int:
     """Run `size` ranks of `command` and return the job's exit status. Main thread only.
 
-    With `gpus`, the ranks are dealt round that many.
+    With `gpus`, the ranks are dealt round that many. Each may be started `respawn` more times.
     """
     numbers = {*_STOPPING, *_OTHERS}
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # Under nohup.
@@ -45,11 +47,12 @@ def launch(
         if mps:
             shared |= stack.enter_context(private_mps())
         sessions = stack.enter_context(Sessions())
-        pids = [
-            sessions.start(command, shared | _rank_variables(rank, gpus or size))
-            for rank in range(size)
-        ]
-        return _Supervisor(sessions, pids, grace).watch(wait)
+
+        def start(rank: int, respawns: int) -> int:
+            own = _rank_variables(rank, gpus or size) | {RESPAWN_COUNT: str(respawns)}
+            return sessions.start(command, shared | own)
+
+        return _Supervisor(sessions, start, size, grace, respawn).watch(wait)
 
 
 def _job_variables(size: int) -> dict[str, str]:
@@ -84,9 +87,19 @@ def _free_port() -> int:
 class _Supervisor:
     """Decides when the job is over and with what status. `Sessions` ends what is left of it."""
 
-    def __init__(self, sessions: Sessions, pids: Sequence[int], grace: float) -> None:
+    def __init__(
+        self,
+        sessions: Sessions,
+        start: Callable[[int, int], int],
+        size: int,
+        grace: float,
+        most_respawns: int,
+    ) -> None:
         self._sessions = sessions
-        self._running = dict(enumerate(pids))
+        self._start = start
+        self._running = {rank: start(rank, 0) for rank in range(size)}
+        self._respawns = [0] * size
+        self._most_respawns = most_respawns
         self._grace = grace
         self._deadline = math.inf
         self._first_failure = 0
@@ -131,6 +144,14 @@ class _Supervisor:
             if code == 0:
                 continue
             fate = f"exited with code {code}" if code > 0 else f"was killed by {signal_name(-code)}"
+            is_ending = self._stopped_by is not None or self._deadline < math.inf
+            if self._respawns[rank] < self._most_respawns and not is_ending:
+                self._respawns[rank] += 1
+                count = f"{self._respawns[rank]} of {self._most_respawns}"
+                say(f"rank {rank} (pid {pid}) {fate}; starting it again ({count})")
+                self._sessions.forget(pid)
+                self._running[rank] = self._start(rank, self._respawns[rank])
+                continue
             say(f"rank {rank} (pid {pid}) {fate}")
             self._first_failure = self._first_failure or (code if code > 0 else 128 - code)
         if self._first_failure and not failed_before and self._stopped_by is None:

@@ -70,7 +70,7 @@ def events(directory: Directory = None, as_json: Json = False) -> None:
 
 def _line(event: dict[str, Any]) -> str:
     when = time.strftime("%F %T", time.localtime(event["time"]))
-    return f"{when} {event['kind']:<10} uid {event['uid']} '{event['name']}': {event['message']}"
+    return f"{when} {event['kind']:<12} uid {event['uid']} '{event['name']}': {event['message']}"
 
 
 def health(

@@ -45,6 +45,14 @@ def run(
             "With 'inf', survivors that regroup run to their end.",
         ),
     ] = DEFAULT_GRACE,
+    respawn: Annotated[
+        int,
+        typer.Option(
+            min=0,
+            metavar="N",
+            help="Start each rank that fails again, up to N times. Its init() then rejoins.",
+        ),
+    ] = 0,
 ) -> None:
     """Start N ranks of a command, with torchrun's variables."""
     if not command:
@@ -61,9 +69,8 @@ def run(
     if replace or share_gpus:
         os.environ["CLIQUE_REPLACE"] = os.environ.get("CLIQUE_REPLACE") or "nccl,gloo"
     driver = find_driver() if share_gpus else None
-    raise typer.Exit(
-        launch(command, ranks, mps=mps, grace=grace, gpus=driver.gpus if driver else 0)
-    )
+    gpus = driver.gpus if driver else 0
+    raise typer.Exit(launch(command, ranks, mps=mps, grace=grace, gpus=gpus, respawn=respawn))
 
 
 def _runs_by_itself(script: str) -> bool:

@@ -24,7 +24,7 @@ class Sessions:
     """Starts children, and on leaving the `with` block ends whatever remains of them."""
 
     def __init__(self) -> None:
-        self._children: list[subprocess.Popen[bytes]] = []
+        self._children: dict[int, subprocess.Popen[bytes]] = {}
         reader, self._to_sweeper = os.pipe()
         try:
             # In a session of its own, it survives a kill of the owner's whole process group.
@@ -51,7 +51,7 @@ class Sessions:
         except OSError as error:
             message = f"cannot run {command[0]!r}: {error.strerror}"
             raise CommandError(message, _CANNOT_EXECUTE) from None
-        self._children.append(child)
+        self._children[child.pid] = child
         return child.pid
 
     def returncode(self, pid: int) -> int | None:
@@ -62,11 +62,17 @@ class Sessions:
             return None
         return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
 
+    def forget(self, pid: int) -> None:
+        """End what a child that has exited left running, and reap it."""
+        sweeper.sweep({pid})
+        os.write(self._to_sweeper, b"%d\n" % -pid)
+        self._children.pop(pid).wait()
+
     def signal(self, number: int) -> None:
         """Signal every child's process group, as a terminal would."""
-        for child in self._children:
+        for pid in self._children:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(child.pid, number)
+                os.killpg(pid, number)
 
     def _enrol(self) -> None:
         # Runs in the child before exec, so there is no moment at which the sweeper would miss it.
@@ -78,5 +84,5 @@ class Sessions:
     def __exit__(self, *exception: object) -> None:
         os.close(self._to_sweeper)
         self._sweeper.wait()
-        for child in self._children:
+        for child in self._children.values():
             child.poll()

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from clique_client._calls.failure_report import name_ranks
-from clique_proto.v1.status_pb2 import CliqueStatus, RankStatus, StatusReply
+from clique_proto.v1.status_pb2 import CliqueStatus, RankStatus, StatusReply, Vacancy
 
 # In the order of the list: what needs attention comes last, next to the prompt.
 _STYLES = {
@@ -37,6 +37,7 @@ def render(reply: StatusReply) -> RenderableType:
     parts: list[RenderableType] = [head]
     for clique in sorted(reply.cliques, key=lambda clique: list(_STYLES).index(clique.state)):
         parts += [Text(), _title(clique), Padding(_table(clique), (0, 0, 0, 1), expand=False)]
+        parts += map(_vacancy, clique.vacancies)
     return Group(*parts)
 
 
@@ -71,8 +72,9 @@ def _table(clique: CliqueStatus) -> Table:
         culprit = rank.rank in clique.culprits
         state = RankStatus.State.Name(rank.state).lower()
         lookups = rank.export_hits + rank.export_misses
+        number = f"{rank.rank}" + f" (place {rank.place})" * (rank.place != rank.rank)
         cells = (
-            f"{rank.rank} <-" if culprit else str(rank.rank),
+            f"{number} <-" if culprit else number,
             str(rank.pid or "-"),
             state if rank.attached or rank.state != RankStatus.ACTIVE else "detached",
             rank.gpu[:12] or ("cpu" if rank.call else "-"),
@@ -83,6 +85,14 @@ def _table(clique: CliqueStatus) -> Table:
         )
         table.add_row(*map(Text, cells), style="bold red" if culprit else None)
     return table
+
+
+def _vacancy(vacancy: Vacancy) -> Text:
+    line = Text(f"  place {vacancy.place} is vacant", "yellow")
+    if vacancy.wanted:
+        who = f"pid {vacancy.pid}" if vacancy.pid else "a process"
+        line.append(f": {who} has waited {_span(vacancy.waiting_seconds)} for the ranks to grow")
+    return line
 
 
 def _memory(rank: RankStatus) -> str:

@@ -1,7 +1,8 @@
 """A program that ends a job's sessions once its launcher is gone, however the launcher went.
 
-It reads session ids from stdin until end of file, which comes even after a SIGKILL. It runs as a
-script and uses the standard library alone, so that it starts in milliseconds.
+It reads session ids from stdin until end of file, which comes even after a SIGKILL; a negative one
+is to be forgotten. It runs as a script and uses the standard library alone, so that it starts in
+milliseconds.
 """
 
 import contextlib
@@ -48,12 +49,19 @@ def _end(sessions: Set[int], number: signal.Signals, patience: float) -> None:
         time.sleep(_POLL)
 
 
-def _main() -> None:
-    sessions: set[int] = set()
-    for line in sys.stdin:
-        sessions.add(int(line))
+def sweep(sessions: Set[int]) -> None:
     _end(sessions, signal.SIGTERM, _TERM_WAIT)
     _end(sessions, signal.SIGKILL, _KILL_WAIT)
+
+
+def _main() -> None:
+    sessions: set[int] = set()
+    for number in map(int, sys.stdin):
+        if number > 0:
+            sessions.add(number)
+        else:
+            sessions.discard(-number)
+    sweep(sessions)
 
 
 if __name__ == "__main__":
