@@ -1,11 +1,10 @@
 """The gRPC servers: `clique.v1` on the Unix socket, and health there and on a TCP port."""
 
 import asyncio
-import functools
 import os
 import resource
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, TypeAlias
 
@@ -15,18 +14,17 @@ from grpc_reflection.v1alpha import reflection
 
 from clique_daemon._servers.health import Health
 from clique_daemon._servers.settings import Address
-from clique_daemon._state.model import Answer, Lease, RefusedError, UnknownTokenError
+from clique_daemon._state.model import RefusedError, UnknownTokenError
 from clique_daemon._state.registry import Registry
 from clique_daemon._state.watch import Watch
 from clique_proto import layout
 from clique_proto.lease import MAX_PACKET, PROTOCOL_VERSION, SERVICE
 from clique_proto.v1 import clique_pb2_grpc
-from clique_proto.v1.clique_pb2 import JoinReply, JoinRequest, ShrinkRequest
+from clique_proto.v1.clique_pb2 import JoinReply, JoinRequest
 from clique_proto.v1.status_pb2 import DaemonStatus, StatusReply, StatusRequest
 
 _Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
-_REVIEW_SECONDS = 0.01
-_NEWCOMER_REVIEW_SECONDS = 0.1
+_REVIEW_SECONDS = 0.1
 _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_PACKET),
     ("grpc.max_concurrent_streams", 256),
@@ -61,28 +59,17 @@ class Service(clique_pb2_grpc.CliqueServicer):
         return reply
 
     async def Join(self, request: JoinRequest, context: _Context) -> JoinReply:
-        return await self._wait(functools.partial(self._registry.join, request), context)
-
-    async def Shrink(self, request: ShrinkRequest, context: _Context) -> JoinReply:
-        return await self._wait(functools.partial(self._registry.shrink, request), context)
-
-    async def Grow(self, request: ShrinkRequest, context: _Context) -> JoinReply:
-        ask = functools.partial(self._registry.shrink, request, grow=True)
-        return await self._wait(ask, context)
-
-    async def _wait(self, ask: Callable[[Answer], Lease], context: _Context) -> JoinReply:
         loop = asyncio.get_running_loop()
         reply: asyncio.Future[JoinReply] = loop.create_future()
         try:
-            lease = ask(reply.set_result)
+            lease = self._registry.join(request, reply.set_result)
         except UnknownTokenError as error:
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(error))
         except RefusedError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         try:
             while not reply.done():
-                pause = _NEWCOMER_REVIEW_SECONDS if lease.rejoining else None
-                await asyncio.wait([reply], timeout=_REVIEW_SECONDS if lease.regrouping else pause)
+                await asyncio.wait([reply], timeout=_REVIEW_SECONDS if lease.rejoining else None)
                 self._registry.review(lease)
             return reply.result()
         finally:

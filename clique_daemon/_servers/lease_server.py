@@ -16,7 +16,10 @@ from clique_daemon._state.model import Lease, RefusedError
 from clique_daemon._state.registry import Registry
 from clique_proto import layout
 from clique_proto import lease as wire
+from clique_proto.v1.clique_pb2 import JoinReply, ShrinkRequest
 from clique_proto.v1.lease_pb2 import Hello, LeaseReply, LeaseRequest
+
+_REVIEW_SECONDS = 0.01
 
 
 class _Connection:
@@ -25,6 +28,7 @@ class _Connection:
         self._registry = registry
         self._open = open_
         self._leases: dict[bytes, Lease] = {}
+        self._unanswered: set[socket.socket] = set()  # one for each Shrink
         self._pidfd: int | None = None
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._sock, self._on_packet)
@@ -35,6 +39,8 @@ class _Connection:
         self._open.remove(self)
         self._loop.remove_reader(self._sock)
         self._caller.close()
+        while self._unanswered:
+            self._unanswered.pop().close()
         if self._pidfd is not None:
             self._loop.remove_reader(self._pidfd)
             os.close(self._pidfd)
@@ -70,7 +76,7 @@ class _Connection:
             raise
 
     def _answer(self, request: LeaseRequest, fds: list[int]) -> tuple[LeaseReply, list[int]]:
-        """Removes from `fds` the descriptors that it keeps."""
+        """The caller closes `fds`, so it removes those that it keeps, and adds those it opens."""
         kind = request.WhichOneof("request")
         if kind == "hello":
             return self._greet(request.hello, fds), []
@@ -81,6 +87,9 @@ class _Connection:
             members = lease.clique.members
             pidfds = {rank: m.pidfd for rank, m in members.items() if m.pidfd is not None}
             return LeaseReply(watched_ranks=pidfds), [lease.clique.control.fd, *pidfds.values()]
+        if kind == "shrink" and request.shrink.token == lease.token:
+            fds.append(self._shrink(lease, request.shrink))
+            return LeaseReply(), fds[-1:]
         if kind == "get_handle":
             fd = handles.get(request.get_handle.handle)
             return LeaseReply(), [] if fd is None else [fd]
@@ -100,6 +109,34 @@ class _Connection:
         else:
             raise RefusedError(f"unexpected request: {kind}")
         return LeaseReply(), []
+
+    def _shrink(self, lease: Lease, request: ShrinkRequest) -> int:
+        """The answer comes on a socket of its own, so the caller's other ranks need not wait."""
+        try:
+            ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        except OSError:
+            raise _out_of_descriptors() from None
+
+        def answer(reply: JoinReply) -> None:
+            self._unanswered.discard(ours)
+            with ours, suppress(OSError):  # the caller has gone
+                wire.send(ours, reply.SerializeToString())
+
+        def review() -> None:
+            if ours in self._unanswered:
+                self._loop.call_later(_REVIEW_SECONDS, review)
+                self._registry.review(lease)
+
+        with theirs:
+            self._unanswered.add(ours)
+            try:
+                self._registry.shrink(request, answer)
+            except RefusedError:
+                self._unanswered.remove(ours)
+                ours.close()
+                raise
+            self._loop.call_later(_REVIEW_SECONDS, review)
+            return theirs.detach()
 
     def _greet(self, hello: Hello, fds: list[int]) -> LeaseReply:
         theirs = (hello.protocol_version, hello.layout_version)

@@ -91,16 +91,16 @@ class Registry:
             self.waiting_room.review(user, request.name)
         return lease
 
-    def shrink(self, request: ShrinkRequest, answer: Answer, *, grow: bool = False) -> Lease:
+    def shrink(self, request: ShrinkRequest, answer: Answer) -> Lease:
         """Calls `answer` once, unless the caller gives up. Poll `review` until then."""
         lease, old = self.lease(request.token), self.lease(request.old_token)
         _check_free(lease)
         if old.clique is None or old.user is not lease.user:
             raise RefusedError("the old lease is in no clique of this user's")
-        if not grow and old.clique.control.failure_report() is None:
+        if not request.grow and old.clique.control.failure_report() is None:
             raise RefusedError("the clique has not failed")
         old.clique.regrouping = old.clique.regrouping or Regrouping(old.clique, self.waiting_room)
-        old.clique.regrouping.arrive(old.rank, lease, answer, grow)
+        old.clique.regrouping.arrive(old.rank, lease, answer, request.grow)
         return lease
 
     def review(self, lease: Lease) -> None:

@@ -333,3 +333,67 @@ def test_version(capsys):
     assert command("--version") == 0
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     assert capsys.readouterr().out == f"clique {project['version']}\n"
+
+
+def test_respawn_starts_each_rank_again_up_to_n_times(run):
+    script = """
+    report([rank, count := int(os.environ["CLIQUE_RESPAWN_COUNT"])])
+    if rank and count < 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    sys.exit(7 * (rank == 2))
+    """
+    result = run("-n", "3", "--respawn", "2", "--grace", "inf", *python(script))
+    assert sorted(reports(result)) == [[0, 0], *([r, c] for r in (1, 2) for c in range(3))]
+    assert result.returncode == 7
+    assert result.stderr.count("killed by SIGKILL; starting it again (2 of 2)") == 2
+    assert run("-n", "2", "--respawn", "2", *python(script)).returncode == 0
+    assert run("-n", "2", "--respawn", "-1", *python(script)).returncode == 2
+
+
+def test_respawn_first_ends_what_the_dead_rank_left_running(run, tmp_path):
+    script = f"""
+    import pathlib, psutil
+    note = pathlib.Path({str(tmp_path / "orphan")!r})
+    if not note.exists():
+        note.write_text(str(subprocess.Popen(["sleep", "60"]).pid))
+        sys.exit(1)
+    orphans = [p for p in psutil.process_iter(["status"]) if p.pid == int(note.read_text())]
+    report([p.pid for p in orphans if p.info["status"] != psutil.STATUS_ZOMBIE])
+    """
+    result = run("-n", "1", "--respawn", "1", *python(script))
+    assert (result.returncode, reports(result)) == (0, [[]])
+
+
+def test_rank_that_a_signal_to_stop_has_ended_is_not_respawned():
+    script = python("report(rank); time.sleep(60)")
+    with running("-n", "1", "--respawn", "5", "--grace", "inf", *script) as launcher:
+        next_reports(launcher, 1)
+        launcher.terminate()
+        assert launcher.wait(PATIENCE) == 128 + signal.SIGTERM
+        assert "again" not in launcher.stderr.read()
+
+
+@pytest.mark.parametrize("dies", ["before init", "after init", "with all the others"])
+def test_plain_init_of_a_respawned_rank_finds_its_job(run, dies):
+    script = f"""
+    first_life = os.environ["CLIQUE_RESPAWN_COUNT"] == "0"
+    def die_if(when):
+        if first_life and when == {dies!r} and (rank == 0 or "all" in when):
+            os.kill(os.getpid(), signal.SIGKILL)
+    die_if("before init")
+    import clique_client as clique
+    comm = clique.init(timeout=30)
+    die_if("after init"), die_if("with all the others")
+    try:
+        comm.barrier()
+    except clique.PeerLostError:
+        comm = comm.shrink()
+        while comm.size < 2:
+            comm = comm.grow()
+        comm.barrier()
+    with comm, clique.init(timeout=30) as second:
+        report([comm.rank, comm.joined, second.joined])
+    """
+    result = run("-n", "2", "--respawn", "1", *python(script))
+    joined = [0] if dies == "after init" else []
+    assert (result.returncode, sorted(reports(result))) == (0, [[r, joined, []] for r in (0, 1)])

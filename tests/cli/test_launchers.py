@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -14,8 +15,10 @@ from hypothesis import strategies as st
 
 import clique_client as clique
 import harness
+from clique_client._bootstrap import launcher
 from clique_client._bootstrap.launcher import find_place
 from clique_proto.lease import MAX_NAME
+from clique_proto.v1.clique_pb2 import JoinRequest
 
 # The variables of each launcher's rank, size and job.
 LAUNCHERS = [
@@ -194,3 +197,16 @@ def test_unnamed_init_that_timed_out_can_be_tried_again(tmp_path):
     with harness.Ranks(2, env=lambda rank: job | {"RANK": str(rank)}) as ranks:
         ranks.start_raw(member)
         assert ranks.results() == [2, 2]
+
+
+def test_rejoin_with_no_name_means_the_latest_clique_and_a_respawned_rank_rejoins_once(monkeypatch):
+    monkeypatch.setattr(launcher, "_unnamed_inits", Counter())
+    monkeypatch.setattr(launcher, "_rejoined", set())
+    env = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_PORT": "1"}
+    asked = [find_place(None, None, None, env, again) for again in (True, False, True)]
+    assert [place.name[-2:] for place in asked] == [b"#1", b"#2", b"#2"]
+    env["CLIQUE_RESPAWN_COUNT"] = "1"
+    place = find_place("job", None, None, env)
+    assert place.mode == JoinRequest.REJOIN_OR_FORM
+    launcher.note_joined(place)
+    assert find_place("job", None, None, env).mode == JoinRequest.FORM

@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 import grpc
@@ -93,11 +94,12 @@ def test_another_user_cannot_map_or_fail_a_clique(daemon, users):
             assert [type(error) for error in errors] == [clique.DaemonError] * 2
             stub, unknown = CliqueStub(channel), grpc.StatusCode.UNAUTHENTICATED
             assert stub.Status.future(StatusRequest()).code() == unknown
-            assert stub.Shrink.future(ShrinkRequest(token=lease.token)).code() == unknown
         with node.connect(directory()) as sock:
+            token = ask(sock, HELLO).token
+            shrink = ShrinkRequest(token=token, old_token=token)
+            assert "in no clique" in ask(sock, LeaseRequest(token=token, shrink=shrink)).error
             resume = messages.Resume(clique=clique_id, name=b"mine", processes=[1])
             os.ftruncate(block := os.memfd_create("own"), layout.block_bytes(1))
-            token = ask(sock, HELLO).token
             ask(sock, LeaseRequest(token=token, resume=resume), [block])
             wire.send(sock, LeaseRequest(token=token, attach=messages.Attach()).SerializeToString())
             return os.path.sameopenfile(wire.receive(sock)[1][0], block)
@@ -109,6 +111,22 @@ def test_another_user_cannot_map_or_fail_a_clique(daemon, users):
     eventually(
         lambda: [(c["uid"], c["state"]) for c in node.cliques().values()] == [(OWNER, "running")]
     )
+
+
+@node.needs_root
+def test_another_user_cannot_take_a_vacant_place(users):
+    owner, other = users
+
+    def lose_rank_1(stack):
+        with ThreadPoolExecutor(2) as pool:
+            first, second = pool.map(lambda r: clique.init("ours", rank=r, size=2), range(2))
+        second.close()
+        node.comm = stack.enter_context(first.shrink())
+
+    owner(lose_rank_1)
+    error = other(lambda _: caught(clique.init, "ours", rank=1, size=2, timeout=0.1, rejoin=True))
+    assert isinstance(error, clique.DaemonError) and "this user has no running" in str(error)
+    assert owner(lambda _: node.comm.grow() is node.comm)
 
 
 @node.needs_root
@@ -209,12 +227,14 @@ resumes = st.builds(
     name=st.binary(max_size=4) | st.just(b"x" * 2000),
     rank=few | st.just(2**32 - 1),
     processes=st.sampled_from([2, 2, 2, 0, 1, 65]).map(range),
+    vacant=few | st.sampled_from([2**63, 2**64 - 1]),
 )
 well_formed = st.one_of(
     st.just(HELLO),
     st.builds(LeaseRequest, resume=resumes),
     st.just(RESUME),
     st.just(ATTACH),
+    st.builds(LeaseRequest, shrink=st.builds(ShrinkRequest, grow=st.booleans())),
     st.just(LeaseRequest(expire=messages.Expire())),
     st.just(LeaseRequest(goodbye=messages.Goodbye())),
     st.builds(LeaseRequest, put_handle=st.builds(messages.PutHandle, handle=few)),

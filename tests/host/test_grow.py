@@ -62,6 +62,7 @@ def test_with_nobody_waiting_it_is_one_call_that_changes_nothing(ranks):
         assert comm.stats()["calls"] == before + 1
         assert isinstance(caught(comm.grow, 1), TypeError)
         check_all(comm)
+        comm.barrier()
         return caught(comm.grow if comm.rank else comm.barrier)
 
     for error in ranks.run(member):

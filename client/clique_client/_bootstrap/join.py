@@ -1,8 +1,10 @@
 """Asks the daemon for a clique."""
 
+import contextlib
 import mmap
 import os
 import secrets
+import select
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,8 +28,8 @@ from clique_client._core.threads import NAP_SECONDS
 from clique_client._runtime.host import map_shared
 from clique_kernels._host import awake_seconds
 from clique_proto import layout
-from clique_proto.lease import places_of, printable
-from clique_proto.v1.clique_pb2 import Formed, JoinReply, JoinRequest, NotFormed, ShrinkRequest
+from clique_proto.lease import MAX_PACKET, places_of, printable
+from clique_proto.v1.clique_pb2 import Formed, JoinReply, JoinRequest, NotFormed
 from clique_proto.v1.clique_pb2_grpc import CliqueStub
 from clique_proto.v1.lease_pb2 import Resume
 
@@ -70,7 +72,7 @@ def join(
             again=again,
             mode=place.mode,
         )
-        reply = _call(lease, "Join", request, seconds, check)
+        reply = _call_join(lease, request, seconds, check)
         if reply.HasField("not_formed"):
             clique, forms = f"clique '{printable(place.name)}'", place.mode == JoinRequest.FORM
             start = f"{clique} did not form:" if forms else f"cannot rejoin {clique}:"
@@ -88,13 +90,11 @@ def regroup(
     `old` must stay open meanwhile. A rank that is left out gets `CollectiveTimeoutError`.
     """
     daemon, name = old.lease.daemon, old.place.name
-    method = "Grow" if grow else "Shrink"
 
     def attempt(lease: Lease, seconds: float, _again: bool) -> Membership:
-        request = ShrinkRequest(token=lease.token, old_token=old.lease.token)
-        reply = _call(lease, method, request, seconds, check)
+        reply = _call_shrink(lease, old.lease, grow, seconds, check)
         if reply.HasField("not_formed"):
-            start = f"cannot {method.lower()} clique '{printable(name)}':"
+            start = f"cannot {'grow' if grow else 'shrink'} clique '{printable(name)}':"
             raise _to_error(reply.not_formed, start)
         return _attach(lease, reply.formed, name, old.places[old.place.rank], check)
 
@@ -157,30 +157,55 @@ def _attach(lease: Lease, formed: Formed, name: bytes, own_place: int, check: Ch
     return Membership(lease, formed.clique, processes, control, pidfds, place, places, joined)
 
 
-def _call(
-    lease: Lease, method: str, request: JoinRequest | ShrinkRequest, seconds: float, check: Check
-) -> JoinReply:
-    daemon, deadline = lease.daemon, awake_seconds() + seconds
+def _call_join(lease: Lease, request: JoinRequest, seconds: float, check: Check) -> JoinReply:
+    def poll() -> JoinReply | None:
+        try:
+            reply: JoinReply = call.result(NAP_SECONDS)
+        except grpc.FutureTimeoutError:
+            return None
+        except grpc.RpcError as error:
+            if error.code() in _DAEMON_GONE:
+                raise _DaemonGoneError(error.details()) from None
+            raise DaemonError(
+                f"joining through {lease.daemon.directory} failed: {error.details()}"
+            ) from None
+        return reply
+
     # The channel is closed at once, which cancels the call: an open one makes a later fork unsafe.
-    with open_channel(daemon) as channel:
-        call = getattr(CliqueStub(channel), method).future(request)
-        while True:
-            try:
-                reply: JoinReply = call.result(NAP_SECONDS)
-                return reply
-            except grpc.FutureTimeoutError:
-                pass
-            except grpc.RpcError as error:
-                if error.code() in _DAEMON_GONE:
-                    raise _DaemonGoneError(error.details()) from None
-                raise DaemonError(
-                    f"joining through {daemon.directory} failed: {error.details()}"
-                ) from None
-            check()
-            if awake_seconds() > deadline + _ANSWER_SECONDS:
-                raise DaemonError(f"the daemon in {daemon.directory} does not answer")
-            if awake_seconds() > deadline:
-                lease.expire()  # again and again, since it may overtake the call
+    with open_channel(lease.daemon) as channel:
+        call = CliqueStub(channel).Join.future(request)
+        return _await_answer(lease, poll, seconds, check)
+
+
+def _call_shrink(lease: Lease, old: Lease, grow: bool, seconds: float, check: Check) -> JoinReply:
+    def poll() -> JoinReply | None:
+        if not readable.poll(NAP_SECONDS * 1e3):
+            return None
+        if not (packet := os.read(answer.fd, MAX_PACKET)):
+            raise _DaemonGoneError("it went away before it answered")
+        return JoinReply.FromString(packet)
+
+    try:
+        answer = lease.succeed(old, grow, check)
+    except ConnectionError as error:
+        raise _DaemonGoneError(error) from None
+    with contextlib.closing(answer):
+        readable = select.poll()
+        readable.register(answer.fd, select.POLLIN)
+        return _await_answer(lease, poll, seconds, check)
+
+
+def _await_answer(
+    lease: Lease, poll: Callable[[], JoinReply | None], seconds: float, check: Check
+) -> JoinReply:
+    deadline = awake_seconds() + seconds
+    while (reply := poll()) is None:
+        check()
+        if awake_seconds() > deadline + _ANSWER_SECONDS:
+            raise DaemonError(f"the daemon in {lease.daemon.directory} does not answer")
+        if awake_seconds() > deadline:
+            lease.expire()  # again and again, since it may overtake the call
+    return reply
 
 
 def _to_error(outcome: NotFormed, start: str) -> CliqueError:

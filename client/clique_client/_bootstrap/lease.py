@@ -13,6 +13,7 @@ from clique_client._bootstrap.daemon import Daemon
 from clique_client._core.errors import DaemonError
 from clique_kernels._host import awake_seconds
 from clique_proto.v1 import lease_pb2 as messages
+from clique_proto.v1.clique_pb2 import ShrinkRequest
 from clique_proto.v1.lease_pb2 import LeaseRequest
 
 T = TypeVar("T")
@@ -57,6 +58,20 @@ class Lease:
         reply, (control, *pidfds) = self._await(ask, check)
         return control, dict(zip(reply.watched_ranks, pidfds, strict=True))
 
+    def succeed(self, old: "Lease", grow: bool, check: Check) -> Descriptor:
+        """Ask for `old`'s place in its clique's successor. Gives the socket of the answer.
+
+        Raises ConnectionError without the daemon, or if `old` has yet to come back to it.
+        """
+
+        def ask() -> Descriptor:
+            if not old.is_current:
+                raise ConnectionResetError("the clique has not come back to it")
+            request = ShrinkRequest(token=self.token, old_token=old.token, grow=grow)
+            return self._ask(LeaseRequest(shrink=request))[1][0]
+
+        return self._await(ask, check)
+
     def keep(self, place: messages.Resume, control: Descriptor) -> None:
         """From now on, go back to the daemon whenever it restarts."""
         self._terms.place = (place, control)
@@ -94,7 +109,7 @@ class Lease:
             time.sleep(_RETRY_SECONDS)
 
     def expire(self) -> None:
-        """End the wait of its Join, Shrink or Grow."""
+        """End the wait of its Join or Shrink."""
         self._connection.submit(lambda: self._ask(LeaseRequest(expire=messages.Expire())))
 
     def close(self) -> None:

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from clique_proto.v1 import status_pb2 as clique__proto_dot_v1_dot_status__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63lique_proto/v1/clique.proto\x12\tclique.v1\x1a\x1c\x63lique_proto/v1/status.proto\"\xdc\x01\n\x0bJoinRequest\x12\r\n\x05token\x18\x01 \x01(\x0c\x12\x0c\n\x04name\x18\x02 \x01(\x0c\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0c\n\x04size\x18\x04 \x01(\r\x12\x17\n\x0ftimeout_seconds\x18\x05 \x01(\x01\x12\x0f\n\x07process\x18\x06 \x01(\x06\x12\r\n\x05\x61gain\x18\x07 \x01(\x08\x12)\n\x04mode\x18\x08 \x01(\x0e\x32\x1b.clique.v1.JoinRequest.Mode\"0\n\x04Mode\x12\x08\n\x04\x46ORM\x10\x00\x12\n\n\x06REJOIN\x10\x01\x12\x12\n\x0eREJOIN_OR_FORM\x10\x02\"7\n\rShrinkRequest\x12\r\n\x05token\x18\x01 \x01(\x0c\x12\x11\n\told_token\x18\x02 \x01(\x0cJ\x04\x08\x03\x10\x04\"g\n\tJoinReply\x12#\n\x06\x66ormed\x18\x01 \x01(\x0b\x32\x11.clique.v1.FormedH\x00\x12*\n\nnot_formed\x18\x02 \x01(\x0b\x32\x14.clique.v1.NotFormedH\x00\x42\t\n\x07outcome\"Q\n\x06\x46ormed\x12\x0e\n\x06\x63lique\x18\x01 \x01(\x06\x12\x11\n\tprocesses\x18\x02 \x03(\x06\x12\x0e\n\x06vacant\x18\x04 \x01(\x06\x12\x0e\n\x06joined\x18\x05 \x01(\x06J\x04\x08\x03\x10\x04\"\xd0\x01\n\tNotFormed\x12)\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x1a.clique.v1.NotFormed.Cause\x12\r\n\x05ranks\x18\x02 \x03(\r\x12\x0f\n\x07message\x18\x03 \x01(\t\"x\n\x05\x43\x61use\x12\x15\n\x11\x43\x41USE_UNSPECIFIED\x10\x00\x12\x0b\n\x07TIMEOUT\x10\x01\x12\x08\n\x04LOST\x10\x02\x12\x0c\n\x08MISMATCH\x10\x03\x12\x10\n\x0cNO_RESOURCES\x10\x04\x12\x0f\n\x0bNOT_RUNNING\x10\x05\x12\x10\n\x0cNO_NEWCOMERS\x10\x06\x32\xec\x01\n\x06\x43lique\x12\x34\n\x04Join\x12\x16.clique.v1.JoinRequest\x1a\x14.clique.v1.JoinReply\x12\x38\n\x06Shrink\x12\x18.clique.v1.ShrinkRequest\x1a\x14.clique.v1.JoinReply\x12\x36\n\x04Grow\x12\x18.clique.v1.ShrinkRequest\x1a\x14.clique.v1.JoinReply\x12:\n\x06Status\x12\x18.clique.v1.StatusRequest\x1a\x16.clique.v1.StatusReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63lique_proto/v1/clique.proto\x12\tclique.v1\x1a\x1c\x63lique_proto/v1/status.proto\"\xdc\x01\n\x0bJoinRequest\x12\r\n\x05token\x18\x01 \x01(\x0c\x12\x0c\n\x04name\x18\x02 \x01(\x0c\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0c\n\x04size\x18\x04 \x01(\r\x12\x17\n\x0ftimeout_seconds\x18\x05 \x01(\x01\x12\x0f\n\x07process\x18\x06 \x01(\x06\x12\r\n\x05\x61gain\x18\x07 \x01(\x08\x12)\n\x04mode\x18\x08 \x01(\x0e\x32\x1b.clique.v1.JoinRequest.Mode\"0\n\x04Mode\x12\x08\n\x04\x46ORM\x10\x00\x12\n\n\x06REJOIN\x10\x01\x12\x12\n\x0eREJOIN_OR_FORM\x10\x02\"E\n\rShrinkRequest\x12\r\n\x05token\x18\x01 \x01(\x0c\x12\x11\n\told_token\x18\x02 \x01(\x0c\x12\x0c\n\x04grow\x18\x04 \x01(\x08J\x04\x08\x03\x10\x04\"g\n\tJoinReply\x12#\n\x06\x66ormed\x18\x01 \x01(\x0b\x32\x11.clique.v1.FormedH\x00\x12*\n\nnot_formed\x18\x02 \x01(\x0b\x32\x14.clique.v1.NotFormedH\x00\x42\t\n\x07outcome\"Q\n\x06\x46ormed\x12\x0e\n\x06\x63lique\x18\x01 \x01(\x06\x12\x11\n\tprocesses\x18\x02 \x03(\x06\x12\x0e\n\x06vacant\x18\x04 \x01(\x06\x12\x0e\n\x06joined\x18\x05 \x01(\x06J\x04\x08\x03\x10\x04\"\xd0\x01\n\tNotFormed\x12)\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x1a.clique.v1.NotFormed.Cause\x12\r\n\x05ranks\x18\x02 \x03(\r\x12\x0f\n\x07message\x18\x03 \x01(\t\"x\n\x05\x43\x61use\x12\x15\n\x11\x43\x41USE_UNSPECIFIED\x10\x00\x12\x0b\n\x07TIMEOUT\x10\x01\x12\x08\n\x04LOST\x10\x02\x12\x0c\n\x08MISMATCH\x10\x03\x12\x10\n\x0cNO_RESOURCES\x10\x04\x12\x0f\n\x0bNOT_RUNNING\x10\x05\x12\x10\n\x0cNO_NEWCOMERS\x10\x06\x32z\n\x06\x43lique\x12\x34\n\x04Join\x12\x16.clique.v1.JoinRequest\x1a\x14.clique.v1.JoinReply\x12:\n\x06Status\x12\x18.clique.v1.StatusRequest\x1a\x16.clique.v1.StatusReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -27,15 +27,15 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_JOINREQUEST_MODE']._serialized_start=246
   _globals['_JOINREQUEST_MODE']._serialized_end=294
   _globals['_SHRINKREQUEST']._serialized_start=296
-  _globals['_SHRINKREQUEST']._serialized_end=351
-  _globals['_JOINREPLY']._serialized_start=353
-  _globals['_JOINREPLY']._serialized_end=456
-  _globals['_FORMED']._serialized_start=458
-  _globals['_FORMED']._serialized_end=539
-  _globals['_NOTFORMED']._serialized_start=542
-  _globals['_NOTFORMED']._serialized_end=750
-  _globals['_NOTFORMED_CAUSE']._serialized_start=630
-  _globals['_NOTFORMED_CAUSE']._serialized_end=750
-  _globals['_CLIQUE']._serialized_start=753
-  _globals['_CLIQUE']._serialized_end=989
+  _globals['_SHRINKREQUEST']._serialized_end=365
+  _globals['_JOINREPLY']._serialized_start=367
+  _globals['_JOINREPLY']._serialized_end=470
+  _globals['_FORMED']._serialized_start=472
+  _globals['_FORMED']._serialized_end=553
+  _globals['_NOTFORMED']._serialized_start=556
+  _globals['_NOTFORMED']._serialized_end=764
+  _globals['_NOTFORMED_CAUSE']._serialized_start=644
+  _globals['_NOTFORMED_CAUSE']._serialized_end=764
+  _globals['_CLIQUE']._serialized_start=766
+  _globals['_CLIQUE']._serialized_end=888
 # @@protoc_insertion_point(module_scope)

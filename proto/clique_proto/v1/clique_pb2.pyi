@@ -36,12 +36,14 @@ class JoinRequest(_message.Message):
     def __init__(self, token: _Optional[bytes] = ..., name: _Optional[bytes] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., process: _Optional[int] = ..., again: bool = ..., mode: _Optional[_Union[JoinRequest.Mode, str]] = ...) -> None: ...
 
 class ShrinkRequest(_message.Message):
-    __slots__ = ("token", "old_token")
+    __slots__ = ("token", "old_token", "grow")
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     OLD_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    GROW_FIELD_NUMBER: _ClassVar[int]
     token: bytes
     old_token: bytes
-    def __init__(self, token: _Optional[bytes] = ..., old_token: _Optional[bytes] = ...) -> None: ...
+    grow: bool
+    def __init__(self, token: _Optional[bytes] = ..., old_token: _Optional[bytes] = ..., grow: bool = ...) -> None: ...
 
 class JoinReply(_message.Message):
     __slots__ = ("formed", "not_formed")

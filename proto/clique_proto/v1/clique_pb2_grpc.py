@@ -20,16 +20,6 @@ class CliqueStub(object):
                 request_serializer=clique__proto_dot_v1_dot_clique__pb2.JoinRequest.SerializeToString,
                 response_deserializer=clique__proto_dot_v1_dot_clique__pb2.JoinReply.FromString,
                 )
-        self.Shrink = channel.unary_unary(
-                '/clique.v1.Clique/Shrink',
-                request_serializer=clique__proto_dot_v1_dot_clique__pb2.ShrinkRequest.SerializeToString,
-                response_deserializer=clique__proto_dot_v1_dot_clique__pb2.JoinReply.FromString,
-                )
-        self.Grow = channel.unary_unary(
-                '/clique.v1.Clique/Grow',
-                request_serializer=clique__proto_dot_v1_dot_clique__pb2.ShrinkRequest.SerializeToString,
-                response_deserializer=clique__proto_dot_v1_dot_clique__pb2.JoinReply.FromString,
-                )
         self.Status = channel.unary_unary(
                 '/clique.v1.Clique/Status',
                 request_serializer=clique__proto_dot_v1_dot_status__pb2.StatusRequest.SerializeToString,
@@ -42,21 +32,6 @@ class CliqueServicer(object):
 
     def Join(self, request, context):
         """Waits until every rank has joined under one name. The caller then attaches over its lease.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def Shrink(self, request, context):
-        """After a failure: waits for the clique's other survivors, and forms a new clique of them.
-        On Expire it goes on with those that have come.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def Grow(self, request, context):
-        """Waits for all the ranks of a sound clique, and forms a new one of them and its newcomers.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -75,16 +50,6 @@ def add_CliqueServicer_to_server(servicer, server):
             'Join': grpc.unary_unary_rpc_method_handler(
                     servicer.Join,
                     request_deserializer=clique__proto_dot_v1_dot_clique__pb2.JoinRequest.FromString,
-                    response_serializer=clique__proto_dot_v1_dot_clique__pb2.JoinReply.SerializeToString,
-            ),
-            'Shrink': grpc.unary_unary_rpc_method_handler(
-                    servicer.Shrink,
-                    request_deserializer=clique__proto_dot_v1_dot_clique__pb2.ShrinkRequest.FromString,
-                    response_serializer=clique__proto_dot_v1_dot_clique__pb2.JoinReply.SerializeToString,
-            ),
-            'Grow': grpc.unary_unary_rpc_method_handler(
-                    servicer.Grow,
-                    request_deserializer=clique__proto_dot_v1_dot_clique__pb2.ShrinkRequest.FromString,
                     response_serializer=clique__proto_dot_v1_dot_clique__pb2.JoinReply.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
@@ -115,40 +80,6 @@ class Clique(object):
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/clique.v1.Clique/Join',
             clique__proto_dot_v1_dot_clique__pb2.JoinRequest.SerializeToString,
-            clique__proto_dot_v1_dot_clique__pb2.JoinReply.FromString,
-            options, channel_credentials,
-            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
-
-    @staticmethod
-    def Shrink(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/clique.v1.Clique/Shrink',
-            clique__proto_dot_v1_dot_clique__pb2.ShrinkRequest.SerializeToString,
-            clique__proto_dot_v1_dot_clique__pb2.JoinReply.FromString,
-            options, channel_credentials,
-            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
-
-    @staticmethod
-    def Grow(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/clique.v1.Clique/Grow',
-            clique__proto_dot_v1_dot_clique__pb2.ShrinkRequest.SerializeToString,
             clique__proto_dot_v1_dot_clique__pb2.JoinReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

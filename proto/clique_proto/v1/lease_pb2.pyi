@@ -1,3 +1,4 @@
+from clique_proto.v1 import clique_pb2 as _clique_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -6,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class LeaseRequest(_message.Message):
-    __slots__ = ("hello", "attach", "resume", "put_handle", "get_handle", "drop_handle", "expire", "goodbye", "token")
+    __slots__ = ("hello", "attach", "resume", "put_handle", "get_handle", "drop_handle", "expire", "goodbye", "shrink", "token")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     ATTACH_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
@@ -15,6 +16,7 @@ class LeaseRequest(_message.Message):
     DROP_HANDLE_FIELD_NUMBER: _ClassVar[int]
     EXPIRE_FIELD_NUMBER: _ClassVar[int]
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
+    SHRINK_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     attach: Attach
@@ -24,8 +26,9 @@ class LeaseRequest(_message.Message):
     drop_handle: DropHandle
     expire: Expire
     goodbye: Goodbye
+    shrink: _clique_pb2.ShrinkRequest
     token: bytes
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., put_handle: _Optional[_Union[PutHandle, _Mapping]] = ..., get_handle: _Optional[_Union[GetHandle, _Mapping]] = ..., drop_handle: _Optional[_Union[DropHandle, _Mapping]] = ..., expire: _Optional[_Union[Expire, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., token: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., put_handle: _Optional[_Union[PutHandle, _Mapping]] = ..., get_handle: _Optional[_Union[GetHandle, _Mapping]] = ..., drop_handle: _Optional[_Union[DropHandle, _Mapping]] = ..., expire: _Optional[_Union[Expire, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., shrink: _Optional[_Union[_clique_pb2.ShrinkRequest, _Mapping]] = ..., token: _Optional[bytes] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol_version", "layout_version")
