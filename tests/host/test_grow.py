@@ -13,8 +13,10 @@ import calls
 import clique_client as clique
 import rejoining
 from calls import blamed, check_all, members
+from clique_client._core import process_state
 from clique_client._engine import growth
 from clique_client._engine.dispatcher import Dispatcher
+from clique_client._shm.engine import HostEngine
 from harness import Died, Ranks, caught, die, eventually, holdings
 from rejoining import await_newcomers, grown, rejoin, vacancies, without
 
@@ -214,6 +216,35 @@ def test_newcomer_that_dies_half_way_fails_the_new_communicator():
         rejoin(name, place, 3)
 
     assert rejoining.run(3, member, [1], newcomer, deaths=[1, 3])[0:3:2] == [([0, 2], [])] * 2
+
+
+def test_newcomer_that_stalls_half_way_is_named_and_then_asks_again(ranks, tmp_path):
+    shrunk = tmp_path / "shrunk"
+
+    def member(comm, name):
+        if not (fewer := without(comm, 1, how=comm.close)):
+            return None
+        await_newcomers(name, 1)
+        calls.before_next(HostEngine, "__init__", lose_patience)
+        new = grown(fewer, name, 1)
+        assert blamed([caught(new.barrier)]) == (clique.CollectiveTimeoutError, 1)
+        new.timeout = 30
+        fewer = new.shrink()
+        shrunk.touch()
+        return describe(grown(fewer, name, 1), comm.rank)
+
+    def lose_patience():
+        (tmp_path / str(os.getpid())).touch()
+        eventually(lambda: len(list(tmp_path.iterdir())) >= 2)
+        for dispatcher in list(process_state.present):
+            dispatcher.set_timeout(0.5)
+
+    def newcomer(name, place):
+        calls.before_next(Dispatcher, "start", lambda: eventually(shrunk.exists))
+        return describe(rejoin(name, place, 3), place)
+
+    results = rejoining.run(3, member, [1], newcomer, ranks=ranks)
+    assert results.pop(1) is None and results == [([0, 1, 2], [1])] * 3
 
 
 @pytest.mark.parametrize("when", ["regroup", "Session", "start"])
