@@ -59,8 +59,8 @@ def read_ranks(
         elif block.arrive.passed:
             # With everybody there, it is rank 0 that has not queued the work.
             status.wait, waited_for = RankStatus.GPU, not_at_gate or [0]
-        elif (peer := _p2p_peer(block)) is not None:
-            status.wait, waited_for = RankStatus.GPU_TRANSFER, [peer]
+        elif block.p2p_wait:
+            status.wait, waited_for = RankStatus.GPU_TRANSFER, [block.p2p_wait % layout.MAX_RANKS]
         elif rank in spinning:
             status.wait, status.waiting_seconds = RankStatus.GPU_KERNEL, block.spun_ms / 1e3
             waited_for = [peer for peer, spin in enumerate(spins) if spin != block.stuck]
@@ -74,13 +74,6 @@ def _last_call(block: RankBlock, slot: layout.Slot) -> str:
     if block.logged > slot.signature.call:
         return describe(block.log[(block.logged - 1) % layout.LOGGED_CALLS])
     return describe(slot.signature) if slot.step else ""
-
-
-def _p2p_peer(block: RankBlock) -> int | None:
-    peer: int = block.p2p_wait % layout.MAX_RANKS
-    gates = block.p2p_gates[peer]
-    gate = gates.done if block.p2p_wait & layout.P2P_SENDING else gates.ready
-    return peer if block.p2p_wait and not gate.passed else None
 
 
 def holding_up(ranks: Sequence[RankStatus]) -> list[int]:

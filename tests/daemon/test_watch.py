@@ -98,7 +98,7 @@ def test_culprit_is_at_the_end_of_the_chain_of_waits(node, waits, culprits):
     ("words", "wait"),
     [
         ({"arrive": Gate(passed=7)}, "gpu"),
-        ({"p2p_wait": layout.P2P_TAG_BIT | 1}, "gpu_transfer"),
+        ({"p2p_wait": 1 << 30 | 1}, "gpu_transfer"),
     ],
     ids=["collective", "transfer"],
 )
