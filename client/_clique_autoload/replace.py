@@ -23,16 +23,12 @@ def replace_backends(setting: str) -> None:
             raise ValueError(f"CLIQUE_REPLACE must be nccl, gloo or nccl,gloo: got {setting!r}")
         call = inspect.signature(make).bind(*arguments, **options)
         asked = call.arguments["backend"]
-        wanted = {part.rpartition(":")[2] for part in str(asked).lower().split(",")}
-        if not wanted & {*names, c10d.Backend.UNDEFINED}:
+        if (ours := _in_place_of(str(asked).lower(), names)) is None:
             return make(*arguments, **options)
-        call.arguments["backend"] = c10d.Backend("clique")
+        call.arguments["backend"] = c10d.Backend(ours)
         group, store = make(*call.args, **call.kwargs)
         if group in c10d._world.pg_map:
-            _rename(group, store, asked)
-            # torch would have a real NCCL group split itself from one that has a device.
-            if "nccl" in names and (device := call.arguments.get("device_id")):
-                group.bound_device_id = device
+            _rename(group, store, asked, names)
             if not c10d.is_initialized() and group.rank() == 0:
                 announce(",".join(sorted(names)))
         return group, store
@@ -40,13 +36,25 @@ def replace_backends(setting: str) -> None:
     c10d._new_process_group_helper = make_ours
 
 
-def _rename(group: Any, store: Any, asked: Any) -> None:
+def _in_place_of(asked: str, names: set[str]) -> str | None:
+    """In one such as "cpu:gloo,cuda:nccl", a backend that is not named stays."""
+    parts = [part.rpartition(":")[::2] for part in asked.split(",")]
+    kept = [f"{kind}:{name}" for kind, name in parts if name not in {*names, "undefined"}]
+    if len(kept) == len(parts):
+        return None
+    replaced = [f"{kind}:clique" for kind, name in parts if name in names]
+    return ",".join(kept + replaced) if kept else "clique"
+
+
+def _rename(group: Any, store: Any, asked: Any, names: set[str]) -> None:
     """The program sees the name that it asked for."""
     config = c10d.BackendConfig(asked)
     by_device = config.get_device_backend_map()
     c10d._world.pg_map[group] = (asked, store)
     c10d._world.pg_backend_config[group] = str(config)
-    group.backend_name = str(by_device.get("cuda") or next(iter(by_device.values())))
+    # A replaced backend's before one that stays, and the GPU's before the CPU's.
+    device = max(by_device, key=lambda kind: (by_device[kind] in names, kind == "cuda"))
+    group.stand_for(str(by_device[device]), "," in asked)
 
 
 def _announce(names: str) -> None:

@@ -1,6 +1,8 @@
 """Checks of torch.distributed's calls, which every rank of the default group makes."""
 
 import warnings
+import weakref
+from datetime import timedelta
 
 import pytest
 import torch
@@ -132,6 +134,76 @@ def exchanges(r):
     r.call(dist.barrier)
 
 
+def lists_that_share_memory(r):
+    """Seeded: outputs and inputs lie anywhere in one tensor, and the results are as if apart."""
+    for round in range(12):
+        order = torch.Generator().manual_seed(round * r.size + r.rank)
+        memory = [r.of(rank + round, 4 * r.size) for rank in r.all]
+        starts = [[(round * (p + 1) + rank) % (3 * r.size) for p in r.all] for rank in r.all]
+        places = torch.randperm(r.size, generator=order).tolist() if round % 2 else r.all
+        if round == 0:
+            starts = [[3 * p for p in r.all]] * r.size
+        own = memory[r.rank].clone()
+        outs = [own[3 * place :][:3] for place in places]
+        given = [own[start:][:3] for start in starts[r.rank]]
+        if round % 3 == 2:
+            r.call(dist.all_gather, outs, given[0])
+        else:
+            r.call(dist.all_to_all, outs, given)
+        piece = 0 if round % 3 == 2 else r.rank
+        same(outs, [memory[p][starts[p][piece] :][:3] for p in r.all])
+
+
+def short_forms(r):
+    group = dist.group.WORLD
+    group.allreduce(x := r.mine(3), ReduceOp.MAX).wait()
+    same(x, r.stacked(3).amax(0))
+    group.reduce(x := r.mine(3), 0, op=ReduceOp.MIN).wait()
+    group.broadcast(x, root=0, timeout=timedelta(seconds=30)).wait()
+    same(x, r.stacked(3).amin(0))
+    group.allgather(outs := [r.blank(2) for _ in r.all], r.mine(2)).wait()
+    same(outs, list(r.stacked(2)))
+    options, works = dist.BroadcastOptions(), []
+    for options.rootRank, out in enumerate(outs := [r.mine(2) for _ in r.all]):
+        works.append(group.broadcast([out], options))
+    group.barrier(timedelta(seconds=30)).wait()
+    same([work.result()[0] for work in works], list(r.stacked(2)))
+    with pytest.raises(TypeError, match="BroadcastOptions, or root, timeout"):
+        group.broadcast(x, rank=0)
+
+
+def works_that_only_cpp_keeps(r):
+    c10d, xs = torch._C._distributed_c10d, [r.mine(n) for n in range(1, 40)]
+    for x in xs:
+        c10d._register_work(x, dist.all_reduce(x, async_op=True))
+    boxed = dist.broadcast(y := r.mine(2), 1, async_op=True).boxed()
+    same([functional.wait_tensor(x) for x in xs], [r.stacked(len(x)).sum(0) for x in xs])
+    same(dist.Work.unbox(boxed).result(), [r.of(1, 2)])
+    with functional.allow_inflight_collective_as_graph_input_ctx():
+        dist.all_reduce(y, async_op=True)
+        dist.all_reduce(r.mine(2), async_op=True).wait()
+        assert c10d._get_work_registry_size() == 1
+        same(functional.wait_tensor(y), r.size * r.of(1, 2))
+    gone = weakref.ref(xs[0])
+    del xs, x
+    for _ in range(60):
+        functional.all_reduce(y, "max", dist.group.WORLD).wait()
+    assert gone() is None
+
+
+def built_in_hooks(r):
+    for hook in (dist.BuiltinCommHookType.FP16_COMPRESS, dist.BuiltinCommHookType.ALLREDUCE):
+        linear = torch.nn.Linear(2, 1, bias=False, device=r.device)
+        model = torch.nn.parallel.DistributedDataParallel(linear)
+        model._register_builtin_comm_hook(hook)
+        with model.join():
+            for _ in range(1 + (r.rank > 0)):
+                model.zero_grad()
+                model(r.size * r.mine(2)).backward()
+        if r.rank:
+            same(linear.weight.grad[0], r.stacked(2)[1:].sum(0))
+
+
 def coalesced(r):
     r.call(dist.all_reduce_coalesced, xs := [r.mine(3, 2).T, r.mine(), r.mine(5)])
     same(xs, [r.stacked(3, 2).sum(0).T, r.stacked().sum(0), r.stacked(5).sum(0)])
@@ -252,8 +324,6 @@ def refusals(r):
     ]:
         with pytest.raises(error, match=text):
             r.call(function, *arguments)
-    with pytest.raises(clique.UnsupportedError, match="any source"):
-        dist.recv(x)
     with pytest.raises(clique.UnsupportedError, match="pg_options"):
         dist.new_group(pg_options=object())
     r.call(dist.all_reduce, x)
@@ -266,5 +336,6 @@ def check_all(device):
     warnings.simplefilter("ignore", FutureWarning)  # the names that every release has are old
     collectives = [reductions, premultiplied_sums, awkward_tensors, gathers, scatters, exchanges]
     for async_op in (False, True):
-        every([*collectives, coalesced, refusals], Ranks(device, async_op))
-    every([functional_collectives, messages, objects, futures, new_groups], Ranks(device, False))
+        every([*collectives, lists_that_share_memory, coalesced, refusals], Ranks(device, async_op))
+    others = [functional_collectives, messages, objects, futures, new_groups, short_forms]
+    every([*others, works_that_only_cpp_keeps, built_in_hooks], Ranks(device, False))

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import importlib.metadata
 import importlib.util
 import multiprocessing
 import os
@@ -16,6 +17,10 @@ import harness
 
 ENV = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
+_RELEASE = next((each.version for each in importlib.metadata.distributions(name="torch")), "0.0")
+needs_torch_2_14 = pytest.mark.skipif(
+    [int(part) for part in _RELEASE.split(".")[:2]] < [2, 14], reason="needs torch 2.14"
+)
 
 
 @functools.cache
@@ -25,9 +30,10 @@ def _parent():
     return parent
 
 
-def run(size, function, *, env=None, deaths=(), seconds=120, ranks=None):
+def run(size, function, *, env=None, deaths=(), seconds=120, ranks=None, prepare=None):
     """What `function(rank)` returns on each rank. GPU tests bring their own `ranks`, since some
-    of torch's modules start CUDA as they are imported, and then no fork can use it."""
+    of torch's modules start CUDA as they are imported, and then no fork can use it.
+    Otherwise `prepare()` runs first, in the process that the ranks are forked from."""
     if ranks:
 
         def with_variables(rank):
@@ -42,6 +48,8 @@ def run(size, function, *, env=None, deaths=(), seconds=120, ranks=None):
         import torch.distributed.fsdp
         import torch.distributed.tensor.parallel  # noqa: F401
 
+        if prepare:
+            prepare()
         harness.context = multiprocessing.get_context("fork")
         with harness.Ranks(size, env=env) as ranks:
             ranks.start_raw(function)

@@ -64,6 +64,19 @@ def test_death_fails_calls_futures_and_ddp_with_the_rank_named():
     assert in_group(3, body, deaths=[1])[::2] == [[1], [1]]
 
 
+def test_recv_from_any_source_tells_the_senders_rank_in_the_world():
+    def body():
+        torch, dist = imports()
+        rank, group, found = dist.get_rank(), dist.new_group([1, 2, 3]), []
+        if rank > 1:
+            dist.send(torch.tensor([10.0 * rank]), 1, group, tag=5)
+        for _ in range(2 * (rank == 1)):
+            found.append((dist.recv(x := torch.zeros(1), None, group, tag=5), x.item()))
+        return sorted(found)
+
+    assert in_group(4, body)[1] == [(2, 20), (3, 30)]
+
+
 def test_mismatch_names_both_calls():
     def body():
         torch, dist = imports()

@@ -38,6 +38,37 @@ def test_ddp_may_be_compiled_and_have_uneven_inputs():
     assert in_group(2, body, timeout=20)[1] == ([[[3, 3]]] * 3, [[[3, 3]]] * 2 + [[[4, 4]]])
 
 
+def test_compiled_code_may_make_any_call():
+    def body():
+        import torch
+        import torch.distributed as dist
+        from torch.distributed import _functional_collectives as functional
+
+        group, rank = dist.group.WORLD, dist.get_rank()
+
+        def step(x):
+            x = x * 2
+            dist.broadcast(x, 1)
+            work = dist.all_reduce(x := x + rank, async_op=True)
+            work.wait()
+            work.is_completed()
+            x = dist.all_reduce(x + 1, async_op=True).get_future().wait()[0]
+            dist.barrier()
+            dist.send(x + 1, 1) if rank == 0 else dist.recv(x, 0)
+            group.allreduce([x]).wait()
+            return x + 1
+
+        def whole(x):
+            return functional.broadcast(functional.all_reduce(x, "sum", group) + rank, 1, group)
+
+        x = torch.full((2,), rank + 1.0)
+        steps = [step, torch.compile(step, backend="eager")]
+        steps.append(torch.compile(whole, backend="aot_eager", fullgraph=True))
+        return [each(x)[0].item() for each in steps]
+
+    assert in_group(2, body) == [[42, 42, 4]] * 2
+
+
 def test_sparse_tensors_add_up_like_dense_ones():
     def body():
         import torch
@@ -106,7 +137,9 @@ JOB = """
         dist.all_reduce(x := torch.tensor([dist.get_rank() + 1]), group=group)
         assert x.item() == 3 and name in (None, dist.get_backend(group))
         if dist.get_rank() == 0:
-            print(name, type(group).__module__.startswith("clique"))
+            backend = group._get_backend(torch.device("cpu"))
+            print(name, type(backend).__module__.startswith("clique"))
+        torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), process_group=group)
     dist.monitored_barrier(groups["gloo"], datetime.timedelta(seconds=30))
     dist.destroy_process_group()
 """
@@ -132,8 +165,9 @@ def test_replaced_groups_are_cliques_under_the_names_that_were_asked_for():
 
 
 def test_a_backend_that_is_not_named_is_not_replaced():
-    done = run_job(["gloo", "nccl"], "--replace", setting="nccl")
-    assert (done.returncode, done.stdout) == (0, "None True\ngloo False\nnccl True\n"), done.stderr
+    done = run_job(["gloo", "nccl", "cuda:nccl,cpu:gloo"], "--replace", setting="nccl")
+    lines = ["None True", "gloo False", "nccl True", "cuda:nccl,cpu:gloo False"]
+    assert (done.returncode, done.stdout.splitlines()) == (0, lines), done.stderr
 
 
 def test_an_unknown_backend_is_an_error():

@@ -1,13 +1,13 @@
 """torch.distributed's collectives as blocking calls of a Communicator, on the current stream.
 
-Checks are made inside `comm._refusing()`, so that a refused call takes its number also after others
-of the same job. Copies are made in inference mode, which alone may write both inference tensors and
-leaves that require a gradient.
+Each takes the communicator, the tensors that it writes, those that it only reads, and then its op
+and its root, if it has them. Where one makes several calls, each is made inside `comm._refusing()`,
+so that it takes its number also if it is refused after others. Copies are made in inference mode,
+which alone may write both inference tensors and leaves that require a gradient.
 """
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from clique_client._communicator import Communicator
 from clique_client._core.errors import UnsupportedError
 
 Tensors = Sequence[Tensor]
+Op = Any  # Clique's name for it, or the factor of a PREMUL_SUM
 
 _OPS = {
     ReduceOp.SUM.value: "sum",
@@ -30,121 +31,195 @@ _OPS = {
     ReduceOp.BOR.value: "or",
     ReduceOp.BXOR.value: "xor",
 }
+# A list moves in place, by a call for each rank. With more ranks than this, or across nodes, those
+# calls cost more than one call on a flat copy.
+_MOST_ROUNDS = 8
 
 
-def all_reduce(comm: Communicator, tensor: Tensor, op: Any) -> None:
-    if tensor.is_sparse:
-        return _add_sparse(comm, tensor, op)
-    source, name = _operand(comm, tensor, op)
-    comm.all_reduce(source, name, out=None if source is tensor else tensor)
+def read_op(op: ReduceOp) -> Op:
+    if name := _OPS.get(hash(op)):  # which is its number, and the quickest way to it
+        return name
+    if op.op != ReduceOp.PREMUL_SUM:
+        raise UnsupportedError(f"{op.op} is not supported")
+    return op.__getstate__()[1]  # torch 2.11 has no other way to it
 
 
-def all_reduce_coalesced(comm: Communicator, tensors: Tensors, op: Any) -> None:
-    if len(tensors) == 1 or len({(tensor.dtype, tensor.device) for tensor in tensors}) != 1:
-        for tensor in tensors:
-            all_reduce(comm, tensor, op)
+def only(tensors: Tensors) -> Tensor:
+    """torch passes a list with an entry for each of a process's devices."""
+    if len(tensors) != 1:
+        raise UnsupportedError(f"a call takes one tensor from each rank, got {len(tensors)}")
+    return tensors[0]
+
+
+def all_reduce(comm: Communicator, tensors: Tensors, _: Tensors, op: Op) -> None:
+    x = only(tensors)
+    if x.is_sparse:
+        _add_sparse(comm, x, op)
+    elif type(op) is str:
+        comm.all_reduce(x, op)
+    else:
+        comm.all_reduce(*_operand(x, op), out=x)
+
+
+def all_reduce_coalesced(comm: Communicator, tensors: Tensors, _: Tensors, op: Op) -> None:
+    if len(tensors) == 1 or len({(x.dtype, x.device) for x in tensors}) != 1:
+        for x in tensors:
+            with comm._refusing():
+                all_reduce(comm, [x], (), op)
         return
-    with comm._refusing():
-        _counts(tensors, tensors[0], len(tensors))
-        joined = _join(tensors, tensors[0])
-    all_reduce(comm, joined, op)
+    _counts(tensors, tensors[0], len(tensors))
+    all_reduce(comm, [joined := _join(tensors)], (), op)
     _deal(joined, tensors)
 
 
-def reduce(comm: Communicator, tensor: Tensor, op: Any, root: int) -> None:
-    source, name = _operand(comm, tensor, op)
-    comm.reduce(source, name, root=root, out=None if source is tensor else tensor)
+def reduce(comm: Communicator, tensors: Tensors, _: Tensors, op: Op, root: int) -> None:
+    source, name = _operand(x := only(tensors), op)
+    comm.reduce(source, name, root=root, out=None if source is x else x)
 
 
-def broadcast(comm: Communicator, tensor: Tensor, root: int) -> None:
-    comm.broadcast(tensor, root)
+def broadcast(comm: Communicator, tensors: Tensors, _: Tensors, root: int) -> None:
+    comm.broadcast(only(tensors), root)
 
 
-def all_gather_single(comm: Communicator, out: Tensor, tensor: Tensor) -> None:
-    with comm._refusing():
-        _require_multiple(out, "output", tensor, "input", comm.size)
-        source = _vector(tensor)
-    with _flat(out) as target:
-        comm.all_gather(source, out=target)
+def all_gather_single(comm: Communicator, outs: Tensors, xs: Tensors) -> None:
+    out, x = only(outs), only(xs)
+    _require_multiple(out, "output", x, "input", comm.size)
+    comm.all_gather(_vector(x), out=(target := _target(out)))
+    _store(target, out)
 
 
-def all_gather(comm: Communicator, outs: Tensors, tensor: Tensor) -> None:
-    with comm._refusing():
-        counts, source = _counts(outs, tensor, comm.size), _vector(tensor)
-    _deal(comm.all_gather(source, counts=counts), outs)
+def all_gather(comm: Communicator, outs: Tensors, xs: Tensors) -> None:
+    counts = _counts(outs, x := only(xs), comm.size)
+    if counts[comm.rank] != x.numel():
+        raise ValueError(
+            f"this rank's output has {counts[comm.rank]} elements, but its input {x.numel()}"
+        )
+    if _moves_in_rounds(comm):
+        _swap_in_rounds(comm, outs, [_vector(x)] * comm.size)
+    else:
+        _deal(comm.all_gather(_vector(x), counts=counts), outs)
 
 
-def all_gather_coalesced(comm: Communicator, outs: Sequence[Tensors], tensors: Tensors) -> None:
-    """`outs[r][i]` takes rank r's `tensors[i]`."""
-    with comm._refusing():
-        if any(len(row) != len(tensors) for row in outs):
-            raise ValueError(f"each output list must have {len(tensors)} tensors, as the input has")
-    for index, tensor in enumerate(tensors):
-        all_gather(comm, [row[index] for row in outs], tensor)
+def all_gather_coalesced(comm: Communicator, outs: Tensors, xs: Tensors) -> None:
+    """`outs` has all that rank 0 gives, then all that rank 1 gives, and so on."""
+    if len(outs) != comm.size * len(xs):
+        raise ValueError(f"each of {comm.size} output lists must have {len(xs)} tensors")
+    for index, x in enumerate(xs):
+        with comm._refusing():
+            all_gather(comm, outs[index :: len(xs)], [x])
 
 
-def reduce_scatter_single(comm: Communicator, out: Tensor, tensor: Tensor, op: Any) -> None:
-    with comm._refusing():
-        _require_multiple(tensor, "input", out, "output", comm.size)
-        source = _vector(tensor)
-    with _flat(out) as target:
-        comm.reduce_scatter(*_operand(comm, source, op), out=target)
+def gather_single(comm: Communicator, outs: Tensors, xs: Tensors, root: int) -> None:
+    out, x = only(outs), only(xs)
+    if comm.rank != root:
+        comm.gather(_vector(x), root)
+        return
+    _require_multiple(out, "output", x, "input", comm.size)
+    comm.gather(_vector(x), root, out=(target := _target(out)))
+    _store(target, out)
 
 
-def reduce_scatter(comm: Communicator, out: Tensor, tensors: Tensors, op: Any) -> None:
-    with comm._refusing():
-        counts, source = _counts(tensors, out, comm.size), _join(tensors, out)
-    with _flat(out) as target:
-        comm.reduce_scatter(*_operand(comm, source, op), out=target, counts=counts)
-
-
-def all_to_all_single(
-    comm: Communicator, out: Tensor, tensor: Tensor, out_rows: list[int], rows: list[int]
-) -> None:
-    with comm._refusing():
-        sent, received = _split(tensor, rows, comm.size), _split(out, out_rows, comm.size)
-        source = _vector(tensor)
-    with _flat(out) as target:
-        comm.all_to_all(source, out=target, send_counts=sent, recv_counts=received)
-
-
-def all_to_all(comm: Communicator, outs: Tensors, tensors: Tensors) -> None:
-    with comm._refusing():
-        like = next(iter(tensors), None)
-        sent, received = _counts(tensors, like, comm.size), _counts(outs, like, comm.size)
-        source = _join(tensors, like)
-    _deal(comm.all_to_all(source, send_counts=sent, recv_counts=received), outs)
-
-
-def gather(comm: Communicator, outs: Tensors, tensor: Tensor, root: int) -> None:
-    with comm._refusing():
-        if comm.rank == root:
-            _require_equal(outs, tensor, comm.size)
-        source = _vector(tensor)
-    if (joined := comm.gather(source, root)) is not None:
+def gather(comm: Communicator, outs: Tensors, xs: Tensors, root: int) -> None:
+    x = only(xs)
+    if comm.rank == root:
+        _require_equal(outs, x, comm.size)
+    if (joined := comm.gather(_vector(x), root)) is not None:
         _deal(joined, outs)
 
 
-def scatter(comm: Communicator, out: Tensor, tensors: Tensors, root: int) -> None:
-    source = None
+def scatter(comm: Communicator, outs: Tensors, xs: Tensors, root: int) -> None:
+    out, source = only(outs), None
     if comm.rank == root:
-        with comm._refusing():
-            _require_equal(tensors, out, comm.size)
-            source = _join(tensors, out)
-    with _flat(out) as target:
-        comm.scatter(source, root, out=target)
+        _require_equal(xs, out, comm.size)
+        source = _join(xs)
+    comm.scatter(source, root, out=(target := _target(out)))
+    _store(target, out)
 
 
-def _add_sparse(comm: Communicator, tensor: Tensor, op: Any) -> None:
+def reduce_scatter_single(comm: Communicator, outs: Tensors, xs: Tensors, op: Op) -> None:
+    out, x = only(outs), only(xs)
+    _require_multiple(x, "input", out, "output", comm.size)
+    comm.reduce_scatter(*_operand(_vector(x), op), out=(target := _target(out)))
+    _store(target, out)
+
+
+def reduce_scatter(comm: Communicator, outs: Tensors, xs: Tensors, op: Op) -> None:
+    counts = _counts(xs, out := only(outs), comm.size)
+    comm.reduce_scatter(*_operand(_join(xs), op), out=(target := _target(out)), counts=counts)
+    _store(target, out)
+
+
+def all_to_all_single(
+    comm: Communicator, outs: Tensors, xs: Tensors, out_rows: Sequence[int], rows: Sequence[int]
+) -> None:
+    out, x = outs[0], xs[0]
+    sent, received = _split(x, rows, comm.size), _split(out, out_rows, comm.size)
+    target = _target(out)
+    comm.all_to_all(_vector(x), out=target, send_counts=sent, recv_counts=received)
+    _store(target, out)
+
+
+def all_to_all(comm: Communicator, outs: Tensors, xs: Tensors) -> None:
+    like = next(iter(xs), None)
+    sent, received = _counts(xs, like, comm.size), _counts(outs, like, comm.size)
+    if _moves_in_rounds(comm):
+        _swap_in_rounds(comm, outs, [_vector(x) for x in xs])
+    else:
+        _deal(comm.all_to_all(_join(xs), send_counts=sent, recv_counts=received), outs)
+
+
+def coalesced(single: Callable[..., None]) -> Callable[..., None]:
+    """The collective that makes `single` for each output and its input."""
+
+    def each(comm: Communicator, outs: Tensors, xs: Tensors, *parameters: object) -> None:
+        if len(outs) != len(xs):
+            raise ValueError(f"there are {len(xs)} inputs, but {len(outs)} outputs")
+        for out, x in zip(outs, xs, strict=True):
+            with comm._refusing():
+                single(comm, [out], [x], *parameters)
+
+    return each
+
+
+def _moves_in_rounds(comm: Communicator) -> bool:
+    return comm.size <= _MOST_ROUNDS and not comm._spans_nodes
+
+
+def _swap_in_rounds(comm: Communicator, outs: Tensors, vectors: list[Tensor]) -> None:
+    """In each round all ranks pair off, so that every link is busy, and swap a piece."""
+    rank, size = comm.rank, comm.size
+    peers = [(turn - rank) % size for turn in range(size)]
+    targets = [_target(out) for out in outs]
+    written: list[tuple[int, int]] = []
+    for peer in peers:  # an input that shares memory with an output may have to be saved first
+        source, target = _span(vectors[peer]), _span(targets[peer])
+        for start, end in written if source == target else (*written, target):
+            if start < source[1] and source[0] < end:
+                vectors[peer] = vectors[peer].detach().clone()
+                break
+        if peer != rank or source != target:
+            written.append(target)
+    for peer in peers:
+        sent, received = [0] * size, [0] * size
+        sent[peer], received[peer] = vectors[peer].numel(), targets[peer].numel()
+        comm.all_to_all(vectors[peer], out=targets[peer], send_counts=sent, recv_counts=received)
+    for target, out in zip(targets, outs, strict=True):
+        _store(target, out)
+
+
+def _span(vector: Tensor) -> tuple[int, int]:
+    return (start := vector.data_ptr()), start + vector.nbytes
+
+
+def _add_sparse(comm: Communicator, x: Tensor, op: Op) -> None:
     """Every rank gathers all the entries, and adds them in rank order."""
-    with comm._refusing():
-        if op.op != ReduceOp.SUM:
-            raise UnsupportedError(f"sparse tensors can only be added: got {op.op}")
-        own = tensor.detach().coalesce()
-    shapes = comm.all_gather(torch.tensor([[own._nnz(), own.sparse_dim(), *own.shape]]))
-    if not shapes[:, 1:].eq(shapes[0, 1:]).all():
-        raise ValueError(f"the ranks' sparse tensors differ in shape: {shapes[:, 2:].tolist()}")
-    counts = shapes[:, 0].tolist()
+    if type(op) is not str or op != "sum":
+        raise UnsupportedError(f"sparse tensors can only be added: got the op {op!r}")
+    own = x.detach().coalesce()
+    shapes = torch.tensor([[own._nnz(), own.sparse_dim(), own.dim(), hash(own.shape)]])
+    counts, *others = comm.all_gather(shapes.to(x.device)).T.tolist()
+    if any(len(set(each)) > 1 for each in others):
+        raise ValueError(f"the ranks' sparse tensors differ in shape: this one has {[*x.shape]}")
     indices = comm.all_gather(own.indices().T.contiguous(), counts=counts).split(counts)
     values = comm.all_gather(own.values(), counts=counts).split(counts)
     terms = (
@@ -152,44 +227,46 @@ def _add_sparse(comm: Communicator, tensor: Tensor, op: Any) -> None:
         for at, each in zip(indices, values, strict=True)
     )
     with torch.no_grad():
-        tensor.copy_(functools.reduce(torch.add, terms).coalesce())
+        x.copy_(functools.reduce(torch.add, terms).coalesce())
 
 
-def _operand(comm: Communicator, tensor: Tensor, op: Any) -> tuple[Tensor, str]:
+def _operand(x: Tensor, op: Op) -> tuple[Tensor, str]:
     """What to reduce, and Clique's name for the op."""
-    if name := _OPS.get(op.op.value):
-        return tensor, name
-    with comm._refusing(), torch.inference_mode():
-        if op.op != ReduceOp.PREMUL_SUM:
-            raise UnsupportedError(f"{op.op} is not supported")
-        if not tensor.is_floating_point():
-            raise TypeError(f"PREMUL_SUM needs a floating-point tensor, got {tensor.dtype}")
-        require_memory(tensor)
-        _, factor = op.__getstate__()  # torch 2.11 has no other way to it
-        return tensor * (factor.reshape(()) if isinstance(factor, Tensor) else factor), "sum"
-
-
-def _vector(tensor: Tensor) -> Tensor:
-    if not tensor.is_contiguous():
-        require_memory(tensor)
-    return tensor.reshape(-1)
-
-
-@contextlib.contextmanager
-def _flat(out: Tensor) -> Iterator[Tensor]:
-    """One axis whose elements are `out`'s after the block."""
-    if out.is_contiguous():
-        yield out.view(-1)
-    else:
-        require_memory(out)
-        yield (flat := out.new_empty(out.numel()))
-        _deal(flat, [out])
-
-
-def _join(tensors: Tensors, like: Tensor) -> Tensor:
+    if type(op) is str:
+        return x, op
+    if not x.is_floating_point():
+        raise TypeError(f"PREMUL_SUM needs a floating-point tensor, got {x.dtype}")
+    require_memory(x)
     with torch.inference_mode():
-        joined = like.new_empty(sum(tensor.numel() for tensor in tensors))
-        return torch.cat([_vector(tensor) for tensor in tensors], out=joined)
+        return x * (op.reshape(()) if isinstance(op, Tensor) else op), "sum"
+
+
+def _vector(x: Tensor) -> Tensor:
+    """torch lets ranks differ in shape, and a Communicator does not."""
+    if x.is_contiguous():
+        return x if x.ndim == 1 else x.flatten()
+    require_memory(x)
+    return x.contiguous().flatten()
+
+
+def _target(out: Tensor) -> Tensor:
+    """One axis for a call to write, which is then given to `_store`."""
+    if out.is_contiguous():
+        return out if out.ndim == 1 else out.flatten()
+    require_memory(out)
+    return out.new_empty(out.numel())
+
+
+def _store(target: Tensor, out: Tensor) -> None:
+    if target is not out and not out.is_contiguous():
+        _deal(target, [out])
+
+
+def _join(xs: Tensors) -> Tensor:
+    for x in xs:
+        require_memory(x)
+    with torch.inference_mode():
+        return torch.cat([_vector(x) for x in xs])
 
 
 def _deal(joined: Tensor, outs: Tensors) -> None:
@@ -203,13 +280,14 @@ def _counts(tensors: Tensors, like: Tensor, size: int) -> list[int]:
         raise ValueError(
             f"the list must have a tensor for each of {size} ranks: got {len(tensors)}"
         )
-    for tensor in tensors:
-        require_memory(tensor)
-        if tensor.dtype != like.dtype:
-            raise TypeError(f"the tensors differ in type: {tensor.dtype} and {like.dtype}")
-        if tensor.device != like.device:
-            raise ValueError(f"the tensors differ in device: {tensor.device} and {like.device}")
-    return [tensor.numel() for tensor in tensors]
+    dtype, device = like.dtype, like.device
+    for x in tensors:
+        require_memory(x)
+        if x.dtype is not dtype:
+            raise TypeError(f"the tensors differ in type: {x.dtype} and {dtype}")
+        if x.device != device:
+            raise ValueError(f"the tensors differ in device: {x.device} and {device}")
+    return [x.numel() for x in tensors]
 
 
 def _require_equal(tensors: Tensors, like: Tensor, size: int) -> None:
@@ -225,11 +303,14 @@ def _require_multiple(whole: Tensor, name: str, piece: Tensor, piece_name: str, 
         )
 
 
-def _split(tensor: Tensor, rows: list[int], size: int) -> list[int]:
+def _split(x: Tensor, rows: Sequence[int], size: int) -> list[int]:
     """The elements for each rank, from torch's split sizes, which are empty for an even split."""
-    length = len(tensor)
-    if not rows and length % size:
-        raise ValueError(f"{length} rows do not divide among {size} ranks: give split sizes")
-    if rows and sum(rows) != length:
+    length = x.size(0)
+    if not rows:
+        if length % size:
+            raise ValueError(f"{length} rows do not divide among {size} ranks: give split sizes")
+        return [x.numel() // size] * size
+    if sum(rows) != length:
         raise ValueError(f"the split sizes add up to {sum(rows)}, but the tensor has {length} rows")
-    return [count * tensor.shape[1:].numel() for count in rows or [length // size] * size]
+    row = x.numel() // (length or 1)
+    return [count * row for count in rows]

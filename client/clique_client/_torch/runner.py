@@ -1,11 +1,11 @@
-"""Decides where a group's call runs: in its caller, on a side stream, or in the background."""
+"""One sequence of a group's calls. Decides where each runs: in its caller, on a side stream, or in
+the background."""
 
 import contextlib
 import copy
 import datetime
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,127 +14,128 @@ from clique_client._communicator import Communicator
 from clique_client._core import process_state
 from clique_client._core.backlog import Backlog
 from clique_client._core.errors import CLOSED, CliqueError
-from clique_client._runtime import cuda_driver
-from clique_client._torch.work import Finished, InBackground, InUse, OnStream, timing_out_after
+from clique_client._gpu.plan import Barrier
+from clique_client._torch.streams import InUse, SideStream
+from clique_client._torch.work import Finished, InBackground, OnStream, timing_out_after
 from clique_kernels._host import count_submission
 
-_UNSET = datetime.timedelta(0)  # torch's own mark is -1 ms
+HIGH_PRIORITY = -1  # peers wait for a side stream's work, so it goes ahead of the compute
+NO_TIMEOUT = datetime.timedelta(0)  # torch's own mark is -1 ms
+# For blocking calls. NCCL gives these no work at all, and making one takes a tenth of their time.
+_RETURNED = Finished(())
 
 
 class Runner:
-    def __init__(self, comm: Communicator) -> None:
-        self.device: Any = None  # the GPU that the group is known to use
-        self._comm = comm
-        self._backlog = Backlog(self.abort)
-        self._stream: Any = None
+    def __init__(self, comm: Communicator, priority: int = HIGH_PRIORITY) -> None:
+        self.comm = comm
+        self.device: int | None = None  # the GPU that it is known to use
+        self.side: SideStream | None = None
+        self._priority = priority
+        self._backlog: Backlog = Backlog(self.abort)
+        self._has_backlog = False
         self._told = False  # a failure has reached the program
 
     def run(
         self,
-        options: Any,
+        async_op: bool,
+        timeout: datetime.timedelta,
+        function: Callable[..., None],
         outputs: Sequence[Tensor],
         inputs: Sequence[Tensor],
-        function: Callable[..., None],
-        *arguments: object,
+        parameters: Sequence[object],
     ) -> Finished:
-        """Make the blocking call `function(comm, *arguments)` as the options ask."""
-        job: Callable[[], None] = functools.partial(self._make, function, arguments)
-        if (timeout := options.timeout) > _UNSET:
-            job = functools.partial(self._within, timeout.total_seconds(), job)
-        first = outputs[0] if outputs else inputs[0] if inputs else None
-        device = first.device if first is not None and first.is_cuda else None
-        self.device = device or self.device
-        if not options.asyncOp:
+        """Makes the blocking call `function(comm, outputs, inputs, *parameters)`."""
+        if timeout > NO_TIMEOUT:
+            function = functools.partial(_within, timeout.total_seconds(), function)
+        if async_op:
+            return self._start(function, outputs, inputs, parameters)
+        if self._has_backlog:
             self._backlog.drain()
-            try:
-                job()
-            except CliqueError:
-                self._note_told()
-                raise
-            return Finished(outputs)
-        if device is None:
-            return self._in_background(outputs, job)
-
-        stream = self._side_stream()
-        mark = cuda_driver().runtime(device.index).native().mark
-        ready = mark(torch.cuda.current_stream(device).cuda_stream)
-
-        def queue() -> None:
-            ready.hold(stream.cuda_stream)
-            with torch.cuda.stream(stream):
-                job()
-
-        def queue_and_finish() -> None:
-            torch.cuda.set_device(device)  # or the background thread makes a context on GPU 0
-            queue()
-            stream.synchronize()
-
-        if self._comm._spans_nodes:  # where a call holds up its thread until the data has crossed
-            return self._in_background(outputs, queue_and_finish)
-        self._backlog.drain()
-        in_use = InUse((*outputs, *inputs), stream)
-        queue()
-        return OnStream(outputs, self._comm, in_use, mark(stream.cuda_stream))
-
-    def barrier(self, options: Any) -> Finished:
-        """As with NCCL, a rank arrives when the work on its current stream has ended."""
-        device = torch.device("cuda", options.device_ids[0]) if options.device_ids else self.device
-        if device is None:
-            return self.run(options, (), (), _barrier, ())
-        ready = torch.cuda.current_stream(device).record_event()
-        return self.run(options, (), (), _barrier, (ready, self._stream))
+        try:
+            function(self.comm, outputs, inputs, *parameters)
+        except CliqueError:
+            self._note_told()
+            raise
+        return _RETURNED
 
     def refuse(self, error: BaseException) -> None:
         """In the place of a call that raised before it reached the communicator."""
         if self._backlog.idle() or not isinstance(error, Exception):
-            self._comm._refuse(error)
+            self.comm._refuse(error)
         else:
             count_submission()
-            self._backlog.submit(functools.partial(self._comm._refuse, error))
+            self._backlog.submit(functools.partial(self.comm._refuse, error))
+
+    def drain(self) -> None:
+        self._backlog.drain()
 
     def abort(self, reason: str) -> None:
         self._note_told()
         with contextlib.suppress(CliqueError):  # it has failed or closed already
-            self._comm.abort(reason)
+            self.comm.abort(reason)
 
     def close(self) -> None:
         with contextlib.suppress(CliqueError):  # in a forked child
             self._backlog.drain()
         self._backlog.stop()
-        self._comm.close()
+        self.comm.close()
+
+    def _start(
+        self,
+        function: Callable[..., None],
+        outputs: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        parameters: Sequence[object],
+    ) -> Finished:
+        comm, tensors = self.comm, (*outputs, *inputs)
+        call = functools.partial(function, comm, outputs, inputs, *parameters)
+        if not tensors or (device := tensors[0].get_device()) < 0:
+            return self._in_background(outputs, call)
+
+        side = self.side
+        if is_first := side is None or side.device != device:
+            side = self.side = SideStream(device, self._priority)
+        assert side
+        ready = side.end_of_current()
+        if comm._spans_nodes:  # where a call holds up its thread until the data has crossed
+
+            def queue_and_finish() -> None:
+                torch.cuda.set_device(device)  # or the background thread makes a context on GPU 0
+                ready.hold(side.handle)
+                side.run(call)
+                side.stream.synchronize()
+
+            return self._in_background(outputs, queue_and_finish)
+        if self._has_backlog:
+            self._backlog.drain()
+        in_use = InUse(tensors, side)
+        ready.hold(side.handle)
+        side.run(call)
+        if is_first:
+            path = comm.explain(torch.empty(0, device=tensors[0].device))
+            side.is_time_sliced = Barrier.GATES.value in path
+        return OnStream(outputs, comm, side, in_use, side.end())
 
     def _in_background(self, outputs: Sequence[Tensor], job: Callable[[], None]) -> Finished:
         def run() -> None:
             try:
-                job()
+                with self.comm._refusing():
+                    job()
             except CliqueError as error:
                 if not self._told and str(error) != CLOSED:
                     process_state.unreported.setdefault(self, copy.copy(error))
                 raise
 
-        return InBackground(outputs, self._comm, self._backlog.submit(run), self._note_told)
+        self._has_backlog = True
+        return InBackground(outputs, self.comm, self._backlog.submit(run), self._note_told)
 
     def _note_told(self) -> None:
         self._told = True
         process_state.unreported.pop(self, None)
 
-    def _make(self, function: Callable[..., None], arguments: Sequence[object]) -> None:
-        with self._comm._refusing():
-            function(self._comm, *arguments)
 
-    def _side_stream(self) -> Any:
-        if self._stream is None or self._stream.device != self.device:
-            # Peers wait for this work, so it goes ahead of the compute that it overlaps.
-            self._stream = torch.cuda.Stream(self.device, priority=-1)
-        return self._stream
-
-    def _within(self, seconds: float, job: Callable[[], None]) -> None:
-        with timing_out_after(self._comm, seconds):
-            job()
-
-
-def _barrier(comm: Communicator, earlier: Sequence[Any]) -> None:
-    for event_or_stream in earlier:
-        if event_or_stream is not None:
-            event_or_stream.synchronize()
-    comm.barrier()
+def _within(
+    seconds: float, function: Callable[..., None], comm: Communicator, *arguments: object
+) -> None:
+    with timing_out_after(comm, seconds):
+        function(comm, *arguments)

@@ -1,9 +1,11 @@
 """The handles that the backend's calls return, one for each way in which a call may be running."""
 
 import contextlib
+import ctypes
 import datetime
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +17,7 @@ from clique_client._communicator import Communicator
 from clique_client._core import process_state
 from clique_client._core.errors import CliqueError
 from clique_client._core.threads import Task, in_a_thread
+from clique_client._torch.streams import InUse, SideStream, StreamFuture
 from clique_client._torch.untraced import untraced
 from clique_kernels._host import Marker
 
@@ -44,11 +47,33 @@ def timing_out_after(comm: Communicator, seconds: float) -> Iterator[None]:
 class Finished(dist.Work):  # type: ignore[misc]
     """A call that has ended or, on the GPU, is queued on the stream of its caller."""
 
+    _orphans: deque["Finished"] = deque()  # noqa: RUF012
+    _is_registered = _has_served = False
+    _HEADER_BYTES = object.__basicsize__
+    _pointer_at, _count_at = ctypes.c_size_t.from_address, ctypes.c_uint32.from_address
+
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        super().__init__()
+        dist.Work.__init__(self)
         self.tensors = tensors
 
+    def __del__(self) -> None:
+        """C++ that keeps a work does not keep its Python half, without which its `wait` never
+        returns. So that half lives on, until a later one finds that C++ has let it go."""
+        if self._is_held_by_cpp():
+            if self._has_served:  # a CUDA graph's pool must know of every tensor that lives
+                self._let_tensors_go()
+            self._orphans.append(self)
+            for _ in range(2):
+                if self._orphans and (oldest := self._orphans.popleft())._is_held_by_cpp():
+                    self._orphans.append(oldest)
+
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        self._wait(timeout)
+        self._has_served = True
+        if self._is_registered:
+            self._is_registered = False
+            for tensor in self.tensors:  # the only way out of the registry
+                torch.ops._c10d_functional.wait_tensor(tensor)
         return True
 
     def is_completed(self) -> bool:
@@ -73,6 +98,23 @@ class Finished(dist.Work):  # type: ignore[misc]
         return list(self.tensors)
 
     def get_future(self) -> Any:
+        self._has_served = True
+        # DDP's built-in FP16 hook needs a list of C++'s own. `fork` alone makes such a future, and
+        # it knows nothing of streams.
+        if self.tensors and self.tensors[0].dtype is torch.float16 and self._is_held_by_cpp():
+            return torch._C.fork(self.result)
+        return self._future()
+
+    def register(self) -> None:
+        """So that compiled code, which has only the tensors, can wait for it."""
+        self._is_registered = True
+        for tensor in self.tensors:
+            torch._C._distributed_c10d._register_work(tensor, self)
+
+    def _wait(self, timeout: datetime.timedelta | None) -> None:
+        pass
+
+    def _future(self) -> Any:
         future = self._new_future()
         future.set_result(list(self.tensors))
         return future
@@ -94,18 +136,14 @@ class Finished(dist.Work):  # type: ignore[misc]
         done.then(lambda: start.set_result(tensors))
         return future
 
+    def _let_tensors_go(self) -> None:
+        self.tensors = ()
 
-class InUse:
-    """Tensors that a side stream works on. Once the caller's stream has waited for that one, torch
-    may give their memory to others at once. If nobody waits, torch is told to wait itself."""
-
-    def __init__(self, tensors: Sequence[Tensor], stream: Any) -> None:
-        self.tensors, self.stream = tensors, stream
-
-    def __del__(self) -> None:
-        for tensor in self.tensors:
-            with contextlib.suppress(RuntimeError):  # it has no memory, or none on a GPU
-                tensor.record_stream(self.stream)
+    def _is_held_by_cpp(self) -> bool:
+        """torch has no call for this. pybind11 puts the C++ object's address after the Python
+        header, and that object has its reference count after its table of virtual functions."""
+        address = self._pointer_at(id(self) + self._HEADER_BYTES).value
+        return bool(address) and self._count_at(address + 8).value > 1
 
 
 @untraced
@@ -113,32 +151,39 @@ class OnStream(Finished):
     """A call that is queued on a side stream."""
 
     def __init__(
-        self, tensors: Sequence[Tensor], comm: Communicator, in_use: InUse, end: Marker
+        self,
+        tensors: Sequence[Tensor],
+        comm: Communicator,
+        side: SideStream,
+        in_use: InUse,
+        end: Marker,
     ) -> None:
-        super().__init__(tensors)
-        self._comm = comm
-        self._in_use = in_use
-        self._stream = in_use.stream
-        self._end = end
-        self._event = self._stream.record_event()
+        dist.Work.__init__(self)
+        self.tensors = tensors
+        self._comm, self._side, self._in_use, self._end = comm, side, in_use, end
 
-    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+    def is_completed(self) -> bool:
+        return self._end.done()
+
+    def block_current_stream(self) -> None:
+        self.wait()
+
+    def _wait(self, timeout: datetime.timedelta | None) -> None:
         """As with NCCL, it blocks only if it is given a timeout."""
         if timeout:
             with timing_out_after(self._comm, timeout.total_seconds()):
-                while not self._event.query():
+                while not self._end.done():
                     time.sleep(_POLL_SECONDS)
         self._comm._raise_if_failed()
-        self._end.hold(torch.cuda.current_stream(self._stream.device).cuda_stream)
+        self._side.hold_current(self._end)
         self._in_use.tensors = ()
-        return True
 
-    def is_completed(self) -> bool:
-        return bool(self._event.query())
+    def _future(self) -> Any:
+        return StreamFuture(self._side, list(self.tensors), self._end)
 
-    def get_future(self) -> Any:
-        with torch.cuda.stream(self._stream):
-            return super().get_future()
+    def _let_tensors_go(self) -> None:
+        self.tensors = ()
+        self._in_use.leave_to_torch()
 
 
 @untraced
@@ -157,7 +202,10 @@ class InBackground(Finished):
         self._comm = comm
         self._done = done
 
-    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+    def is_completed(self) -> bool:
+        return self._done.done
+
+    def _wait(self, timeout: datetime.timedelta | None) -> None:
         if timeout and not self._done.wait(timeout.total_seconds()):
             # The clique's own timeout ends the call, so that every rank learns who was late.
             with timing_out_after(self._comm, timeout.total_seconds()):
@@ -167,12 +215,8 @@ class InBackground(Finished):
         except CliqueError:
             self._on_raise()
             raise
-        return True
 
-    def is_completed(self) -> bool:
-        return self._done.done
-
-    def get_future(self) -> Any:
+    def _future(self) -> Any:
         return self._future_after(self._done, self.wait)
 
 
@@ -181,39 +225,35 @@ class Awaited(Finished):
     """Sends and receives, or several calls as one. They go on by themselves, but tell nobody of
     their end: the first question about it starts a thread that waits."""
 
-    def __init__(
-        self,
-        tensors: Sequence[Tensor],
-        comm: Communicator,
-        waits: Sequence[Callable[[], object]],
-        source: int | None = None,
-    ) -> None:
-        super().__init__(tensors)
-        self._comm = comm
-        self._waits = waits
-        self._source = source
-        self._done: Task[None] | None = None
+    _done: Task[None] | None = None
+    _has_ended = False
 
-    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
-        if timeout:
-            with timing_out_after(self._comm, timeout.total_seconds()):
-                return self.wait()
-        for wait in self._waits:
-            wait()
-        return True
+    def __init__(
+        self, tensors: Sequence[Tensor], comm: Communicator, waits: Sequence[Callable[[], object]]
+    ) -> None:
+        dist.Work.__init__(self)
+        self.tensors, self._comm, self._waits = tensors, comm, waits
 
     def is_completed(self) -> bool:
+        if self._has_ended and not any(tensor.is_cuda for tensor in self.tensors):
+            return True
         return self._watch().done
 
-    def get_future(self) -> Any:
+    def _wait(self, timeout: datetime.timedelta | None) -> None:
+        if timeout:
+            with timing_out_after(self._comm, timeout.total_seconds()):
+                return self._wait(None)
+        for wait in self._waits:
+            wait()
+        self._has_ended = True
+
+    def _future(self) -> Any:
         return self._future_after(done := self._watch(), done.result)
 
-    def source_rank(self) -> int:
-        if self._source is None:
-            raise ValueError("only a recv has a source rank")
-        return self._source
-
-    _source_rank = source_rank
+    def _let_tensors_go(self) -> None:
+        self.tensors = ()
+        if self._has_ended:
+            self._waits = ()
 
     def _watch(self) -> Task[None]:
         self._done = self._done or in_a_thread(self._wait_to_the_end, "clique-wait")
@@ -224,6 +264,18 @@ class Awaited(Finished):
         if device := next((tensor.device for tensor in self.tensors if tensor.is_cuda), None):
             torch.cuda.set_device(device)  # or this new thread would make a context on GPU 0
             with torch.cuda.stream(stream := torch.cuda.Stream(device)):
-                self.wait()
+                self._wait(None)
             stream.synchronize()
-        self.wait()
+        self._wait(None)
+
+
+@untraced
+class Received(Awaited):
+    """With no `source`, its one wait tells which rank that was."""
+
+    source: int | None = None
+
+    def source_rank(self) -> Any:
+        return self._waits[0]() if self.source is None else self.source
+
+    _source_rank = source_rank

@@ -1,4 +1,4 @@
-"""The command line, and the child process in which the GPU is tried."""
+"""The command line, and the child processes in which the GPU and torch are tried."""
 
 import contextlib
 import dataclasses
@@ -13,19 +13,19 @@ import typer
 from clique_client._cli.doctor.finding import Finding
 from clique_client._cli.options import Directory, Json
 
-_GPU_SECONDS = 180
+_CHILD_SECONDS = 180
 _EXIT_SECONDS = 5
 _STYLES = {"ok": "green", "absent": "bright_black", "warning": "yellow", "failed": "red"}
 
 
 def doctor(directory: Directory = None, as_json: Json = False) -> None:
-    """Check the daemon, the limits and the GPUs, and say how to mend what fails."""
+    """Check the daemon, the limits, the GPUs and torch, and say how to mend what fails."""
     from clique_client._cli.doctor import host
 
     if directory:
         os.environ["CLIQUE_DIR"] = directory  # the checks form real cliques
     findings = []
-    for checks in (host.findings, gpu_findings):
+    for checks in (host.findings, gpu_findings, torch_findings):
         for finding in checks():
             findings.append(finding)
             if not as_json:
@@ -35,9 +35,18 @@ def doctor(directory: Directory = None, as_json: Json = False) -> None:
     raise typer.Exit(int(any(finding.outcome == "failed" for finding in findings)))
 
 
-def gpu_findings(seconds: float = _GPU_SECONDS) -> Iterator[Finding]:
+def gpu_findings(seconds: float = _CHILD_SECONDS) -> Iterator[Finding]:
     """A broken driver can hang or crash its caller, and a context lasts as long as its process."""
-    command = [sys.executable, "-Pm", "clique_client._cli.doctor.gpu"]
+    remedy = "see whether nvidia-smi works, and look for Xid errors in dmesg"
+    return _from_child("gpu", "GPU checks", remedy, seconds)
+
+
+def torch_findings() -> Iterator[Finding]:
+    return _from_child("backend", "torch", "see whether `import torch` works", _CHILD_SECONDS)
+
+
+def _from_child(module: str, check: str, remedy: str, seconds: float) -> Iterator[Finding]:
+    command = [sys.executable, "-Pm", f"clique_client._cli.doctor.{module}"]
     child = subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE
     )
@@ -55,8 +64,7 @@ def gpu_findings(seconds: float = _GPU_SECONDS) -> Iterator[Finding]:
         if line.startswith(b'{"check"'):  # libraries print there too
             yield Finding(**json.loads(line))
     if trouble:
-        remedy = "see whether nvidia-smi works, and look for Xid errors in dmesg"
-        yield Finding("GPU checks", "failed", f"the next check {trouble}", remedy)
+        yield Finding(check, "failed", f"the next check {trouble}", remedy)
 
 
 def _show(finding: Finding) -> None:
