@@ -44,15 +44,8 @@ def read_op(op: ReduceOp) -> Op:
     return op.__getstate__()[1]  # torch 2.11 has no other way to it
 
 
-def only(tensors: Tensors) -> Tensor:
-    """torch passes a list with an entry for each of a process's devices."""
-    if len(tensors) != 1:
-        raise UnsupportedError(f"a call takes one tensor from each rank, got {len(tensors)}")
-    return tensors[0]
-
-
 def all_reduce(comm: Communicator, tensors: Tensors, _: Tensors, op: Op) -> None:
-    x = only(tensors)
+    x = tensors[0]
     if x.is_sparse:
         _add_sparse(comm, x, op)
     elif type(op) is str:
@@ -73,23 +66,23 @@ def all_reduce_coalesced(comm: Communicator, tensors: Tensors, _: Tensors, op: O
 
 
 def reduce(comm: Communicator, tensors: Tensors, _: Tensors, op: Op, root: int) -> None:
-    source, name = _operand(x := only(tensors), op)
+    source, name = _operand(x := tensors[0], op)
     comm.reduce(source, name, root=root, out=None if source is x else x)
 
 
 def broadcast(comm: Communicator, tensors: Tensors, _: Tensors, root: int) -> None:
-    comm.broadcast(only(tensors), root)
+    comm.broadcast(tensors[0], root)
 
 
 def all_gather_single(comm: Communicator, outs: Tensors, xs: Tensors) -> None:
-    out, x = only(outs), only(xs)
+    out, x = outs[0], xs[0]
     _require_multiple(out, "output", x, "input", comm.size)
     comm.all_gather(_vector(x), out=(target := _target(out)))
     _store(target, out)
 
 
 def all_gather(comm: Communicator, outs: Tensors, xs: Tensors) -> None:
-    counts = _counts(outs, x := only(xs), comm.size)
+    counts = _counts(outs, x := xs[0], comm.size)
     if counts[comm.rank] != x.numel():
         raise ValueError(
             f"this rank's output has {counts[comm.rank]} elements, but its input {x.numel()}"
@@ -110,7 +103,7 @@ def all_gather_coalesced(comm: Communicator, outs: Tensors, xs: Tensors) -> None
 
 
 def gather_single(comm: Communicator, outs: Tensors, xs: Tensors, root: int) -> None:
-    out, x = only(outs), only(xs)
+    out, x = outs[0], xs[0]
     if comm.rank != root:
         comm.gather(_vector(x), root)
         return
@@ -120,7 +113,7 @@ def gather_single(comm: Communicator, outs: Tensors, xs: Tensors, root: int) -> 
 
 
 def gather(comm: Communicator, outs: Tensors, xs: Tensors, root: int) -> None:
-    x = only(xs)
+    x = xs[0]
     if comm.rank == root:
         _require_equal(outs, x, comm.size)
     if (joined := comm.gather(_vector(x), root)) is not None:
@@ -128,7 +121,7 @@ def gather(comm: Communicator, outs: Tensors, xs: Tensors, root: int) -> None:
 
 
 def scatter(comm: Communicator, outs: Tensors, xs: Tensors, root: int) -> None:
-    out, source = only(outs), None
+    out, source = outs[0], None
     if comm.rank == root:
         _require_equal(xs, out, comm.size)
         source = _join(xs)
@@ -137,14 +130,14 @@ def scatter(comm: Communicator, outs: Tensors, xs: Tensors, root: int) -> None:
 
 
 def reduce_scatter_single(comm: Communicator, outs: Tensors, xs: Tensors, op: Op) -> None:
-    out, x = only(outs), only(xs)
+    out, x = outs[0], xs[0]
     _require_multiple(x, "input", out, "output", comm.size)
     comm.reduce_scatter(*_operand(_vector(x), op), out=(target := _target(out)))
     _store(target, out)
 
 
 def reduce_scatter(comm: Communicator, outs: Tensors, xs: Tensors, op: Op) -> None:
-    counts = _counts(xs, out := only(outs), comm.size)
+    counts = _counts(xs, out := outs[0], comm.size)
     comm.reduce_scatter(*_operand(_join(xs), op), out=(target := _target(out)), counts=counts)
     _store(target, out)
 

@@ -5,7 +5,6 @@ import datetime
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -59,11 +58,13 @@ class Member:
     def join(self, store: Any, timeout: datetime.timedelta | None = None) -> "Member":
         """Only the group's own ranks are asked to make it, so they meet in a store."""
         seconds = checks.seconds((timeout or self.settings.timeout).total_seconds())
-        comms = [meet(store, self.rank, self.size, seconds)]
         others = {device.type for device in self.plain._device_types}
+        keys = [f"GPUs of {rank}" for rank in range(self.size)]
+        store.set(keys[self.rank], str(torch.cuda.device_count()))
+        comms = [meet(store, self.rank, self.size, seconds)]
         try:
-            if not others and comms[0].all_reduce(np.array([torch.cuda.device_count()]), "max")[0]:
-                comms += filter(None, [comms[0].split(0)])
+            if not others and any(map(int, store.multi_get(keys))):
+                comms.append(meet(dist.PrefixStore("gpu", store), self.rank, self.size, seconds))
         except BaseException:
             comms[0].close()
             raise

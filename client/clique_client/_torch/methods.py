@@ -12,7 +12,7 @@ from clique_client._calls.refusals import Refusing
 from clique_client._communicator import Communicator
 from clique_client._core.errors import UnsupportedError
 from clique_client._torch import collectives, observers
-from clique_client._torch.collectives import Tensors, coalesced, only, read_op
+from clique_client._torch.collectives import Tensors, coalesced, read_op
 from clique_client._torch.member import Member
 from clique_client._torch.observers import IS_TRACED, count_modes, is_profiled
 from clique_client._torch.untraced import untraced
@@ -25,14 +25,15 @@ _may_be_graph_input = c10d._allow_inflight_collective_as_graph_input
 
 
 def _collective(
-    name: str, title: str, function: Callable[..., None], kind: Any, operands: int, *fields: str
+    name: str, title: str, function: Callable[..., None], kind: Any, form: str, *fields: str
 ) -> Callable[..., Any]:
     """The method `name`, which the profiler shows as `title`.
 
-    It takes some operands: its outputs, then any inputs, then any split sizes. After them come
-    options of that kind or, in its short form, `fields` and a timeout.
+    `form` has a letter for each operand, outputs first: T for one tensor, L for a list, and S for
+    split sizes. After them come options of that kind or else `fields` and a timeout.
     """
-    has_op, has_root = "op" in fields, "root" in fields
+    has_op, has_root, operands = "op" in fields, "root" in fields, len(form)
+    one_output, one_input = form[0] == "T", form[1:2] == "T"
 
     def method(self: "Methods", *arguments: Any, **named: Any) -> Any:
         member = self._member
@@ -45,6 +46,8 @@ def _collective(
                 runner.device = first.get_device()
             if runner is None:
                 return getattr(member.others(first.is_cuda), name)(*arguments, **named)
+            if (one_output and len(outputs) != 1) or (one_input and len(inputs) != 1):
+                raise _not_one(outputs if one_output and len(outputs) != 1 else inputs)
             if named or type(options := arguments[-1]) is not kind:
                 options = _options(kind, fields, arguments[operands:], named)
             parameters: tuple[object, ...] = (read_op(options.reduceOp),) if has_op else ()
@@ -83,29 +86,38 @@ _NO_TENSOR = torch.empty(0, device="cpu")
 _GATHER, _SCATTER = c10d.AllgatherOptions, c10d.ReduceScatterOptions
 # For each collective: its methods, which differ between releases, and the rest of `_collective`.
 _COLLECTIVES: dict[str, tuple[Any, ...]] = {
-    "allreduce allreduce_sparse": (
-        "all_reduce", collectives.all_reduce, c10d.AllreduceOptions, 1, "op"),
-    "allreduce_coalesced": (
-        "all_reduce", collectives.all_reduce_coalesced, c10d.AllreduceCoalescedOptions, 1, "op"),
-    "reduce": ("reduce", collectives.reduce, c10d.ReduceOptions, 1, "root", "op"),
-    "broadcast": ("broadcast", collectives.broadcast, c10d.BroadcastOptions, 1, "root"),
-    "allgather": ("all_gather", collectives.all_gather, _GATHER, 2),
-    "allgather_coalesced": ("all_gather", collectives.all_gather_coalesced, _GATHER, 2),
-    "all_gather_single _allgather_base": ("all_gather", collectives.all_gather_single, _GATHER, 2),
-    "all_gather_single_coalesced allgather_into_tensor_coalesced": (
-        "all_gather", coalesced(collectives.all_gather_single), _GATHER, 2),
-    "gather": ("gather", collectives.gather, c10d.GatherOptions, 2, "root"),
-    "gather_single gather_into_tensor": (
-        "gather", collectives.gather_single, c10d.GatherOptions, 2, "root"),
-    "scatter": ("scatter", collectives.scatter, c10d.ScatterOptions, 2, "root"),
-    "reduce_scatter": ("reduce_scatter", collectives.reduce_scatter, _SCATTER, 2, "op"),
-    "reduce_scatter_single _reduce_scatter_base": (
-        "reduce_scatter", collectives.reduce_scatter_single, _SCATTER, 2, "op"),
-    "reduce_scatter_single_coalesced reduce_scatter_tensor_coalesced": (
-        "reduce_scatter", coalesced(collectives.reduce_scatter_single), _SCATTER, 2, "op"),
-    "alltoall": ("all_to_all", collectives.all_to_all, c10d.AllToAllOptions, 2),
-    "all_to_all_single alltoall_base": (
-        "all_to_all", collectives.all_to_all_single, c10d.AllToAllOptions, 4),
+    "allreduce allreduce_sparse":
+        ("all_reduce", collectives.all_reduce, c10d.AllreduceOptions, "T", "op"),
+    "allreduce_coalesced":
+        ("all_reduce", collectives.all_reduce_coalesced, c10d.AllreduceCoalescedOptions, "L", "op"),
+    "reduce":
+        ("reduce", collectives.reduce, c10d.ReduceOptions, "T", "root", "op"),
+    "broadcast":
+        ("broadcast", collectives.broadcast, c10d.BroadcastOptions, "T", "root"),
+    "allgather":
+        ("all_gather", collectives.all_gather, _GATHER, "LT"),
+    "allgather_coalesced":
+        ("all_gather", collectives.all_gather_coalesced, _GATHER, "LL"),
+    "all_gather_single _allgather_base":
+        ("all_gather", collectives.all_gather_single, _GATHER, "TT"),
+    "all_gather_single_coalesced allgather_into_tensor_coalesced":
+        ("all_gather", coalesced(collectives.all_gather_single), _GATHER, "LL"),
+    "gather":
+        ("gather", collectives.gather, c10d.GatherOptions, "LT", "root"),
+    "gather_single gather_into_tensor":
+        ("gather", collectives.gather_single, c10d.GatherOptions, "TT", "root"),
+    "scatter":
+        ("scatter", collectives.scatter, c10d.ScatterOptions, "TL", "root"),
+    "reduce_scatter":
+        ("reduce_scatter", collectives.reduce_scatter, _SCATTER, "TL", "op"),
+    "reduce_scatter_single _reduce_scatter_base":
+        ("reduce_scatter", collectives.reduce_scatter_single, _SCATTER, "TT", "op"),
+    "reduce_scatter_single_coalesced reduce_scatter_tensor_coalesced":
+        ("reduce_scatter", coalesced(collectives.reduce_scatter_single), _SCATTER, "LL", "op"),
+    "alltoall":
+        ("all_to_all", collectives.all_to_all, c10d.AllToAllOptions, "LL"),
+    "all_to_all_single alltoall_base":
+        ("all_to_all", collectives.all_to_all_single, c10d.AllToAllOptions, "TTSS"),
 }  # fmt: skip
 
 
@@ -244,7 +256,12 @@ def _refuse_message(
 ) -> None:
     address = (peer, tag) if 0 <= peer < comm.size and tag >= 0 else None
     with Refusing(lambda error: comm._refuse_message(error, kind or Collective.RECV, address)):
-        only(tensors)
+        raise _not_one(tensors)
+
+
+def _not_one(tensors: Tensors) -> Exception:
+    """torch passes a list with an entry for each of a process's devices."""
+    return UnsupportedError(f"a call takes one tensor from each rank, got {len(tensors)}")
 
 
 def _tensors(given: Any) -> list[Tensor]:
