@@ -28,8 +28,8 @@ class Program:
 
 
 COMMON = Program(
-    ("barrier.cu", "strided.cu"),
-    ("barrier_only", "enter", "gate_check", "gate_release", "accept", "strided"),
+    ("barrier.cu", "strided.cu", "transfer.cu"),
+    ("barrier_only", "enter", "gate_check", "gate_release", "strided", "transfer"),
 )
 MESSAGES = Program(("logfmt.cu",), ("encode", "decode"))
 ENCODED_ALL_REDUCE = Program(("encoded_all_reduce.cu",), ("contribute", "add_up", "deliver"))

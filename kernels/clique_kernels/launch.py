@@ -15,7 +15,6 @@ from clique_kernels import _host, compiler, shapes
 from clique_kernels.compiler import Program
 
 _COMM = struct.Struct("3Q5I4x")
-_WORD = struct.Struct("Q")
 
 
 class DeviceComm(NamedTuple):
@@ -67,10 +66,6 @@ class Kernels:
         """One of the codec's or the experts' kernels. `rest` follows `comm`, if it has one."""
         argument = comm.pack() + rest if comm else rest
         self._launch(name, blocks, shapes.CODEC_THREADS, argument, stream)
-
-    def accept(self, comm: DeviceComm, sender: int, stream: int) -> None:
-        argument = comm.pack() + _WORD.pack(1 << sender)
-        self._launch("accept", 1, shapes.BARRIER_THREADS, argument, stream)
 
     def strided(
         self,

@@ -9,6 +9,7 @@ PACK_BYTES = 16
 THREADS = 512
 PACKS = 2  # that a thread has in flight from each source
 TILE_BYTES = THREADS * PACKS * PACK_BYTES
+TRANSFER_TILE_BYTES = 2 * TILE_BYTES
 PUSH_THREADS = 128
 PUSH_BLOCK_BYTES = PUSH_THREADS * PACK_BYTES
 BARRIER_THREADS = 2 * MAX_RANKS  # one for each rank, and spare warps to read the failure record

@@ -17,11 +17,7 @@ MAX_RANKS = 64
 ANY_RANK = 255  # as the peer of a recv
 INLINE_BYTES = 2000
 LOGGED_CALLS = 512
-# The tag of a message's gates has, from bit 0: the peer, whether this rank sends, a serial number,
-# a bit that is always set, and a bit that the watchdog sets to see whether the stream moves on.
-P2P_SENDING = MAX_RANKS
-P2P_TAG_BIT = 1 << 30
-P2P_SEEN = 1 << 31
+P2P_SLOTS = 4096  # GPU sends and receives that a rank can have under way
 # Words that different parties write are kept this far apart: CPUs fetch cache lines in pairs.
 _LINE = 128
 
@@ -101,6 +97,13 @@ class Failure(enum.IntEnum):
     ABORTED = 4
 
 
+class P2pPhase(enum.IntEnum):
+    ABSENT = 0
+    DECIDING = 1  # its kernel has started, and is finding out whether it is the later one
+    WAITING = 2
+    COPYING = 3
+
+
 _Field = tuple[str, Any]
 
 
@@ -170,10 +173,42 @@ class Gate(ctypes.Structure):
     _fields_ = (("passed", c_uint32), ("forced", c_uint32))
 
 
-class P2pGates(ctypes.Structure):
-    """The gates at which a rank waits for one peer, in transfers between their GPUs."""
+class P2pSlot(ctypes.Structure):
+    """A send or recv on the GPU: see `gpu/p2p_queue.h`. Each of the last five words counts once it
+    has the message's serial number, so nobody clears them."""
 
-    _fields_ = (("ready", Gate), ("done", Gate))
+    _fields_ = (
+        ("signature", Signature),
+        ("locator", c_uint64),  # of the array, for the peer
+        ("next", c_uint32),  # 1 + the next unmatched slot in its `P2pQueues`
+        ("by_descriptor", c_uint32),  # no kernel may wait for the peer to map the array
+        ("link", c_uint64),  # the peer's serial number, times P2P_SLOTS, plus its slot; or 0
+        ("state", c_uint64),  # the serial number, times 4, plus the `P2pPhase`
+        ("launched", c_uint64),  # twice it; plus 1 if nothing before the kernel waits for a peer
+        ("ended", c_uint64),  # this rank's kernel has
+        ("awaited", c_uint64),  # a stream is at the gate
+        ("done", c_uint64),  # the gate
+        ("unpacked", c_uint64),  # from staging
+    )
+
+
+class P2pQueues(ctypes.Structure):
+    """The unmatched receives and sends from one rank to another, each as 1 + a slot's index."""
+
+    _fields_ = (("lock", c_uint64), ("first", c_uint32 * 2), ("last", c_uint32 * 2))
+
+
+class P2pTable(ctypes.Structure):
+    """One rank's, in the clique's arena."""
+
+    _fields_ = (
+        ("has_card", c_uint64),
+        ("card", c_uint8 * 96),  # this and the next are for `_gpu/routes.py`
+        ("verdicts", c_uint8 * MAX_RANKS),
+        ("used", c_uint64),  # slots
+        ("to", P2pQueues * MAX_RANKS),
+        ("slots", P2pSlot * P2P_SLOTS),
+    )
 
 
 class Usage(ctypes.Structure):
@@ -229,11 +264,11 @@ class RankBlock(ctypes.Structure):
             ("arrive", Gate),  # `passed` is the tag of the call that the stream waits in
             ("release", Gate),
             ("stuck", c_uint64),  # round and tag of a kernel that has spun for long
-            ("p2p_wait", c_uint32),  # the tag of the message whose gate this rank waits at
+            # For `clique status` alone: a message whose gate this rank waits at, with its peer in
+            # the lowest bits.
+            ("p2p_wait", c_uint32),
             ("spun_ms", c_uint32),  # how long that kernel has spun, for `clique status` alone
-            # For collectives and for messages: the serial number of the last kernel to say that it
-            # is done.
-            ("completed", c_uint64 * 2),
+            ("completed", c_uint64),  # the serial number of the last kernel to say that it is done
         ],
         [
             # What the stream tells rank 0 before it arrives at the gate: where its source and its
@@ -241,7 +276,6 @@ class RankBlock(ctypes.Structure):
             ("arrays", c_uint64 * 2),
             ("piece_ends", c_uint64 * MAX_RANKS * 2),
         ],
-        [("p2p_gates", P2pGates * MAX_RANKS)],
         [("host_report", Report), ("device_report", Report)],
         [
             ("logged", c_uint64),  # 1 + the last GPU call
@@ -278,11 +312,12 @@ def c_header() -> str:
         lines += [f"using u{bits} = unsigned {name};", f"using i{bits} = signed {name};"]
     lines += [f"constexpr u32 kMaxRanks = {MAX_RANKS}, kAnyRank = {ANY_RANK};"]
     lines += [f"constexpr u32 kInlineBytes = {INLINE_BYTES}, kLoggedCalls = {LOGGED_CALLS};"]
-    lines += [f"constexpr u32 kP2pSending = {P2P_SENDING}, kP2pSeen = {P2P_SEEN}u;"]
-    for codes in (Collective, Device, DType, Op, State, Failure):
+    lines += [f"constexpr u32 kP2pSlots = {P2P_SLOTS};"]
+    for codes in (Collective, Device, DType, Op, State, Failure, P2pPhase):
         members = ", ".join(f"{code.name} = {code.value}" for code in codes)
         lines += [f"namespace {codes.__name__} {{ enum : u8 {{ {members} }}; }}"]
-    for struct in (Signature, Slot, Report, Gate, P2pGates, Usage, Header, RankBlock):
+    p2p = (P2pSlot, P2pQueues, P2pTable)
+    for struct in (Signature, Slot, Report, Gate, *p2p, Usage, Header, RankBlock):
         name = struct.__name__
         lines += [f"struct {name} {{", *(_c_field(*field[:2]) for field in struct._fields_), "};"]
         lines += [f"static_assert(sizeof({name}) == {ctypes.sizeof(struct)});"]

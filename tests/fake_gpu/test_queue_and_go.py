@@ -186,27 +186,6 @@ def test_no_mapping_is_closed_while_the_gpu_waits_for_a_peer(run):
     assert run(rank) == [0] * 3
 
 
-@pytest.mark.parametrize("ahead", [0, 1])
-def test_a_message_behind_a_collective_queues_no_wait_before_its_peer_has_made_that(run, ahead):
-    """If the peer's streams shared a hardware queue, its collective would be behind the wait."""
-
-    def rank(comm, gpu, stream):
-        x, y = mine(comm, stream), mine(comm, stream)
-        move = [comm.send, comm.recv, None][comm.rank]
-        if comm.rank == ahead:
-            comm.all_reduce(x)
-        work = move and move(y, 1 - comm.rank, async_op=True)
-        time.sleep(0.2)
-        assert not comm._dispatcher.gpu._inflight[1].queued and not gpu.waiting() - {stream}
-        if comm.rank != ahead:
-            time.sleep(0.2), comm.all_reduce(x)
-        work and work.wait()
-        check(comm, x)
-        reference.assert_same_bits(y.host, reference.data(comm.rank // 2 * 2, COUNT))
-
-    run(rank)
-
-
 def test_a_collective_may_be_crossed_with_a_message(run):
     def rank(comm, gpu, stream):
         x, y, side = mine(comm, None), mine(comm, stream), gpu.create_stream()

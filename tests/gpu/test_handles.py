@@ -120,7 +120,7 @@ def test_a_live_graph_keeps_its_handles_and_the_rest_is_staged(ranks):
                 gpu.check(comm, x)
             del graph
             gc.collect()
-            harness.eventually(lambda: not comm._dispatcher.gpu._inflight[0].graphs)
+            harness.eventually(lambda: not comm._dispatcher.gpu._inflight.graphs)
             gpu.check(comm, comm.all_reduce(refill(comm, other, 1)), 1)
             return staged, comm.stats()["staged_calls"]
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import threading
 import time
 from ctypes import c_int64, c_uint8, c_uint16, c_uint32, c_uint64
 
@@ -9,7 +10,18 @@ import numpy as np
 
 import reference
 from clique_kernels import shapes
-from clique_proto.layout import MAX_RANKS, Device, Failure, Header, RankBlock, rank_offset, ranks_in
+from clique_proto.layout import (
+    MAX_RANKS,
+    P2P_SLOTS,
+    Device,
+    Failure,
+    Header,
+    P2pPhase,
+    P2pSlot,
+    RankBlock,
+    rank_offset,
+    ranks_in,
+)
 
 
 def struct(**fields):
@@ -78,10 +90,10 @@ Strided = struct(
 )
 
 
-def resolve(call, owner, locator):
+def resolve(call, owner, locator, importer=0):
     if locator & IS_ADDRESS:
         return locator - IS_ADDRESS
-    row = owner * shapes.ALL_EXPORT_ROWS + locator % GENERATION // ROW
+    row = (importer * call.comm.size + owner) * shapes.ALL_EXPORT_ROWS + locator % GENERATION // ROW
     answer = c_uint64.from_address(call.answers + 8 * row)
     while not call.comm.halted():
         generation, value = divmod(answer.value, GENERATION)
@@ -171,12 +183,50 @@ def addresses(arrays, ranks, piece, start, skipped):
     ]
 
 
-def accept(call):
-    (sender,) = ranks_in(call.peers)
-    gate = call.comm.block(call.comm.rank).p2p_gates[sender].ready
-    if gate.passed != call.comm.tag:
-        call.comm.fail(Failure.MISMATCH, sender, gate.passed, call.comm.rank)
-    gate.passed = 0
+Transfer = struct(
+    comm=DeviceComm,
+    **words(c_uint64, "answers own peers_slots scratch array bytes serial"),
+    peer=c_uint32,
+    **words(c_uint16, "sends captured"),
+)
+
+
+def transfer(call):
+    own, comm = P2pSlot.from_address(call.own), call.comm
+    if call.captured:
+        if comm.halted():
+            own.ended = call.serial
+            return
+        own.awaited = own.done = own.unpacked = 0
+
+    def enter(phase):
+        own.state = 4 * call.serial + phase
+        with threading.Lock():  # a fence
+            pass
+
+    def their_phase():
+        theirs, phase = divmod(partner.state, 4)
+        return phase if theirs == serial else P2pPhase.ABSENT
+
+    enter(P2pPhase.DECIDING)
+    serial, index = divmod(own.link, P2P_SLOTS)
+    partner = P2pSlot.from_address(call.peers_slots + index * ctypes.sizeof(P2pSlot))
+    address = None
+    if serial and not comm.halted() and their_phase() != P2pPhase.ABSENT:
+        if not call.sends:
+            enter(P2pPhase.COPYING)
+        while (phase := their_phase()) == P2pPhase.DECIDING and not comm.halted():
+            time.sleep(1e-4)
+        if phase == P2pPhase.WAITING:
+            enter(P2pPhase.COPYING)
+            address = resolve(call, call.peer, partner.locator, comm.rank)
+    if address is None or (call.bytes and not address):
+        enter(P2pPhase.WAITING)
+    else:
+        ctypes.memmove(*(call.array, address)[:: 1 - 2 * call.sends], call.bytes)
+        partner.state, own.state = 4 * serial, 4 * call.serial
+        partner.done, own.done = serial, call.serial
+    own.ended = call.serial
 
 
 def strided(call):
@@ -195,6 +245,6 @@ def strided(call):
 COMMON = {
     "gate_check": (Moves, gate_check),
     "gate_release": (BarrierCall, gate_release),
-    "accept": (BarrierCall, accept),
+    "transfer": (Transfer, transfer),
     "strided": (Strided, strided),
 }

@@ -51,7 +51,6 @@ class Call:
     result: Any = None
     tag: int = 0
     codec: int = 0
-    is_matched: bool = False  # a GPU message to which the peer has answered
     # What to run instead of the engine's own algorithms. `on_host` is given the call's number.
     on_host: Callable[[int], None] | None = None
     on_gpu: Procedure | None = None
@@ -78,11 +77,6 @@ class Call:
         if view := self.source or self.target:
             return view.current_stream(self.device)
         return _arrays.default_stream(self.device)
-
-
-def note_signature(collective: Collective, peer: int, tag: int) -> bytes:
-    """Of a message that the client sends or receives for itself."""
-    return _SIGNATURE.pack(tag, 0, 0, 0, collective, Device.CPU, 0, 0, peer, 0, 0)
 
 
 @functools.lru_cache(256)

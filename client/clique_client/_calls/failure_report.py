@@ -33,7 +33,7 @@ def describe(call: Signature) -> str:
     if call.collective == Collective.REFUSED:
         return f"call {call.call}, which it refused for its arguments"
     name, details = Collective(call.collective).name.lower(), []
-    if name in ("send", "recv") and not call.dtype and call.call < 2**63:
+    if name in ("send", "recv") and not call.dtype:
         return f"{name}(peer {call.root}, tag {call.call}), which it refused for its arguments"
     if call.dtype:
         kind = "another type" if call.dtype == DType.OTHER else DType(call.dtype).name.lower()

@@ -1,6 +1,7 @@
 """The engine of a clique on one node. It owns the rank's host and GPU engines, runs what the
 extension leaves to Python, and raises failures."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -42,6 +43,7 @@ from clique_proto.layout import Collective, Failure, Report, State
 
 if TYPE_CHECKING:
     from clique_client._gpu.engine import GpuEngine
+    from clique_client._gpu.p2p import GpuP2p
 
 T = TypeVar("T")
 _NONE_LOST = 2**64  # above the number of any call
@@ -106,26 +108,14 @@ class Dispatcher(CommEngine):
         return Work(result, self._await, self._finish_queued, wait, number)
 
     def transfer(self, call: Call, stream: object, async_op: bool) -> Any:
-        """A send or recv that is queued, strided or on the GPU."""
-        handle = self.check_call(call, stream, async_op)
-        if call.device is None and not async_op:
+        """A send or recv on the host that is queued or strided."""
+        self.check_call(call, stream, async_op)
+        if not async_op:
             self._guard(self.host.transfer, call)
             return call.result
-        if call.device is None:
-            p2p_op = self.host.p2p_op(call)
-        else:
-            p2p_op = self.gpu_for(call).p2p_op(call, handle)
         self.session.posted += 1
-        if not async_op:
-            self._guard(self._p2p.deliver, call, p2p_op)(handle)
-            return call.result
-        request = self._guard(self._p2p.start, call, p2p_op)
-
-        def finish() -> None:
-            if follow := self._guard(self._p2p.wait, request):
-                follow(call.current_stream())
-
-        return Work(call.result, self._await, finish)
+        request = self._guard(self._p2p.start, call, self.host.p2p_op(call))
+        return Work(call.result, self._await, self._guard, self._p2p.wait, request)
 
     def recv_from_any(self, call: Call) -> Work[int]:
         self.check_call(call, None, True)
@@ -235,9 +225,7 @@ class Dispatcher(CommEngine):
             from clique_client._gpu.engine import GpuEngine
 
             with self._lock:
-                self.gpu = self.gpu or GpuEngine(
-                    self.session, runtime, self.heap, self.host, self._p2p.idle
-                )
+                self.gpu = self.gpu or GpuEngine(self.session, runtime, self.heap, self.host)
         if device != self.gpu.device:
             raise ValueError(
                 f"this rank's communicator is on cuda:{self.gpu.device}, "
@@ -256,6 +244,28 @@ class Dispatcher(CommEngine):
             end.hold(current_stream(gpu.device))
 
         return Work(result, self._await, follow)
+
+    def message_work(
+        self,
+        p2p: "GpuP2p",
+        op: _host.P2pOp,
+        captured_on: int | None,
+        current_stream: Callable[[int], int],
+        result: T,
+    ) -> Work[T]:
+        """For the GPU send or recv that this thread has just queued."""
+        assert self.gpu
+        device = self.gpu.device
+        # A replay shuts the gate again, and a wait on another stream must come after that.
+        shut = None if captured_on is None else self.gpu.mark(captured_on)
+
+        def finish() -> None:
+            stream = current_stream(device)
+            if shut:
+                shut.hold(stream)
+            p2p.queue.finish(op, stream)
+
+        return Work(result, self._await, finish)
 
     def give_up(self, error: BaseException) -> None:
         """In the middle of a call."""
@@ -276,6 +286,7 @@ class Dispatcher(CommEngine):
                 return CliqueError(CLOSED)
             self._worker.drain()
             if self.gpu:
+                self.gpu.wait_for_messages()
                 self.gpu.aftermath.mark_torn_inputs()
             self.raised = error
             self._note_told()
@@ -303,7 +314,7 @@ class Dispatcher(CommEngine):
 
     def has_failed_calls(self) -> bool:
         return self._member.halted() and (
-            self._has_lost_host_calls() or bool(self.gpu and self.gpu.aftermath.has_failed_calls())
+            self._has_lost_host_calls() or bool(self.gpu and self.gpu.has_failed_calls())
         )
 
     def explain(self, view: View, collective: Collective) -> str:
@@ -336,7 +347,7 @@ class Dispatcher(CommEngine):
             if self._closed:
                 return
             self._closing = True
-            if self._p2p.idle() and self._worker.idle():
+            if self._are_messages_matched() and self._worker.idle():
                 self._stop_calling()
             else:
                 self._worker.push(self._drain_and_stop)
@@ -387,7 +398,10 @@ class Dispatcher(CommEngine):
         return self._first_lost != _NONE_LOST or self._p2p.lost_a_send
 
     def _idle(self) -> bool:
-        return self._member.idle() and self._p2p.idle()
+        return self._member.idle() and self._are_messages_matched()
+
+    def _are_messages_matched(self) -> bool:
+        return self._p2p.idle() and not (self.gpu and self.gpu.has_unmatched_messages())
 
     def _drain_and_stop(self) -> None:
         try:
@@ -395,6 +409,9 @@ class Dispatcher(CommEngine):
         except Halted:
             sends = (each.call.collective is Collective.SEND for each in self._p2p.pending())
             self._p2p.lost_a_send |= any(sends)
+        if self.gpu and self.gpu.p2p:
+            with contextlib.suppress(Halted):
+                self._p2p.lost_a_send |= self.gpu.p2p.await_matches()
         if self._has_lost_host_calls() and not self._member.halted():
             process_state.warn(f"rank {self.rank} has dropped a queued call that no peer had made")
         self._stop_calling()

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from clique_client import _arrays
 from clique_client._arrays import View
@@ -30,7 +30,7 @@ class Aftermath:
         session: Session,
         runtime: Runtime,
         queue: _host.GpuQueue,
-        inflight: Sequence[Inflight],
+        inflight: Inflight,
         executor: Callable[[], Executor | None],
         acknowledge: Callable[[], bool],
     ) -> None:
@@ -38,18 +38,14 @@ class Aftermath:
         self._queue = queue
         self._member = session.member
         self._runtime = runtime
-        self._collectives, self._messages = inflight
+        self._collectives = inflight
         self._executor = executor
         self._acknowledge = acknowledge
         self._lock = threading.RLock()
         self._final: Outcome | None = None
 
     def has_failed_calls(self) -> bool:
-        """Messages leave no word of their end, so any that was under way counts."""
-        if self._final is None:
-            with self._runtime.selected():
-                self._messages.wait()
-        return bool(self._outcome().first_failed or self._messages.in_doubt())
+        return bool(self._outcome().first_failed)
 
     def has_failed(self, number: int) -> bool:
         outcome, call = self._outcome(), _host.seq(number)

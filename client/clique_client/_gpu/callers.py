@@ -12,12 +12,9 @@ _first_callers: dict[GpuQueue, threading.Thread] = {}
 
 @contextlib.contextmanager
 def calling(queue: GpuQueue) -> Iterator[None]:
-    """Ranks that are threads launch in no fixed order: see `GpuQueue::reasons_to_wait`. A thread
-    that Python did not start, such as autograd's, acts for another."""
-    thread = threading.current_thread()
+    """Ranks that are threads launch in no fixed order: see `GpuQueue::reasons_to_wait`."""
     with _counting_threads():
-        is_helper = isinstance(thread, threading._DummyThread)
-        _first_callers[queue] = threading.main_thread() if is_helper else thread
+        _first_callers[queue] = acting_thread()
     try:
         yield
     finally:
@@ -25,9 +22,10 @@ def calling(queue: GpuQueue) -> Iterator[None]:
             del _first_callers[queue]
 
 
-def wait_for_peers() -> bool:
-    """Whether any has queued a collective that some peer has yet to make."""
-    return any(queue.waits_for_a_peer() for queue in tuple(_first_callers))
+def acting_thread() -> threading.Thread:
+    """A thread that Python did not start, such as autograd's, acts for the main one."""
+    thread = threading.current_thread()
+    return threading.main_thread() if isinstance(thread, threading._DummyThread) else thread
 
 
 @contextlib.contextmanager

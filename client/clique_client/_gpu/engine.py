@@ -28,7 +28,6 @@ from clique_client._gpu.sharing import Sharing
 from clique_client._runtime.base import Capture, Runtime
 from clique_client._runtime.host import address_of
 from clique_client._shm.engine import HostEngine
-from clique_client._shm.p2p_progress import P2pOp
 from clique_kernels._host import GpuQueue, Halted, Marker, awake_seconds, seq
 from clique_proto.layout import Collective, DType, Op, Signature
 
@@ -43,7 +42,6 @@ class GpuEngine:
         runtime: Runtime,
         heap: SymmetricHeap,
         host: HostEngine,
-        no_p2p_ops: Callable[[], bool],
     ) -> None:
         self._allows_peer_access = peer_access.is_allowed()
         self.device = runtime.device
@@ -51,28 +49,26 @@ class GpuEngine:
         self._session = session
         self._member = session.member
         self._runtime = runtime
-        self._windows = host.windows
-        self._no_p2p_ops = no_p2p_ops
+        self._p2p_tables = host.p2p_tables
         self._counters = GpuCounters()
         self._executor: Executor | None = None
-        self._messages: GpuP2p | None = None
+        self.p2p: GpuP2p | None = None
+        self._lost_a_message = False
         self._lock = threading.Lock()
         self._cleanup = contextlib.ExitStack()
         with runtime.selected():
             self._control = runtime.pin(address_of(session.control), len(session.control))
         self._cleanup.callback(runtime.unpin, address_of(session.control))
-        # Sends and receives are in no order with collectives, so they have a sequence of their own.
-        self._inflight = [Inflight(runtime, session, self._control, index) for index in range(2)]
-        for inflight in self._inflight:
-            self._cleanup.callback(inflight.close)
-        tables, sweep = host.ipc_tables, self._inflight[0].sweep_calls
+        self._inflight = Inflight(runtime, session, self._control)
+        self._cleanup.callback(self._inflight.close)
+        tables, sweep = host.ipc_tables, self._inflight.sweep_calls
         self._sharing = sharing = Sharing(session, runtime, heap, tables, self._counters, sweep)
         self._cleanup.callback(sharing.close)
         # A thread's call can end on the host while another thread's kernel has its arrays.
         holds_arrays = session.holds_arrays or len(set(session.processes)) < session.size
         self.queue = GpuQueue(
             session.member,
-            self._inflight[0].queued,
+            self._inflight.queued,
             sharing.directory,
             sharing.exports,
             holds_arrays,
@@ -81,9 +77,9 @@ class GpuEngine:
         self._among_threads = session.own_process.bit_count() > 1
         frees.at_rest[self] = self._is_at_rest
         self._cleanup.callback(frees.at_rest.pop, self)
-        for inflight in self._inflight if self._among_threads else ():
-            frees.graphs_among_threads[inflight] = inflight.graphs
-            self._cleanup.callback(frees.graphs_among_threads.pop, inflight)
+        if self._among_threads:
+            frees.graphs_among_threads[self] = self._has_graphs
+            self._cleanup.callback(frees.graphs_among_threads.pop, self)
         self._cleanup.enter_context(calling(self.queue))
         self._on_closed: Callable[[], None] | None = None
         self._exiting = False
@@ -128,7 +124,7 @@ class GpuEngine:
 
     def open_graph(self, stream: int) -> Callable[[InflightOp], None]:
         """Start a captured call. The result ends it."""
-        inflight, capture = self._inflight[0], self._runtime.capture(stream)
+        inflight, capture = self._inflight, self._runtime.capture(stream)
         entry = inflight.open(stream, capture)
         return lambda op: inflight.commit(entry.add(op), stream, capture)
 
@@ -152,26 +148,35 @@ class GpuEngine:
 
     def forget_region(self, region: int) -> None:
         """Part of the call that frees it, which may be of a region on the host."""
-        if region in self._sharing.regions and (keep := self._sharing.drop_region(region)):
-            self._inflight[0].add_to_graphs(keep)
+        sent = bool(self.p2p and self.p2p.queue.may_be_linked_later(region))
+        if region in self._sharing.regions and (keep := self._sharing.drop_region(region, sent)):
+            self._inflight.add_to_graphs(keep)
 
-    def p2p_op(self, call: Call, stream: int) -> P2pOp:
-        """A send or recv, for the progress thread."""
-        if messages := self._messages:
-            return messages.p2p_op(call, stream)
-        with self._lock, self._runtime.selected():
-            self._messages = messages = self._messages or GpuP2p(
+    def start_p2p(self) -> GpuP2p:
+        with self._lock:
+            self.p2p = self.p2p or GpuP2p(
                 self._session,
                 self._runtime,
+                self.queue,
                 self._sharing,
-                self._inflight[1],
                 self._control,
-                self._windows,
-                self._counters,
+                self._p2p_tables,
                 self._cleanup,
                 self._allows_peer_access,
+                self._all_are_reachable,
             )
-        return messages.p2p_op(call, stream)
+            return self.p2p
+
+    def wait_for_messages(self) -> None:
+        if p2p := self.p2p:
+            p2p.wait()
+
+    def has_unmatched_messages(self) -> bool:
+        return bool((p2p := self.p2p) and p2p.queue.unmatched())
+
+    def has_failed_calls(self) -> bool:
+        self.wait_for_messages()
+        return self._has_lost_a_message() or self.aftermath.has_failed_calls()
 
     def allocate(self, number: int, nbytes: int) -> Region | CliqueError:
         """Symmetric memory. Part of a call."""
@@ -189,24 +194,19 @@ class GpuEngine:
 
     def synchronize(self) -> None:
         with self._runtime.selected():
-            for inflight in self._inflight:
-                inflight.wait()
+            self._inflight.wait()
+        self.wait_for_messages()
         # Replays are on streams that only the caller knows. With other ranks in this context, a
         # wait for all of it could include their next replay, which waits for this rank's.
-        if any(inflight.graphs for inflight in self._inflight) and not self._among_threads:
+        if self._has_graphs() and not self._among_threads:
             in_a_thread(self._synchronize_device, "clique-wait").result()  # Ctrl-C can end this
 
     def explain(self, collective: Collective, view: View) -> str | None:
         with self._runtime.selected():
             if collective in (Collective.SEND, Collective.RECV):
                 why = self._sharing.why_staged(view, len(set(self._session.processes)) > 1)
-                staged = why and collective is Collective.SEND
-                how = (
-                    f"from the sender's staging, because {why}"
-                    if staged
-                    else "from the sender's array"
-                )
-                return f"side streams meet at gates, and the receiver copies {how}"
+                how = f"staged, because {why}" if why else "on the array itself"
+                return f"the kernel of the later rank copies; {how}"
             return self._executor.explain(collective, view) if self._executor else None
 
     def counters(self) -> GpuCounters:
@@ -217,15 +217,15 @@ class GpuEngine:
             bytes=counters.bytes + queued.bytes,
             gpu_calls=queued.calls,
             captured_calls=queued.captured_calls,
-            staged_calls=counters.staged_calls + queued.staged_calls,
+            staged_calls=queued.staged_calls,
             symmetric_calls=queued.symmetric_calls,
             export_hits=counters.export_hits + sharing.directory.export_hits,
             exports=len(sharing.exports),
             imports=opened - closed,
             imports_opened=opened,
             imports_closed=closed,
-            shared_bytes=counters.shared_bytes + sharing.staging.nbytes(on_host=True),
-            device_bytes=counters.device_bytes + sharing.staging.nbytes(on_host=False),
+            shared_bytes=counters.shared_bytes + sharing.staging_bytes(on_host=True),
+            device_bytes=counters.device_bytes + sharing.staging_bytes(on_host=False),
         )
 
     def encoded(self) -> Counts | None:
@@ -235,10 +235,7 @@ class GpuEngine:
         check_torn(self._runtime, call, stream, async_op)
 
     def signature_of(self, tag: int) -> Signature | None:
-        collectives, messages = self._inflight
-        found = (
-            self.queue.find_call(tag) or collectives.signature_of(tag) or messages.signature_of(tag)
-        )
+        found = self.queue.find_call(tag) or self._inflight.signature_of(tag)
         return Signature.from_buffer_copy(found) if found else None
 
     def close(self, on_closed: Callable[[], None]) -> None:
@@ -251,6 +248,7 @@ class GpuEngine:
         try:
             while self.queue.waits_for_a_peer():  # the driver's wait would ignore Ctrl-C
                 time.sleep(1e-3)
+            self.wait_for_messages()
         except KeyboardInterrupt:
             self._member.abort("interrupted at exit, with a queued call")
         try:
@@ -265,12 +263,18 @@ class GpuEngine:
 
     def busy(self) -> bool:
         """Whether any work of this rank's may still be on the GPU."""
-        return any(inflight.queued or inflight.graphs for inflight in self._inflight)
+        return bool(self._inflight.queued or self._inflight.graphs or self._has_messages())
+
+    def _has_messages(self) -> bool:
+        return bool(self.p2p and self.p2p.queue)
+
+    def _has_graphs(self) -> bool:
+        return bool(self._inflight.graphs or (self.p2p and self.p2p.queue.graphs))
 
     def _run(self, call: Call, number: int, stream: int, capture: Capture | None) -> None:
         assert call.on_gpu
         kernels = self._runtime.load(call.on_gpu.program)  # before any peer can be waiting
-        executor, inflight, own = self.set_up(), self._inflight[0], seq(number)
+        executor, inflight, own = self.set_up(), self._inflight, seq(number)
         entry = inflight.open(stream, capture)
         try:
             entry.calls[own] = self._member.signature()
@@ -303,14 +307,15 @@ class GpuEngine:
         with self._runtime.selected():
             while not self._exiting:
                 sharing.tables.sleep(pause)
-                on_closed, idle = self._on_closed, self._idle()
+                on_closed, idle = self._on_closed, self._member.idle()
                 pause = _CLOSING_TICK_SECONDS if on_closed else _TICK_SECONDS
                 with contextlib.suppress(Halted):
                     sharing.pass_descriptors(self._check_descriptors_are_wanted)
                 if on_closed or time.monotonic() >= due:
                     due = time.monotonic() + _TICK_SECONDS / 2
                     self._sweep(bool(on_closed))
-                is_over = on_closed and idle and all(each.settled() for each in self._inflight)
+                is_over = on_closed and idle and self._inflight.settled()
+                is_over = is_over and not self._has_messages()
                 if not (is_over or sharing.imports.can_close_any()):
                     continue
                 with turn.take() as allowed:
@@ -320,17 +325,17 @@ class GpuEngine:
                         sharing.imports.close_withdrawn()
                     else:
                         self.aftermath.conclude()
+                        self._lost_a_message = self._has_lost_a_message()
                         self._cleanup.close()
                 if allowed and is_over and on_closed:
-                    self._executor = self._messages = self._on_closed = None
+                    self._executor = self.p2p = self._on_closed = None
                     process_state.ending.add(threading.current_thread())
                     return on_closed()
 
     def _sweep(self, closing: bool) -> None:
         # The arrays are kept until the failure is raised, which may have to mark them.
         if self._acknowledge() and (closing or self.aftermath.is_dealt_with):
-            for inflight in self._inflight:
-                inflight.lift_quarantine()
+            self._inflight.lift_quarantine()
         self._sharing.sweep()
         self._publish_usage()
 
@@ -341,17 +346,21 @@ class GpuEngine:
     def _is_at_rest(self) -> bool:
         """Or has failed, so that its work ends by itself. Any thread may ask."""
         with self._runtime.selected():
-            return self._member.halted() or self._inflight[0].has_finished(self.queue.eager_calls)
+            return self._member.halted() or self._inflight.has_finished(self.queue.eager_calls)
 
-    def _idle(self) -> bool:
-        return self._member.idle() and self._no_p2p_ops()
+    def _has_lost_a_message(self) -> bool:
+        return self._lost_a_message or bool(self.p2p and self.p2p.queue.has_lost_one())
+
+    def _all_are_reachable(self) -> bool:
+        return bool(self._executor and self._sharing.exports.uses_ipc)
 
     def _acknowledge(self) -> bool:
         """Sweeps. Returns whether the clique has failed, and no rank's GPU work is left."""
-        will_queue_no_more = self._member.halted() and self._idle()
-        for inflight in self._inflight:
-            inflight.sweep()
-        if not will_queue_no_more or any(inflight.queued for inflight in self._inflight):
+        will_queue_no_more = self._member.halted() and self._member.idle()
+        self._inflight.sweep()
+        if p2p := self.p2p:
+            p2p.sweep(bool(self._on_closed))
+        if not will_queue_no_more or self._inflight.queued:
             return False
         self._member.acknowledge()
         return self._member.all_acknowledged()

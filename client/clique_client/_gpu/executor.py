@@ -15,7 +15,6 @@ from clique_client._gpu.plan import ROUND_BYTES, Algorithm, Barrier, GpuInfo, Pl
 from clique_client._gpu.sharing import Sharing
 from clique_client._gpu.workspace import Workspaces
 from clique_client._runtime.base import Capability, Runtime
-from clique_client._shm.plan import ipc_bytes_per_rank
 from clique_kernels import _host, shapes
 from clique_kernels._host import GpuQueue
 from clique_kernels.launch import DeviceComm, Kernels
@@ -72,8 +71,7 @@ class Executor:
         sharing.add_region(_WORKSPACES, spaces.base, spaces.stride, None)
         answers = 0
         if len(placement.groups) > 1:
-            answers = runtime.pin(sharing.address, session.size * ipc_bytes_per_rank(session.size))
-            cleanup.callback(runtime.unpin, sharing.address)
+            answers = sharing.answers()
             if spaces.fallback or self._ipc_complaint(cleanup):
                 sharing.exports.stop_using_ipc()
         round_bytes = spaces.staging_bytes if spaces.fallback else ROUND_BYTES
@@ -150,7 +148,7 @@ class Executor:
         """Handles do not open between containers, for instance. A call could not find that out and
         stage its array, since it is queued before the peers try."""
         session, placement = self._session, self._placement
-        probe = peer_access.Probe(self._runtime, True, cleanup)
+        probe = peer_access.Probe(self._runtime, cleanup)
         offers = session.exchange(_PROBE.pack(*probe.offer))
         works = session.rank == 0 or placement.barrier(False)[0] is Barrier.SPIN
         own = session.processes[session.rank]

@@ -10,7 +10,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 
 from clique_client._runtime.base import Runtime
 from clique_kernels import _host
@@ -21,7 +21,7 @@ _FIRST_HOLD_SECONDS, _LONGEST_HOLD_SECONDS = 0.25, 8.0
 
 at_rest: dict[object, Callable[[], bool]] = {}  # for each engine
 # A thread's replay may spin for another's that has yet to be launched, and nothing can hold that.
-graphs_among_threads: dict[object, Sized] = {}
+graphs_among_threads: dict[object, Callable[[], bool]] = {}
 _lock = threading.Lock()
 
 
@@ -41,7 +41,8 @@ class Turn:
         """Whether the block may free. If so, no collective is queued until it ends."""
         self._hold_from = self._hold_from or time.monotonic() + _PATIENT_SECONDS
         is_due = time.monotonic() >= self._hold_from
-        is_possible = not any(tuple(graphs_among_threads.values())) and (is_due or _all_at_rest())
+        has_graphs = any(has_any() for has_any in tuple(graphs_among_threads.values()))
+        is_possible = not has_graphs and (is_due or _all_at_rest())
         if not (is_possible and _lock.acquire(blocking=False)):
             yield False
             return

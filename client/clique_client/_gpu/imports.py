@@ -1,14 +1,13 @@
 """A rank's mappings of its peers' memory: what `gpu/importer.h` leaves to the reclaimer."""
 
 import contextlib
-import weakref
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from clique_client._bootstrap.lease import Check
 from clique_client._bootstrap.session import Session
 from clique_client._core.errors import DaemonError
-from clique_client._gpu.export import HANDLES, PIECES_A_TURN, Kind, Use
+from clique_client._gpu.export import HANDLES, PIECES_A_TURN, Kind
 from clique_client._runtime.base import DeviceError, Runtime
 from clique_client._runtime.host import address_of, map_shared
 from clique_kernels._host import Importer, IpcTables
@@ -46,16 +45,10 @@ class Imports:
         self._mappings: dict[tuple[int, int], _Mapping] = {}  # of descriptors, by owner and name
         self._mapped = 0
         self._withdrawn: list[tuple[int, int, int]] = []
-        self._uses = weakref.WeakValueDictionary[tuple[int, int], Use]()
 
     @property
     def opened(self) -> int:
         return self._importer.opened + self._mapped
-
-    def address_of(self, owner: int, locator: int, name: int, held: list[object]) -> int:
-        """For a message, whose receiver may read after its sender has gone. 0 if there is none."""
-        held.append(self._uses.setdefault((owner, name), Use()))
-        return self._importer.address_of(owner, locator)
 
     def is_awaited(self) -> bool:
         return any(Offer(*each).is_awaited for each in self._importer.pending())
@@ -72,12 +65,11 @@ class Imports:
 
     def can_close_any(self) -> bool:
         self._withdrawn += self._importer.take_withdrawn()
-        return any(each[:2] not in self._uses for each in self._withdrawn)
+        return bool(self._withdrawn)
 
     def close_withdrawn(self) -> None:
         """It waits for the GPU."""
-        unused = [each for each in self._withdrawn if each[:2] not in self._uses]
-        self._withdrawn = [each for each in self._withdrawn if each not in unused]
+        unused, self._withdrawn = self._withdrawn, []
         if any(each[:2] in self._mappings for each in unused):
             with contextlib.suppress(DeviceError):
                 self._runtime.drain()  # an unmap does not wait by itself
@@ -94,7 +86,6 @@ class Imports:
 
     def close(self) -> None:
         self.stop()
-        self._uses.clear()
         if self.can_close_any():
             self.close_withdrawn()
 

@@ -3,6 +3,7 @@
 import ctypes
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,19 +41,18 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(_flags))
 
 
 class Inflight:
-    """Of one sequence of calls, each of which runs after the one before.
+    """Of a rank's collectives, each of which runs after the one before.
 
     A replay runs no host code. So while there are graphs, each of them and each eager call waits
     for one event and then records it.
     """
 
-    def __init__(self, runtime: Runtime, session: Session, control: int, index: int) -> None:
-        """`control` is the device's address for the control block, and `index` picks the word of
-        it in which this sequence's kernels announce their end."""
+    def __init__(self, runtime: Runtime, session: Session, control: int) -> None:
+        """`control` is the device's address for the control block."""
         self._runtime = runtime
         self._member = session.member
         self._lock = threading.RLock()
-        word = rank_offset(session.rank) + RankBlock.completed.offset + 8 * index
+        word = rank_offset(session.rank) + RankBlock.completed.offset
         on_host = address_of(session.control) + word
         with runtime.selected():
             self.queued = InflightOps(runtime.native(), on_host, control + word)
@@ -92,12 +92,9 @@ class Inflight:
                 entry.record = self._runtime.record_in_replays(stream, self._event, entry.record)
 
     def wait(self) -> None:
-        """For the eager calls made so far. It polls, since the driver's waits ignore Ctrl-C."""
-        made, start = self.queued.added, time.monotonic()
-        while self.queued.completed < made:
-            if (waited := time.monotonic() - start) > 1e-3:
-                time.sleep(min(waited / 16, 5e-3))
-            self.sweep_calls()
+        """For the eager calls made so far."""
+        made = self.queued.added
+        poll_until(lambda: self.queued.completed >= made, self.sweep_calls)
 
     def sweep_calls(self) -> bool:
         """Returns whether all have finished."""
@@ -146,11 +143,10 @@ class Inflight:
             return not (self.queued or self.graphs or any(e.held for e in self._quarantined))
 
     def signature_of(self, tag: int) -> bytes | None:
-        """A message is filed under its gates' tag."""
         with self._lock:
             entries = (*(entry for entry, _ in self.graphs.values()), *self._quarantined)
-            calls = (each for entry in entries for each in entry.calls.items())
-            known = (call for seq, call in calls if tag in (seq, _host.tag(call)))
+            calls = (each for entry in entries for each in entry.calls.values())
+            known = (call for call in calls if tag == _host.tag(call))
             return self.queued.signature_of(tag) or next(known, None)
 
     def close(self) -> None:
@@ -166,3 +162,12 @@ class Inflight:
         finally:
             self._runtime.destroy_stream(stream)
         self.queued.replays_event = self._event
+
+
+def poll_until(is_done: Callable[[], bool], sweep: Callable[[], object]) -> None:
+    """The driver's waits would ignore Ctrl-C."""
+    start = time.monotonic()
+    while not is_done():
+        if (waited := time.monotonic() - start) > 1e-3:
+            time.sleep(min(waited / 16, 5e-3))
+        sweep()

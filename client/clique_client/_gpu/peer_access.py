@@ -43,9 +43,8 @@ class Probe:
     """A driver may grant access that does not work, so a rank first reads a known word of its
     peer's."""
 
-    def __init__(self, runtime: Runtime, allowed: bool, cleanup: contextlib.ExitStack) -> None:
+    def __init__(self, runtime: Runtime, cleanup: contextlib.ExitStack) -> None:
         self._runtime = runtime
-        self._allowed = allowed
         self._cleanup = cleanup
         self._complaints: dict[int, str | None] = {}
         self._stream = runtime.create_stream()
@@ -54,8 +53,7 @@ class Probe:
         cleanup.callback(runtime.free, self._copy)
         if runtime.device not in _known_words:
             _known_words.setdefault(runtime.device, _make_known_word(runtime))
-        address, handle = _known_words[runtime.device]
-        self.offer = (address, handle if allowed else b"")
+        self.offer = _known_words[runtime.device]
 
     def complaint(self, peer: int, offer: tuple[int, bytes], same_process: bool) -> str | None:
         """Why this rank cannot read the memory of the peer that has made this offer."""
@@ -65,8 +63,6 @@ class Probe:
 
     def _try(self, peer: int, address: int, handle: bytes, same_process: bool) -> str | None:
         runtime, copy, word = self._runtime, self._copy, ctypes.c_uint32()
-        if not (self._allowed and any(handle)):
-            return TURNED_OFF
         try:
             theirs = runtime.reach_own(address) if same_process else runtime.open_handle(handle)
         except DeviceError as error:

@@ -18,7 +18,7 @@ MIB = 1 << 20
 ROUND_BYTES = 256 * MIB
 # Between GPUs the link is the limit, and a larger grid would only keep the job's own kernels from
 # overlapping. This is vLLM's figure for NVLink, and was not measured here.
-_LINK_BLOCKS = 36
+LINK_BLOCKS = 36
 
 
 class Barrier(enum.Enum):
@@ -76,7 +76,7 @@ class Placement:
         """The largest grid that may spin. All ranks' together leave half of a GPU free, for the
         kernels that a late rank has to run before it can arrive."""
         share = min(info.multiprocessors // (2 * self._sharers[info.gpu]) for info in self.gpus)
-        return max(min(share, shapes.MAX_BLOCKS if self.one_gpu else _LINK_BLOCKS), 1)
+        return max(min(share, shapes.MAX_BLOCKS if self.one_gpu else LINK_BLOCKS), 1)
 
     @cached_property
     def push_blocks(self) -> int:
@@ -128,7 +128,7 @@ class Placement:
         # fill the rank's share of its GPU. A long move gains 1 to 3 % from a second wave, which
         # evens out the first's ends.
         share = max(min(2 * s.multiprocessors // self._sharers[s.gpu] for s in self.gpus), 1)
-        moves = (share, 2 * share) if self.one_gpu else (min(share, _LINK_BLOCKS),) * 2
+        moves = (share, 2 * share) if self.one_gpu else (min(share, LINK_BLOCKS),) * 2
         masks = {rank: sum(1 << peer for peer in group) for group in self.groups for rank in group}
         return GpuPlan(
             (eager, captured),

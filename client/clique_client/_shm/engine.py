@@ -11,7 +11,7 @@ from clique_client._calls.call import Call
 from clique_client._core.dtypes import has_gaps
 from clique_client._runtime.host import address_of
 from clique_client._shm.p2p_progress import P2pOp
-from clique_client._shm.plan import plan_host
+from clique_client._shm.plan import P2P_TABLE_BYTES, plan_host
 from clique_proto.layout import ANY_RANK
 
 _CORE_MASK_BYTES = 256
@@ -28,8 +28,8 @@ class HostEngine:
         self._member.configure(
             arena, plan.one_shot_bytes, plan.slice_bytes, plan.ring_bytes, plan.spins
         )
-        self.windows = [address_of(arena) + plan.window_offset(r) for r in range(session.size)]
-        self.ipc_tables = address_of(arena) + plan.window_offset(session.size)
+        self.p2p_tables = address_of(arena) + plan.tables_offset
+        self.ipc_tables = self.p2p_tables + session.size * P2P_TABLE_BYTES
         self.shared_bytes = plan.arena_bytes_per_rank + len(session.control) // session.size
 
     def run(self, number: int, call: Call) -> None:

@@ -24,8 +24,7 @@ class P2pRequest(Task[Any]):
 
 
 class P2pProgress:
-    """One thread at a time runs all the p2p_ops. Starting or waking one takes longer than a small
-    transfer, so that is a caller who would only wait; or else one of this class's own, which stays
+    """One thread runs all the p2p_ops. Starting it takes longer than a small transfer, so it stays
     until it has had nothing to do for a twentieth of a second."""
 
     def __init__(self, session: Session, on_error: Callable[[BaseException], None]) -> None:
@@ -51,28 +50,6 @@ class P2pProgress:
             self._waiting[next(p2p_op)] = request
             self._find_a_runner()
         return request
-
-    def deliver(self, call: Call, p2p_op: P2pOp) -> Any:
-        """`start`, and then `wait`."""
-        request, start = P2pRequest(call, p2p_op), awake_seconds()
-        try:
-            with self._lock:
-                self._runner = self._runner or request
-                self._waiting[next(p2p_op)] = request
-            while self._runner is request:
-                finished = self._member.collect()
-                with self._lock:
-                    self._resume(finished)
-                    if request.done:
-                        self._runner = None
-                        self._find_a_runner()
-                    else:
-                        self._check(call, start)
-        except BaseException as error:
-            if self._runner is request or self._runner is None:
-                self._give_up(error)
-            raise
-        return self.wait(request)
 
     def wait(self, request: P2pRequest) -> Any:
         """What the op returned. The timeout runs only while somebody waits."""
@@ -103,7 +80,7 @@ class P2pProgress:
     def _check_exit(self) -> None:
         still_ns = round((awake_seconds() - self._last_progress) * 1e9)
         if self._member.exit_grace_is_over(still_ns) and not any(
-            each.call.is_matched or self._member.matched(each.call.root) for each in self.pending()
+            self._member.matched(each.call.root) for each in self.pending()
         ):
             raise Halted
 

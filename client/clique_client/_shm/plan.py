@@ -1,14 +1,14 @@
 """How calls run on the host: a pure function of what all ranks share."""
 
+import ctypes
 from dataclasses import dataclass
 
 from clique_kernels._host import RING_HEADER_BYTES, ipc_table_bytes
-from clique_proto.layout import INLINE_BYTES, Collective
+from clique_proto.layout import INLINE_BYTES, Collective, P2pTable
 
 KIB = 1024
-# Where a rank stages what it sends from its GPU, if the receiver cannot read the array itself.
-WINDOW_BYTES = 2048 * KIB
 _PAGE = 64 * KIB  # the largest in use; GPUs pin whole pages
+P2P_TABLE_BYTES = -(-ctypes.sizeof(P2pTable) // _PAGE) * _PAGE
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,13 @@ class HostPlan:
 
     @property
     def arena_bytes_per_rank(self) -> int:
-        """The arena has all the boxes, all the rings, all the windows, and the tables of GPU
+        """The arena has all the boxes, all the rings, and the tables of GPU messages and of GPU
         exports. Only what is used takes memory."""
-        return self._box_and_ring_bytes + WINDOW_BYTES + ipc_bytes_per_rank(self.size)
+        return self._box_and_ring_bytes + P2P_TABLE_BYTES + ipc_bytes_per_rank(self.size)
 
-    def window_offset(self, rank: int) -> int:
-        return self.size * self._box_and_ring_bytes + rank * WINDOW_BYTES
+    @property
+    def tables_offset(self) -> int:
+        return self.size * self._box_and_ring_bytes
 
     @property
     def _box_and_ring_bytes(self) -> int:

@@ -84,6 +84,25 @@ struct MoveArguments {
   ArrayTable table;
 };
 
+// What the blocks of one `transfer` share. All zero between launches.
+struct TransferScratch {
+  u32 started, finished;
+  u64 verdict;  // with kIsAddress, the peer's array; or else 1, if there is nothing to copy
+  P2pSlot* partner;
+};
+
+template <class Comm>
+struct TransferArguments {
+  Comm comm;
+  const u64* answers;  // as above
+  P2pSlot *own, *peers_slots;
+  TransferScratch* scratch;
+  u8* array;
+  u64 bytes, serial;
+  u32 peer;
+  u16 sends, captured;
+};
+
 struct Axis {
   u64 length;
   i64 stride;  // in bytes

@@ -99,16 +99,4 @@ extern "C" __global__ void gate_release(const __grid_constant__ BarrierCall call
     store_relaxed(&comm.space(comm.rank).completed, comm.seq);
 }
 
-// Runs on a receiver that is through its gate, and shuts the gate. In replays of different
-// graphs, the sender has opened it for another message.
-extern "C" __global__ void accept(const __grid_constant__ BarrierCall call) {
-  const Comm& comm = call.comm;
-  if (threadIdx.x) return;
-  const u32 sender = __ffsll(call.peers) - 1;
-  u32* const gate = &comm.block(comm.rank).p2p_gates[sender].ready.passed;
-  const u32 tag = load_relaxed(gate);
-  if (tag != comm.tag && !comm.halted()) comm.mismatch(sender, tag);
-  store_relaxed(gate, 0u);
-}
-
 }  // namespace clique

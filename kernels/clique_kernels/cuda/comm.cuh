@@ -79,6 +79,12 @@ struct Comm : DeviceComm {
     fail(kind, culprits, [](Report&) {});
   }
 
+  __device__ void abort(u32 culprit, const char* text) const {
+    fail(Failure::ABORTED, 1ull << culprit, [&](Report& report) {
+      for (char* next = report.text; (*next++ = *text++);) {}
+    });
+  }
+
   __device__ void mismatch(u32 peer, u32 their_tag) const {
     fail(Failure::MISMATCH, 1ull << peer, [&](Report& report) { report.theirs.call = their_tag; });
   }

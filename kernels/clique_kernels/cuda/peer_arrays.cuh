@@ -11,7 +11,8 @@ namespace clique {
 using Moves = MoveArguments<Comm>;
 
 // Waits until the importer has mapped the export. 0 if the clique has failed.
-__device__ __noinline__ u64 await_import(const Moves& call, u32 owner, u32 importer, u64 locator) {
+template <class Call>
+__device__ __noinline__ u64 await_import(const Call& call, u32 owner, u32 importer, u64 locator) {
   const Comm& comm = call.comm;
   constexpr u64 kLowBits = (1ull << kGenerationShift) - 1;
   const u64 row = (locator & kLowBits) >> kRowShift, offset = locator % (1ull << kRowShift);
@@ -23,17 +24,15 @@ __device__ __noinline__ u64 await_import(const Moves& call, u32 owner, u32 impor
     if (value >= kLeastAddress) return kIsAddress | (value + offset);
     if (value != kCannotMap) continue;
     if (comm.halted()) break;
-    comm.fail(Failure::ABORTED, 1ull << importer, [](Report& report) {
-      const char* text = "the driver would not map a peer's GPU memory";
-      for (char* next = report.text; (*next++ = *text++);) {}
-    });
+    comm.abort(importer, "the driver would not map a peer's GPU memory");
     break;
   }
   return 0;
 }
 
 // The importer's address for an array, with kIsAddress. 0 if the clique has failed.
-__device__ inline u64 resolve(const Moves& call, u32 owner, u32 importer, u64 locator) {
+template <class Call>
+__device__ inline u64 resolve(const Call& call, u32 owner, u32 importer, u64 locator) {
   return locator & kIsAddress ? locator : await_import(call, owner, importer, locator);
 }
 

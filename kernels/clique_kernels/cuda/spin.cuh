@@ -9,7 +9,8 @@ namespace clique {
 // kernels report what it cannot see: replays, and peers whose streams are late.
 constexpr u64 kHostsHeadStartNs = 30'000'000;
 
-// In the place of a channel: a wait for a peer's import thread.
+// In the place of a channel: a wait for something of a peer's that is already running, such as its
+// import thread.
 constexpr u32 kForAnImport = ~0u;
 
 // A block waits in a channel: the flags and epochs of one index, which is usually its own.

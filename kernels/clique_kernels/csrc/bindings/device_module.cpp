@@ -12,13 +12,6 @@ struct Scope {
   std::unique_ptr<Selection> selection = nullptr;
 };
 
-template <class... Arguments>
-auto blocking(void (DeviceApi::*call)(Arguments...) const) {
-  return [call](const Streams& self, Arguments... arguments) {
-    without_gil([&] { (self.api.*call)(arguments...); });
-  };
-}
-
 }  // namespace
 
 void bind_device(nb::module_& module) {
@@ -43,8 +36,6 @@ void bind_device(nb::module_& module) {
              return marker;
            })
       .def("done", [](const Streams& self, u64 event) { return without_gil([&] { return self.api.done(event); }); })
-      .def("write_word", blocking(&DeviceApi::write_word))
-      .def("wait_for_any_bit", blocking(&DeviceApi::wait_for_any_bit))
       .def("launch", [](const Streams& self, u64 function, u32 blocks, u32 threads, nb::bytes argument, u64 stream) {
         void* const bytes = const_cast<void*>(argument.data());
         without_gil([&] { self.api.launch(function, blocks, threads, bytes, stream); });

@@ -1,5 +1,7 @@
 #include "bindings/engine.h"
 
+#include <nanobind/stl/shared_ptr.h>
+
 #include <system_error>
 
 #include "core/torn.h"
@@ -42,11 +44,10 @@ nb::object Engine::check_and_run(const Traits& traits, const Arguments& given) {
   return nb::borrow(call.result);
 }
 
-// Python keeps queued host messages going, packs strided host arrays, matches GPU messages and queues
-// the codec's kernels.
+// Python keeps queued host messages going, packs strided host arrays and queues the codec's kernels.
 bool Engine::is_pythons(const CallDesc& call, const Arguments& given, bool async_op) const {
   if (!member_) return true;
-  if (call.on_gpu()) return call.is_message() || call.signature.codec;
+  if (call.on_gpu()) return call.signature.codec;
   return (async_op && call.is_message()) || !call.all_packed() || !given[kStream].is_none();
 }
 
@@ -65,6 +66,7 @@ nb::object Engine::queue_on_gpu(CallDesc& call, nb::handle given_stream, bool as
   const Array* const array = call.any_array();
   const nb::object find_stream = array ? array->stream_finder() : glue("default_stream");
   const u64 stream = nb::cast<u64>(given_stream.is_none() ? find_stream(device_) : glue("stream_handle")(given_stream));
+  if (call.is_message()) return queue_message(call, stream, find_stream, async_op);
   {
     const Selection selection(gpu_queue_->api);
     GpuCall queued(*gpu_queue_, gpu_engine_, call, stream);
@@ -73,6 +75,22 @@ nb::object Engine::queue_on_gpu(CallDesc& call, nb::handle given_stream, bool as
   }
   if (!async_op) return nb::borrow(call.result);
   return owner_.attr("work_after")(stream, find_stream, call.result);
+}
+
+nb::object Engine::queue_message(const CallDesc& call, u64 stream, nb::handle find_stream, bool async_op) {
+  const Selection selection(gpu_queue_->api);
+  if (!p2p_queue_) {
+    gpu_p2p_ = gpu_engine_.attr("start_p2p")();
+    p2p_queue_owner_ = gpu_p2p_.attr("queue");
+    p2p_queue_ = nb::cast<P2pQueue*>(p2p_queue_owner_);
+  }
+  if (!call.all_packed()) glue("axes")(call.any_array()->view());  // it refuses too many
+  p2p_queue_->check_room();
+  ++member_->messages, ++submitted.count;
+  P2pQueue::Op op;
+  or_abort([&] { op = p2p_queue_->post(gpu_p2p_, call, stream, !async_op); });
+  if (!async_op) return nb::borrow(call.result);
+  return owner_.attr("message_work")(gpu_p2p_, op, op->signature.captured ? nb::cast(stream) : nb::none(), find_stream, call.result);
 }
 
 void Engine::check_torn(const CallDesc& call, nb::handle stream, bool async_op) const {

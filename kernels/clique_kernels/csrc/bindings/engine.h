@@ -5,7 +5,7 @@
 #include <deque>
 
 #include "calls/call_desc.h"
-#include "gpu/gpu_queue.h"
+#include "gpu/p2p_queue.h"
 
 namespace clique {
 
@@ -21,6 +21,7 @@ class Engine {
   bool is_pythons(const CallDesc& call, const Arguments& given, bool async_op) const;
   void run_on_host(const CallDesc& call);
   nb::object queue_on_gpu(CallDesc& call, nb::handle stream, bool async_op);
+  nb::object queue_message(const CallDesc& call, u64 stream, nb::handle find_stream, bool async_op);
   void check_torn(const CallDesc& call, nb::handle stream, bool async_op) const;
   template <class Body>
   void in_turn(Signature call, Body body);
@@ -30,8 +31,9 @@ class Engine {
   const nb::object owner_, member_owner_;
   Member* const member_;
   const u32 rank_, size_;
-  nb::object gpu_engine_, gpu_queue_owner_;
+  nb::object gpu_engine_, gpu_queue_owner_, gpu_p2p_, p2p_queue_owner_;
   GpuQueue* gpu_queue_ = nullptr;
+  P2pQueue* p2p_queue_ = nullptr;
   int device_ = -1;
 };
 

@@ -30,14 +30,14 @@ void bind_inflight(nb::module_& module) {
            [](InflightOps& self) {
              nb::list finished;
              const u64 all = self.added(), count = self.count_finished(all);
-             for (const InflightOp& op : self.retire(count < all && self.stranded() ? all : count))
+             for (const InflightOp& op : self.retire(count < all && self.broken() ? all : count))
                finished.append(op.to_python());
              return finished;
            })
       .def("signature_of",
            [](InflightOps& self, u32 tag) -> nb::object {
              const auto found = std::ranges::find_if(
-                 self.queue, [&](const InflightOp& each) { return each.seq == tag || tag_of(each.signature) == tag; });
+                 self.queue, [&](const InflightOp& each) { return tag_of(each.signature) == tag; });
              if (found == self.queue.end()) return nb::none();
              return nb::bytes(&found->signature, sizeof(Signature));
            })

@@ -80,7 +80,6 @@ void bind_importer(nb::module_& module) {
           },
           nb::keep_alive<1, 3>())
       .def("stop", &Importer::stop, Released())
-      .def("address_of", &Importer::address_of, Released())
       .def("pending",
            [](Importer& self) {
              nb::list all;
@@ -121,19 +120,6 @@ void bind_directory(nb::module_& module) {
       .def("drop_region", &Directory::drop_region)
       .def("exports_by_use", &Directory::exports_by_use)
       .def("clear", &Directory::clear)
-      .def(
-          "declare",
-          [](Directory& self, nb::handle exports, u64 address, u64 bytes, nb::handle array, u32 peer, bool across, bool captured,
-             nb::list list) -> nb::object {
-            Held held;
-            const auto buffer = self.declare(exports, address, bytes, {across ? bit(peer) : 0, captured, array}, held);
-            for (const nb::object& each : held) list.append(each);
-            if (!buffer) return nb::none();
-            // The name stays, so that the peer knows which mapping to hold.
-            if (across && !buffer->region) return nb::make_tuple(buffer->locator, buffer->locator >> kRowShift << kRowShift, 0);
-            return nb::make_tuple(across ? self.locator(*buffer, peer) : kIsAddress | address, 0, buffer->region ? buffer->region->id : 0);
-          },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def_ro("export_hits", &Directory::export_hits);
 }
 

@@ -59,6 +59,7 @@ NB_MODULE(_host, module) {
   bind_device(module);
   bind_ipc(module);
   bind_gpu(module);
+  bind_p2p(module);
   bind_calls(module);
   bind_codec(module);
   bind_experts(module);

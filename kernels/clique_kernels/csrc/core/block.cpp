@@ -64,8 +64,6 @@ void Block::force_gates(bool impatient) {
   for (u32 peer = 0; peer < size; ++peer) {
     store_release(ranks[peer].arrive.forced, 1);
     if (!at_work) store_release(ranks[peer].release.forced, 1);
-    store_release(me.p2p_gates[peer].ready.forced, 1);
-    store_release(me.p2p_gates[peer].done.forced, 1);
   }
 }
 

@@ -43,7 +43,7 @@ class Block {
   // process's memory and GPU context, so long before the pidfd turns readable.
   void check_lives();
 
-  // Lets every stream that waits at a gate, now or later, through. Each rank forces the gates of its own messages.
+  // Lets every stream that waits at a gate, now or later, through; but `P2pTimer` does so for messages.
   // Unless `impatient`, streams stay held for as long as rank 0 may be writing their arrays.
   void force_gates(bool impatient = false);
 
@@ -57,6 +57,7 @@ class Block {
   const u64 peers;
   u32 spins = 0;  // how often a wait looks before it first yields
   u64 exiting_since_ns = 0;
+  P2pTable* p2p_tables = nullptr;  // all ranks', once this one has had a message on the GPU
 
  private:
   const Report& report(u32 index) const;

@@ -8,10 +8,10 @@ namespace clique {
 void GateTimer::tick() {
   store_release(block_.me.awake_ms, awake_ns() / 1'000'000 | 1);
   block_.check_lives();
+  p2p_.tick();
   if (block_.halted()) return force_gates();
   check_log();
   check_gates();
-  check_p2p();
 }
 
 // Rank 0 opens the gates itself when it has finished. If it has died or been stopped, its running
@@ -62,20 +62,6 @@ void GateTimer::check_gates() {
   }
   // With everybody there, it is rank 0 that has not queued the work.
   if (!late_since_ns_) give_up_after(now - since_ns_, tag, absent ? absent : bit(0), gone);
-}
-
-// The stream overwrites the word whenever it moves on, and so wipes out the mark.
-void GateTimer::check_p2p() {
-  const u32 word = load_acquire(block_.me.p2p_wait), peer = word % kMaxRanks % block_.size;
-  if (!word) return;
-  const P2pGates& gates = block_.me.p2p_gates[peer];
-  const bool gone = load_acquire(block_.ranks[peer].state) >= State::LEFT;
-  if (!(word & kP2pSeen) || load_acquire((word & kP2pSending ? gates.done : gates.ready).passed)) {
-    replace(block_.me.p2p_wait, word, word | kP2pSeen);
-    p2p_since_ns_ = awake_ns();
-  } else if (load_acquire(block_.me.p2p_wait) == word) {
-    give_up_after(awake_ns() - p2p_since_ns_, word & ~kP2pSeen, bit(peer), gone ? bit(peer) : 0);
-  }
 }
 
 // A rank that has gone gets one tick, in which what it did last comes into view.

@@ -84,9 +84,6 @@ class DeviceApi {
   void write_word(u64 stream, u64 address, u32 value) const {
     check(driver_.write_word(stream, address, value, 0), "opening a gate");
   }
-  void wait_for_any_bit(u64 stream, u64 address) const {
-    check(driver_.wait_for_word(stream, address, ~0ull, kAnyBit), "waiting at a gate");
-  }
   void wait_for_count(u64 stream, u64 address, u64 count) const {
     check(driver_.wait_for_word(stream, address, count, kAtLeast), "waiting for a kernel");
   }
@@ -102,6 +99,7 @@ class DeviceApi {
       check(driver_.word_operations(stream, std::min(operations.size() - start, kMost), &operations[start], 0),
             "queueing a gate");
   }
+  static WordOperation count_in(u64 address, u64 count) { return {WordOperation::kWait64, address, count, kAtLeast}; }
   static WordOperation any_bit_of(u64 address) { return {WordOperation::kWait64, address, ~0ull, kAnyBit}; }
 
   // 0 if it cannot be opened. It never waits for the GPU, nor for a thread that does.

@@ -54,6 +54,8 @@ class Directory {
     return buffer.locator ? tables_.resolve(importer, rank_, buffer.locator) : kIsAddress;
   }
 
+  bool is_mapped(u32 importer, u32 owner, u64 locator) const { return tables_.resolve(importer, owner, locator) & kIsAddress; }
+
   // The names of the exports that it holds, least recently used first.
   std::vector<u64> exports_by_use() const;
 

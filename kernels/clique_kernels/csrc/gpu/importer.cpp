@@ -59,16 +59,6 @@ void Importer::start_import(Import& import, u32 row, u32 generation) {
   store_release(tables.answer(block.rank, import.owner, row), IpcTables::name(generation, 0) | (base ? base : kCannotMap));
 }
 
-u64 Importer::address_of(u32 owner, u64 locator) {
-  if (locator & kIsAddress) return locator & ~kIsAddress;
-  serve();
-  const std::lock_guard lock(mutex_);
-  const Import& import = imports_.at(owner * ALL_EXPORT_ROWS + IpcTables::row_in(locator));
-  if (IpcTables::generation_in(import.name) != IpcTables::generation_in(locator)) return 0;
-  locator = tables.resolve(block.rank, owner, locator);
-  return locator & kIsAddress ? locator & ~kIsAddress : 0;
-}
-
 void Importer::answer(u32 owner, u64 name, u64 value) {
   const std::lock_guard lock(mutex_);
   const u32 row = IpcTables::row_in(name);

@@ -31,9 +31,6 @@ class Importer {
   // Answers every export that has an IPC handle, and notes those that are withdrawn.
   void serve();
 
-  // This rank's address for a peer's array, or 0 if it has none.
-  u64 address_of(u32 owner, u64 locator);
-
   void answer(u32 owner, u64 name, u64 value);
   std::vector<Import> pending();
   std::vector<Import> take_withdrawn();

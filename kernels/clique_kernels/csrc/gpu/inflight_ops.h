@@ -101,9 +101,7 @@ class InflightOps {
   }
 
   // In a context that has broken, no kernel will announce anything.
-  bool stranded() const {
-    return !queue.empty() && without_gil([this, event = any_event_] { return api.broken(event); });
-  }
+  bool broken() const { return without_gil([this, event = any_event_] { return api.broken(event); }); }
 
   // Takes the first `count` calls off. Letting go of what they hold can run any Python code.
   std::vector<InflightOp> retire(u64 count) {

@@ -88,6 +88,7 @@ void bind_process(nb::module_& module);
 void bind_device(nb::module_& module);
 void bind_ipc(nb::module_& module);
 void bind_gpu(nb::module_& module);
+void bind_p2p(nb::module_& module);
 void bind_calls(nb::module_& module);
 void bind_codec(nb::module_& module);
 void bind_experts(nb::module_& module);

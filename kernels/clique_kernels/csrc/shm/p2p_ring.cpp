@@ -76,6 +76,22 @@ u64 P2pRing::post(const Message& message) {
   return request->number;
 }
 
+std::shared_ptr<const bool> P2pRing::post_signature(const Signature& call) {
+  const auto request = std::make_shared<Request>(Request{{call, nullptr, 0}});
+  start(request);
+  std::lock_guard held(mutex_);
+  progress();
+  return {request, &request->finished};
+}
+
+void P2pRing::poll() {
+  for (bool moved = true; moved;) {
+    std::lock_guard held(mutex_);
+    moved = progress();
+  }
+  check_peers();
+}
+
 std::vector<u64> P2pRing::collect(Waiter& waiter) {
   std::vector<u64> finished;
   const u64 deadline = now_ns() + 5 * kNapNs;  // other threads' messages must not put it off
@@ -137,7 +153,7 @@ void P2pRing::start(const Shared& request) {
   std::lock_guard held(mutex_);
   if (broken_ || block_.over()) throw Halted{};
   Signature& call = request->message.call;
-  if (!request->message.is_note()) call.row = unaddressed_;
+  call.row = unaddressed_;
   request->order = ++started_;
   if (call.root == kAnyRank) {
     // It starts after the last sender, so that none is starved.
@@ -274,7 +290,7 @@ void P2pRing::pair(Request& request, u32 sender, const Signature& send) {
 }
 
 void P2pRing::finish(Request& request) {
-  request.finished = true;
+  store_release(request.finished, true);
   if (request.number) finished_.push_back(request.number);
   wake(block_.me.listening);  // it may be another thread's
 }

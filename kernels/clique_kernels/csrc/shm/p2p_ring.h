@@ -20,9 +20,7 @@ struct Message {
   u8* data;
   size_t bytes;
 
-  // The client's own notes have negative tags, and no type either.
-  bool is_note() const { return call.call >> 63; }
-  bool refused() const { return !is_note() && call.dtype == DType::NONE; }
+  bool refused() const { return call.dtype == DType::NONE; }
 };
 
 class P2pRing {
@@ -38,6 +36,13 @@ class P2pRing {
 
   // Starts a transfer, and returns the number that `collect` will give for it.
   u64 post(const Message& message);
+
+  // For a message whose data goes between GPUs. Its signature alone takes its place here, so that a
+  // peer's host message or refusal in that place is a mismatch. The flag is set once it is through.
+  std::shared_ptr<const bool> post_signature(const Signature& call);
+
+  // Moves what can be moved now.
+  void poll();
 
   // Moves data until some posted transfers finish, or for a twentieth of a second.
   std::vector<u64> collect(Waiter& waiter);
