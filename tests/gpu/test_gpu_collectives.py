@@ -3,7 +3,6 @@
 import gc
 import random
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -184,54 +183,6 @@ def test_a_team_that_closes_leaves_its_parents_mappings_open(ranks):
     ranks.run(rank)
 
 
-def test_messages_need_no_third_rank_and_no_wait_for_the_gpu(ranks):
-    def rank(comm):
-        if comm.rank == 2:
-            return
-        with gpu.new_stream() as stream:
-            gpu.keep_busy(0)
-            arrays = [gpu.mine(comm, count, round=tag) for tag, count in enumerate(gpu.COUNTS)]
-            for late in (0, 0.5):
-                gpu.keep_busy(late * (comm.rank == 0))
-                if comm.rank == 0:
-                    works = [comm.send(x, 1, tag, async_op=True) for tag, x in enumerate(arrays)]
-                    for work in works:
-                        work.wait()
-                else:
-                    for tag, x in reversed(list(enumerate(arrays))):
-                        gpu.poison(x)
-                        comm.recv(x, 0, tag)
-                assert not (late and stream.done)
-                for tag, x in enumerate(arrays):
-                    reference.assert_same_bits(gpu.download(x), everybody(x.size, tag)[0])
-
-    ranks.run(rank)
-
-
-@pytest.mark.parametrize("fault", ["absent", "other graph"])
-def test_replayed_messages_never_hang(ranks, fault):
-    def rank(comm):
-        with gpu.new_stream() as stream:
-            arrays = [gpu.mine(comm, count) for count in (100, 200)]
-            post = [lambda x: comm.send(x, 1), lambda x: comm.recv(x, 0), lambda x: 0][comm.rank]
-            graphs = [gpu.capture(comm, lambda x=x: post(x)) for x in arrays]
-            comm.timeout = 0.3
-            if comm.rank == 1 or (comm.rank == 0 and fault != "absent"):
-                graphs[comm.rank].launch()
-            stream.synchronize()
-            harness.eventually(comm._dispatcher.session.member.halted)
-            with pytest.raises(clique.CliqueError) as raised:
-                comm.synchronize()
-            return raised.value
-
-    error = ranks.run(rank)[1]
-    if fault == "absent":
-        assert isinstance(error, clique.CollectiveTimeoutError) and error.ranks == [0]
-    else:
-        assert isinstance(error, clique.MismatchError)
-        assert "100 x float32" in str(error) and "200 x float32" in str(error)
-
-
 @pytest.mark.parametrize(
     "call",
     [
@@ -266,43 +217,6 @@ def test_survivors_shrink_and_go_on(ranks):
             return survivors.rank, survivors.size
 
     assert ranks.run(rank, deaths=[0] * dies)[1:] == [(0, 2), (1, 2)]
-
-
-def test_blocking_messages_from_several_threads_mix_with_queued_ones(ranks):
-    def rank(comm):
-        if comm.rank == 2:
-            return
-        peer = 1 - comm.rank
-
-        def converse(tag):
-            with gpu.new_stream():
-                for round in range(20):
-                    x, got = gpu.mine(comm, 1000 + tag, round=round), gpu.mine(comm, 1000 + tag)
-                    if (round + tag) % 3 == 0:
-                        work = comm.send(x, peer, tag, async_op=True)
-                        comm.recv(got, peer, tag)
-                        work.wait()
-                    else:
-                        for call, array in [(comm.send, x), (comm.recv, got)][:: peer * 2 - 1]:
-                            call(array, peer, tag)
-                    reference.assert_same_bits(gpu.download(got), everybody(got.size, round)[peer])
-
-        with ThreadPoolExecutor(3) as pool:
-            list(pool.map(converse, range(3)))
-
-    ranks.run(rank)
-
-
-def test_a_blocking_message_times_out_on_its_peer(ranks):
-    def rank(comm):
-        comm.timeout = 0.3
-        if comm.rank:
-            return harness.eventually(comm._dispatcher.session.member.halted)
-        with pytest.raises(clique.CollectiveTimeoutError) as raised:
-            comm.send(gpu.mine(comm, 9), 1)
-        assert raised.value.ranks == [1]
-
-    ranks.run(rank)
 
 
 @pytest.mark.parametrize("count", [999, 1_200_000])

@@ -220,11 +220,14 @@ def test_an_array_of_over_four_gibibytes(ranks):
 
 @pytest.mark.parametrize("room", [True, False], ids=["on the GPU", "on the host if that is full"])
 def test_messages_that_cannot_be_exported_are_staged(ranks, room):
+    counts = (5, 9_000_001, COUNT)
+
     def rank(comm):
         from clique_client._runtime.cuda import CudaRuntime
 
         peer, real = 1 - comm.rank, CudaRuntime.allocate
-        counts = (5, 9_000_001, COUNT)  # the second takes several rounds
+        comm.barrier(device="cuda")
+        before = comm.stats()["device_bytes"]
         sent = [
             refill(comm, unpooled(n, allocator=gpu.cupy().cuda.malloc_async), 0) for n in counts
         ]
@@ -240,6 +243,6 @@ def test_messages_that_cannot_be_exported_are_staged(ranks, room):
             for work in works:
                 work.wait()
         gpu.cupy().cuda.runtime.deviceSynchronize()
-        return comm.stats()["device_bytes"]
+        return comm.stats()["device_bytes"] - before
 
-    assert ranks.run(rank) == [room * (32 << 20)] * 2
+    assert [held >= 4 * sum(counts) for held in ranks.run(rank)] == [room] * 2

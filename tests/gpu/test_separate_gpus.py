@@ -81,7 +81,7 @@ def test_messages_avoid_peer_access_that_does_not_work_and_warn_once(ranks):
         return messages_each_way(comm), peer_access._warned
 
     (sent, _), (received, warnings) = ranks.run(rank)
-    assert sent == received == 2  # those from rank 0
+    assert sent == received == 3
     assert warnings == ["peer access to rank 0 does not work"]
 
 

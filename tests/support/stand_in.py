@@ -288,7 +288,7 @@ class Array:
 
 def upload(values, stream=None, exportable=True):
     """In an allocation of its own, which is freed with the last view of it."""
-    host = np.ndarray(values.shape, values.dtype, GPU.allocation(values.nbytes, exportable))
+    host = np.ndarray(values.shape, values.dtype, GPU.allocation(values.nbytes or 1, exportable))
     host[...] = values
     return Array(host, stream)
 

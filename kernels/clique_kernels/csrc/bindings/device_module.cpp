@@ -36,6 +36,12 @@ void bind_device(nb::module_& module) {
              return marker;
            })
       .def("done", [](const Streams& self, u64 event) { return without_gil([&] { return self.api.done(event); }); })
+      .def("write_word", [](const Streams& self, u64 stream, u64 address, u32 value) {
+        without_gil([&] { self.api.write_word(stream, address, value); });
+      })
+      .def("wait_for_any_bit", [](const Streams& self, u64 stream, u64 address) {
+        without_gil([&] { self.api.queue(std::array{self.api.any_bit_of(address)}, stream); });
+      })
       .def("launch", [](const Streams& self, u64 function, u32 blocks, u32 threads, nb::bytes argument, u64 stream) {
         void* const bytes = const_cast<void*>(argument.data());
         without_gil([&] { self.api.launch(function, blocks, threads, bytes, stream); });
