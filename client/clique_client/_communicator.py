@@ -231,23 +231,13 @@ class Communicator:
         """
         return self._successor or forming.sheltered(self._shrink)
 
-    @collective
-    def grow(self) -> "Communicator":
+    @data_call
+    def grow(self) -> "Communicator":  # type: ignore[empty-body]
         """Take in the processes that wait in `init(rejoin=True)`. All ranks call it.
 
         With none it returns this communicator. Otherwise it closes this one, and returns a new one
         whose ranks are in their original order.
         """
-        engine = self._sound()
-        if not engine.has_newcomers():
-            return self
-        try:
-            forming.sheltered(functools.partial(self._grow, engine))
-        except BaseException as error:
-            engine.abort(abort_reason(error))
-            raise
-        grown, self._grown = self._grown, None
-        return grown or self
 
     def synchronize(self) -> None:
         """Wait for this rank's queued calls, and raise what has failed."""
@@ -320,6 +310,17 @@ class Communicator:
 
                 self._successor = engine.shrink(Communicator, leave)
             return self._successor
+
+    def _take_in_newcomers(self) -> "Communicator":
+        """The rest of `grow`, once the ranks have found that there are some."""
+        engine = self._usable()
+        try:
+            forming.sheltered(functools.partial(self._grow, engine))
+        except BaseException as error:
+            engine.abort(abort_reason(error))
+            raise
+        grown, self._grown = self._grown, None
+        return grown or self
 
     def _grow(self, engine: CommEngine) -> None:
         with self._regrouping:

@@ -64,10 +64,10 @@ def test_failure_of_a_queued_call_is_raised_by_grow_and_the_newcomer_waits_on():
 @pytest.mark.parametrize("threads", [1, 3])
 def test_again_and_again_leaves_nothing_behind(threads):
     def held():
-        gc.collect()
         return len(holdings()), threading.active_count()
 
     def member(comm, name):
+        gc.disable()  # in a large process, full collections are rare
         place, first = comm.rank, use(comm)
         first.barrier()
         before = held()

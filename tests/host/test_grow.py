@@ -275,7 +275,9 @@ def test_survivor_that_stalls_half_way_is_named_and_left_out(ranks, tmp_path):
         if comm.rank == 0:
             calls.before_next(growth, "regroup", lambda: eventually(done.exists))
             return caught(fewer.grow), caught(fewer.shrink)
-        calls.before_next(Dispatcher, "control", lambda: setattr(fewer, "timeout", 0.2))
+        calls.before_next(
+            Dispatcher, "raise_what_has_failed", lambda: setattr(fewer, "timeout", 0.2)
+        )
         error = caught(fewer.grow)
         assert "rank 0 did not arrive at call" in str(error) and "grow" in str(error)
         fewer.timeout = 30

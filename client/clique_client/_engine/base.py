@@ -81,7 +81,8 @@ class CommEngine(abc.ABC):
         """The survivors' clique. `leave` must close this one, and is called when it may."""
 
     def has_newcomers(self) -> bool:
-        """The collective with which `grow` starts. All ranks get the same answer."""
+        """The collective with which `grow` starts, where there is no `member` to make it. All ranks
+        get the same answer."""
         raise UnsupportedError("a clique across nodes cannot grow")
 
     def grow(self, own: Own[Owner], leave: Callable[[], None]) -> Owner | None:

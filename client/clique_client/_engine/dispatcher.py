@@ -161,9 +161,6 @@ class Dispatcher(CommEngine):
     def shrink(self, own: Own[Owner], leave: Callable[[], None]) -> Owner:
         return forming.shrink(Dispatcher, own, self.session, leave)
 
-    def has_newcomers(self) -> bool:
-        return self._perform_next(growth.vote, self.session)
-
     def grow(self, own: Own[Owner], leave: Callable[[], None]) -> Owner | None:
         return growth.grow(Dispatcher, own, self, self.session, leave)
 

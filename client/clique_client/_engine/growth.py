@@ -10,21 +10,10 @@ from clique_client._core.errors import CliqueError, CollectiveTimeoutError, Peer
 from clique_client._engine.base import CommEngine, Own, Owner
 from clique_client._engine.forming import NodeEngine, check_open
 from clique_kernels._host import Halted
-from clique_proto.layout import Collective, Failure, Header
+from clique_proto.layout import Collective, Failure
 from clique_proto.lease import mask_of
 
 _GROW = Call(Collective.GROW)
-_NEWCOMERS = slice(Header.newcomers.offset, Header.newcomers.offset + Header.newcomers.size)
-_NOBODY = bytes(Header.newcomers.size)
-
-
-def vote(number: int, session: Session) -> bool:
-    """The daemon may write between two ranks' reads, so they go by what any has read. While the
-    daemon is away the newcomers must wait, as the clique would otherwise wait with them."""
-    session.member.begin(_GROW.signature(number))
-    own = b"n" if session.control[_NEWCOMERS] == _NOBODY else b"y"
-    votes = session.member.exchange(own if session.membership.lease.is_current else b"-")
-    return b"y" in votes and b"-" not in votes
 
 
 def grow(
@@ -35,6 +24,10 @@ def grow(
     leave: Callable[[], None],
 ) -> Owner | None:
     """The daemon decides for all whether the old clique has a successor."""
+    # Without a daemon the newcomers must wait, as the clique would otherwise wait with them.
+    is_served = [session.membership.lease.is_current]
+    if (False,) in old.control(_GROW, lambda _: old.share_numbers(is_served)):
+        return None
     old.raise_what_has_failed()  # which nothing on the new communicator would raise
     if not (joined := old.control(_GROW, functools.partial(_ask_daemon, session))):
         return None

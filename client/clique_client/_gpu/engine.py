@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import threading
 import time
+import weakref
 from collections.abc import Callable
 
 from clique_client._arrays import View
@@ -83,8 +84,15 @@ class GpuEngine:
         self._cleanup.enter_context(calling(self.queue))
         self._on_closed: Callable[[], None] | None = None
         self._exiting = False
+        # A cycle would keep a closed communicator's shared memory mapped until a full collection.
+        me = weakref.proxy(self)
         self.aftermath = Aftermath(
-            session, runtime, self.queue, self._inflight, lambda: self._executor, self._acknowledge
+            session,
+            runtime,
+            self.queue,
+            self._inflight,
+            lambda: me._executor,
+            lambda: me._acknowledge(),
         )
         self._reclaimer = start_thread(self._tend, "clique-reclaimer")
         session.member.watch_device()

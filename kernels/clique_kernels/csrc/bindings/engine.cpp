@@ -31,6 +31,7 @@ nb::object Engine::submit(const Traits& traits, const Arguments& given) {
 
 nb::object Engine::check_and_run(const Traits& traits, const Arguments& given) {
   if (!member_ || member_->block.halted()) owner_.attr("check")();
+  if (traits.collective == Collective::GROW) return member_ ? nb::bool_(has_newcomers()) : owner_.attr("has_newcomers")();
   CallDesc call(traits, rank_, size_, given);
   const int async_op = PyObject_IsTrue(given[kAsyncOp].ptr());
   if (async_op < 0) throw nb::python_error();
@@ -42,6 +43,14 @@ nb::object Engine::check_and_run(const Traits& traits, const Arguments& given) {
     return owner_.attr("enqueue")(nb::cast(new HostCall(member_owner_, call), nb::rv_policy::take_ownership), call.result);
   run_on_host(call);
   return nb::borrow(call.result);
+}
+
+bool Engine::has_newcomers() {
+  Signature grow{};
+  grow.collective = Collective::GROW;
+  bool any = false;
+  in_turn(grow, [&](const Signature&) { any = member_->any_sees_newcomers(); });
+  return any;
 }
 
 // Python keeps queued host messages going, packs strided host arrays and queues the codec's kernels.

@@ -18,6 +18,7 @@ class Engine {
 
  private:
   nb::object check_and_run(const Traits& traits, const Arguments& given);
+  bool has_newcomers();
   bool is_pythons(const CallDesc& call, const Arguments& given, bool async_op) const;
   void run_on_host(const CallDesc& call);
   nb::object queue_on_gpu(CallDesc& call, nb::handle stream, bool async_op);

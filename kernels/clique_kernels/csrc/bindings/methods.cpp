@@ -39,7 +39,9 @@ class Method {
     Arguments arguments;
     arguments.fill(nb::handle(Py_None));
     for (size_t index = 1; index < count_; ++index) arguments[roles_[index]] = values[index];
-    return nb::cast<Engine&>(engine).submit(traits_, arguments);
+    const nb::object result = nb::cast<Engine&>(engine).submit(traits_, arguments);
+    if (traits_.collective != Collective::GROW) return result;
+    return result.is(Py_True) ? nb::handle(values[0]).attr("_take_in_newcomers")() : nb::borrow(values[0]);
   }
 
   // Lets the communicator keep a refused call's place, or raise a better error.

@@ -12,6 +12,7 @@ using enum Rows;
 
 constexpr Traits kCollectives[] = {
     {Collective::BARRIER, kNone, kNone, kKept, false},
+    {Collective::GROW, kNone, kNone, kKept, false},
     {Collective::ALL_REDUCE, kAll, kAll, kKept, true},
     {Collective::REDUCE, kAll, Ranks::kRoot, kKept, true},
     {Collective::BROADCAST, Ranks::kRoot, kOthers, kKept, false},

@@ -55,6 +55,15 @@ nb::bytes Member::exchange(nb::bytes message) {
   return nb::bytes(all.data(), all.size());
 }
 
+// The daemon may write between two ranks' reads, so they go by what any has read.
+bool Member::any_sees_newcomers() {
+  u8 seen = load_acquire(block.header.newcomers) != 0;
+  LazyGilRelease gil;
+  step({&seen, 1}, gil);
+  for (u32 rank = 0; rank < block.size; ++rank) seen |= *steps_.inbox(rank, 1);
+  return seen;
+}
+
 void Member::run(const Arrays& arrays) {
   const size_t most = std::max(arrays.sends.start(block.size), arrays.receives.start(block.size));
   const Loop loop = call_.op ? find_loop(call_.dtype, call_.op) : nullptr;

@@ -56,6 +56,7 @@ class Member {
   // One step of the current call. Every rank's message can then be read until the next.
   void step(std::span<const u8> message, Waiter& waiter);
   nb::bytes exchange(nb::bytes message);
+  bool any_sees_newcomers();
   void run(const Arrays& arrays);
   void transfer(const Message& message);
   void fail(u32 kind, u64 culprits, const Signature& call, const std::string& text);
