@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import torch_frameworks
 from torch_ranks import ENV, needs_torch
 
 pytestmark = [pytest.mark.gpu, needs_torch]
@@ -35,3 +36,8 @@ def test_hybrid_sharding_and_split_groups_with_four_ranks_on_one_gpu():
         [*launcher, sys.executable, "-c", JOB], env=env, capture_output=True, text=True, timeout=100
     )
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("name", [*torch_frameworks.TORCHS_OWN, *torch_frameworks.OTHERS])
+def test_unchanged_program_on_one_gpu_has_the_losses_of_gloo_on_the_host(name):
+    torch_frameworks.check(name, "--share-gpus", 1e-3)
