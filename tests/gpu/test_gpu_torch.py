@@ -1,5 +1,7 @@
 """The torch.distributed backend, with 4 ranks on one GPU."""
 
+import pytest
+
 import clique_client as clique
 import harness
 from gpu_tools import on
@@ -59,3 +61,68 @@ def test_mismatch_names_both_calls(ranks):
 
     for error in in_group(4, body, ranks=ranks, timeout=20):
         assert isinstance(error, clique.MismatchError) and "rank 3" in str(error)
+
+
+def test_cpu_and_cuda_calls_are_separate_sequences(ranks):
+    def body():
+        import threading
+
+        import torch
+        import torch.distributed as dist
+
+        def sums(device):
+            for round in range(30):
+                dist.all_reduce(x := torch.full((3,), dist.get_rank() + round, device=device))
+                found.append(x.tolist() == [6 + 4 * round] * 3)
+
+        found, (first, second) = [], ["cpu", "cuda"][:: 1 if dist.get_rank() % 2 else -1]
+        (thread := threading.Thread(target=sums, args=[first])).start()
+        thread.join(0.1)
+        sums(second)
+        thread.join()
+        return found
+
+    assert in_group(4, body, ranks=ranks, timeout=20) == [[True] * 60] * 4
+
+
+def test_mixed_groups_options_and_failing_callbacks(ranks):
+    def body():
+        import torch
+        import torch.distributed as dist
+
+        options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=False)
+        mixed = dist.new_group(backend="cpu:gloo,cuda:clique", pg_options=options)
+        for group, priority in [(dist.group.WORLD, -1), (mixed, 0)]:
+            future = dist.all_reduce(torch.ones(1).cuda(), group=group, async_op=True).get_future()
+            dist.all_reduce(x := torch.ones(1), group=group)
+            assert future.wait()[0].item() == x.item() == 4
+            assert group._member.on_gpu.side.stream.priority == priority
+        with pytest.raises(RuntimeError, match="division"):
+            future.then(lambda _: 1 / 0).wait()
+        future.add_done_callback(lambda done: x.add_(done.value()[0].cpu()))
+        alone, _ = dist.new_subgroups(1, backend="cpu:clique,cuda:nccl")
+        dist.all_reduce(y := torch.ones(1).cuda(), group=alone)
+        assert type(alone._get_backend(y.device)) is dist.ProcessGroupNCCL
+        return x.item(), y.item(), mixed._comm.stats()["gpu_calls"]
+
+    assert in_group(4, body, ranks=ranks, timeout=20) == [(8, 1, 1)] * 4
+
+
+def test_the_profiler_puts_no_later_kernel_under_a_call(ranks):
+    def body():
+        import torch
+        import torch.distributed as dist
+
+        dist.all_reduce(x := torch.ones(4, device="cuda"))
+        x.neg_(), dist.barrier()
+        with torch.profiler.profile() as profile:
+            dist.all_reduce(x)
+            torch.cuda.synchronize()
+            x.neg_()
+            torch.cuda.synchronize()
+        on_gpu = [event for event in profile.events() if event.device_type.name == "CUDA"]
+        (later,) = (event.time_range.start for event in on_gpu if "neg" in event.name)
+        return [event.time_range.end <= later for event in on_gpu if "clique:" in event.name]
+
+    found = in_group(4, body, ranks=ranks, timeout=20)
+    assert found[0] == [True] and all(map(all, found))

@@ -22,10 +22,16 @@ import harness
 import torch_ranks
 
 RANKS = 3  # the least that has subgroups
-# Clique raises in time, and names the late ranks in its own words.
 WORDING = {
+    # Clique raises in time, and names the late ranks in its own words.
     "test_barrier_timeout_full_group",
     "test_barrier_timeout_group",
+    "test_monitored_barrier_failure_order",
+    "test_monitored_barrier_gloo",
+    "test_monitored_barrier_gloo_rank_0_timeout",
+    "test_monitored_barrier_gloo_subgroup",
+    "test_monitored_barrier_wait_all_ranks",
+    # DDP's log would read Gloo's own fields if it were told that name.
     "test_ddp_logging_data_cpu",
 }
 _SECONDS = 60

@@ -145,8 +145,8 @@ def reduce_scatter(comm: Communicator, outs: Tensors, xs: Tensors, op: Op) -> No
 def all_to_all_single(
     comm: Communicator, outs: Tensors, xs: Tensors, out_rows: Sequence[int], rows: Sequence[int]
 ) -> None:
-    out, x = outs[0], xs[0]
-    sent, received = _split(x, rows, comm.size), _split(out, out_rows, comm.size)
+    out, x, size = outs[0], xs[0], comm.size
+    sent, received = _split(x, rows, size), _split(out, out_rows, size)
     target = _target(out)
     comm.all_to_all(_vector(x), out=target, send_counts=sent, recv_counts=received)
     _store(target, out)
@@ -296,13 +296,13 @@ def _require_multiple(whole: Tensor, name: str, piece: Tensor, piece_name: str, 
         )
 
 
-def _split(x: Tensor, rows: Sequence[int], size: int) -> list[int]:
+def _split(x: Tensor, rows: Sequence[int], size: int) -> list[int] | None:
     """The elements for each rank, from torch's split sizes, which are empty for an even split."""
-    length = x.size(0)
+    length = x.shape[0]
     if not rows:
         if length % size:
             raise ValueError(f"{length} rows do not divide among {size} ranks: give split sizes")
-        return [x.numel() // size] * size
+        return None
     if sum(rows) != length:
         raise ValueError(f"the split sizes add up to {sum(rows)}, but the tensor has {length} rows")
     row = x.numel() // (length or 1)
