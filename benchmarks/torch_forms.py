@@ -5,9 +5,12 @@ the host: all_to_all_single beside all_reduce.
 """
 
 import argparse
+import itertools
+import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from jobs import Bench, Step
@@ -20,6 +23,7 @@ import clique_client as clique
 
 _COUNT = 1 << 14  # float32s
 _BLOCKING, _BLOCKING_US = "blocking all_reduce", 15
+_BURSTS, _CALLS = 3, 32
 _HALF_A_SLICE_US = 1000
 _MAX = dist.ReduceOp.MAX  # so that repeating a call changes nothing
 
@@ -85,10 +89,22 @@ class Forms:
             raise SystemExit(f"rank {dist.get_rank()}: a wrong result")
 
 
+def _to_queue(bench: Bench, steps: list[Step]) -> list[float]:
+    """The slowest rank's median µs for one of each step, over bursts that they make in turns."""
+    samples = np.zeros((len(steps), _BURSTS, _CALLS))
+    for burst, (index, step) in itertools.product(range(_BURSTS), enumerate(steps)):
+        bench.settle()
+        for call in range(_CALLS):
+            start = time.perf_counter()
+            step()
+            samples[index, burst, call] = time.perf_counter() - start
+    return bench.comm.all_reduce(np.median(samples, axis=(1, 2)) * 1e6, "max").tolist()
+
+
 def _host_times(bench: Bench, ours: Forms, nccl: Forms) -> list[Reading]:
     readings = []
     for name, call in ours.calls.items():
-        own, peer = bench.times([call, nccl.calls[name]], 16, queued=True)
+        own, peer = _to_queue(bench, [call, nccl.calls[name]])
         limit = _BLOCKING_US if name == _BLOCKING else round(peer, 1)
         readings.append(Reading(f"host time: {name}", own, "µs", limit, f"NCCL {peer:.1f} µs"))
     return readings

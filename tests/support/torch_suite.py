@@ -43,6 +43,7 @@ _FACTORIES += ["rand", "randn", "randint"]
 def load():
     """torch's module of tests, and the class that has them."""
     os.environ.update(BACKEND="gloo", WORLD_SIZE=str(RANKS))
+    import torch
     from torch.testing._internal import common_distributed as common
     from torch.testing._internal import common_utils
 
@@ -52,7 +53,8 @@ def load():
     common.skip_if_no_gpu = common.skip_if_small_worldsize = ungated
     common.skip_if_lt_x_gpu = lambda *_, **__: ungated
     common.init_multigpu_helper = lambda size, _: {rank: [rank] for rank in range(size)}
-    common_utils.SEED = 1234
+    torch.manual_seed(seed := 1234)  # the module makes models, which must be alike on all ranks
+    common_utils.SEED = seed
     from torch.testing._internal.distributed import distributed_test as module
 
     bases = (module.TestDistBackend, module.DistributedTest._DistTestBase)
@@ -172,6 +174,11 @@ def run(name, backend="clique", ranks=None):
         return all(torch_ranks.run(RANKS, part, **options))
 
 
+def is_stuck(error):
+    """Whether the ranks cannot go on to another test."""
+    return "it hangs" in str(error) or "Died(" in str(error)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("patterns", nargs="*", default=["*"], metavar="PATTERN")
@@ -190,7 +197,7 @@ def main():
             return "passes" if run(name, backend, pools.get(backend)) else "skips"
         except AssertionError as error:
             print(f"{name} on {backend}: {error}", file=sys.stderr)
-            if options.gpu:
+            if options.gpu and is_stuck(error):
                 pools.pop(backend).close()
             return None
 

@@ -83,12 +83,10 @@ def all_gather_single(comm: Communicator, outs: Tensors, xs: Tensors) -> None:
 
 def all_gather(comm: Communicator, outs: Tensors, xs: Tensors) -> None:
     counts = _counts(outs, x := xs[0], comm.size)
-    if counts[comm.rank] != x.numel():
-        raise ValueError(
-            f"this rank's output has {counts[comm.rank]} elements, but its input {x.numel()}"
-        )
+    _require_own(counts[comm.rank], x.numel())
+    require_memory(x)
     if _moves_in_rounds(comm):
-        _swap_in_rounds(comm, outs, [_vector(x)] * comm.size)
+        _pass_round(comm, outs, [_vector(x)] * comm.size)
     else:
         _deal(comm.all_gather(_vector(x), counts=counts), outs)
 
@@ -155,8 +153,9 @@ def all_to_all_single(
 def all_to_all(comm: Communicator, outs: Tensors, xs: Tensors) -> None:
     like = next(iter(xs), None)
     sent, received = _counts(xs, like, comm.size), _counts(outs, like, comm.size)
+    _require_own(received[comm.rank], sent[comm.rank])
     if _moves_in_rounds(comm):
-        _swap_in_rounds(comm, outs, [_vector(x) for x in xs])
+        _pass_round(comm, outs, [_vector(x) for x in xs])
     else:
         _deal(comm.all_to_all(_join(xs), send_counts=sent, recv_counts=received), outs)
 
@@ -175,33 +174,35 @@ def coalesced(single: Callable[..., None]) -> Callable[..., None]:
 
 
 def _moves_in_rounds(comm: Communicator) -> bool:
-    return comm.size <= _MOST_ROUNDS and not comm._spans_nodes
+    return 1 < comm.size <= _MOST_ROUNDS and not comm._spans_nodes
 
 
-def _swap_in_rounds(comm: Communicator, outs: Tensors, vectors: list[Tensor]) -> None:
-    """In each round all ranks pair off, so that every link is busy, and swap a piece."""
+def _pass_round(comm: Communicator, outs: Tensors, vectors: list[Tensor]) -> None:
+    """In round k each rank gives a piece to the kth after it, so that every link is busy."""
     rank, size = comm.rank, comm.size
-    peers = [(turn - rank) % size for turn in range(size)]
     targets = [_target(out) for out in outs]
-    written: list[tuple[int, int]] = []
-    for peer in peers:  # an input that shares memory with an output may have to be saved first
-        source, target = _span(vectors[peer]), _span(targets[peer])
-        for start, end in written if source == target else (*written, target):
-            if start < source[1] and source[0] < end:
-                vectors[peer] = vectors[peer].detach().clone()
-                break
-        if peer != rank or source != target:
-            written.append(target)
-    for peer in peers:
+    sources, written = _spans(vectors), _spans(targets)
+    if is_in_place := sources[rank] == written[rank]:
+        del written[rank]
+    with torch._C._InferenceMode(True):
+        for peer, (first, last) in enumerate(sources):
+            for start, end in written:
+                if start < last and first < end:  # an output would overwrite it
+                    vectors[peer] = vectors[peer].clone()
+                    break
+        if not is_in_place:
+            targets[rank].copy_(vectors[rank])
+    for step in range(1, size):
+        taker, giver = (rank + step) % size, rank - step
         sent, received = [0] * size, [0] * size
-        sent[peer], received[peer] = vectors[peer].numel(), targets[peer].numel()
-        comm.all_to_all(vectors[peer], out=targets[peer], send_counts=sent, recv_counts=received)
+        sent[taker], received[giver] = vectors[taker].numel(), targets[giver].numel()
+        comm.all_to_all(vectors[taker], out=targets[giver], send_counts=sent, recv_counts=received)
     for target, out in zip(targets, outs, strict=True):
         _store(target, out)
 
 
-def _span(vector: Tensor) -> tuple[int, int]:
-    return (start := vector.data_ptr()), start + vector.nbytes
+def _spans(vectors: Tensors) -> list[tuple[int, int]]:
+    return [(start := vector.data_ptr(), start + vector.nbytes) for vector in vectors]
 
 
 def _add_sparse(comm: Communicator, x: Tensor, op: Op) -> None:
@@ -281,6 +282,11 @@ def _counts(tensors: Tensors, like: Tensor, size: int) -> list[int]:
         if x.device != device:
             raise ValueError(f"the tensors differ in device: {x.device} and {device}")
     return [x.numel() for x in tensors]
+
+
+def _require_own(taken: int, given: int) -> None:
+    if taken != given:
+        raise ValueError(f"this rank gives itself {given} elements, but takes {taken}")
 
 
 def _require_equal(tensors: Tensors, like: Tensor, size: int) -> None:

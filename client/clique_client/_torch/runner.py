@@ -16,13 +16,23 @@ from clique_client._core.backlog import Backlog
 from clique_client._core.errors import CLOSED, CliqueError
 from clique_client._gpu.plan import Barrier
 from clique_client._torch.streams import InUse, SideStream
+from clique_client._torch.untraced import untraced
 from clique_client._torch.work import Finished, InBackground, OnStream, timing_out_after
-from clique_kernels._host import count_submission
+from clique_kernels._host import Marker, count_submission
 
 HIGH_PRIORITY = -1  # peers wait for a side stream's work, so it goes ahead of the compute
 NO_TIMEOUT = datetime.timedelta(0)  # torch's own mark is -1 ms
-# For blocking calls. NCCL gives these no work at all, and making one takes a tenth of their time.
-_RETURNED = Finished(())
+
+
+@untraced
+class _Returned(Finished):
+    """For all blocking calls. NCCL gives them none, and making one is a tenth of their time."""
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        return True
+
+
+_RETURNED = _Returned(())
 
 
 class Runner:
@@ -33,6 +43,7 @@ class Runner:
         self._priority = priority
         self._backlog: Backlog = Backlog(self.abort)
         self._has_backlog = False
+        self._last_end: Marker | None = None
         self._told = False  # a failure has reached the program
 
     def run(
@@ -51,6 +62,8 @@ class Runner:
             return self._start(function, outputs, inputs, parameters)
         if self._has_backlog:
             self._backlog.drain()
+        if self._last_end:
+            self._follow_side_stream()
         try:
             function(self.comm, outputs, inputs, *parameters)
         except CliqueError:
@@ -96,7 +109,7 @@ class Runner:
         if is_first := side is None or side.device != device:
             side = self.side = SideStream(device, self._priority)
         assert side
-        ready = side.end_of_current()
+        ready = side.mark(caller := side.current(device))
         if comm._spans_nodes:  # where a call holds up its thread until the data has crossed
 
             def queue_and_finish() -> None:
@@ -108,13 +121,22 @@ class Runner:
             return self._in_background(outputs, queue_and_finish)
         if self._has_backlog:
             self._backlog.drain()
-        in_use = InUse(tensors, side)
+        in_use = InUse(tensors, side, caller)
         ready.hold(side.handle)
         side.run(call)
         if is_first:
             path = comm.explain(torch.empty(0, device=tensors[0].device))
             side.is_time_sliced = Barrier.GATES.value in path
-        return OnStream(outputs, comm, side, in_use, side.end())
+        end = side.mark(side.handle)
+        if side.is_time_sliced:
+            self._last_end = None if torch.cuda.is_current_stream_capturing() else end
+        return OnStream(outputs, comm, in_use, end)
+
+    def _follow_side_stream(self) -> None:
+        """The communicator would order the next call after the last by an event alone."""
+        end, self._last_end = self._last_end, None
+        if end and self.side and not torch.cuda.is_current_stream_capturing():
+            self.side.hold_current(end)
 
     def _in_background(self, outputs: Sequence[Tensor], job: Callable[[], None]) -> Finished:
         def run() -> None:

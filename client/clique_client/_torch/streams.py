@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from clique_client._arrays.torch import current_stream
+from clique_client._arrays.torch import stream_finder
 from clique_client._runtime import cuda_driver
 from clique_client._torch.untraced import untraced
 from clique_kernels._host import Marker
@@ -25,9 +25,11 @@ class SideStream:
         self.device = device
         self.stream = stream = torch.cuda.Stream(device, priority=priority)
         self.handle: int = stream.cuda_stream
+        self.current = stream_finder()
         self.is_time_sliced = False  # with the ranks that its calls wait for
+        self.devices = [stream.device]
         self._identity = (stream.stream_id, device, stream.device_type)
-        self._mark = cuda_driver().runtime(device).native().mark
+        self.mark: Callable[[int], Marker] = cuda_driver().runtime(device).native().mark
 
     @functools.cached_property
     def for_callbacks(self) -> "SideStream":
@@ -36,14 +38,10 @@ class SideStream:
         callbacks.is_time_sliced, callbacks.for_callbacks = self.is_time_sliced, callbacks
         return callbacks
 
-    def end(self) -> Marker:
-        return self._mark(self.handle)
-
-    def end_of_current(self) -> Marker:
-        return self._mark(current_stream(self.device))
-
-    def hold_current(self, until: Marker) -> None:
-        until.hold(current_stream(self.device))
+    def hold_current(self, until: Marker) -> int:
+        """Returns the stream that it has held."""
+        until.hold(stream := self.current(self.device))
+        return stream
 
     def run(self, function: Callable[..., T], *arguments: object) -> T:
         """With this as the current stream. `torch.cuda.stream` takes as long as a collective."""
@@ -62,37 +60,37 @@ class InUse:
     """Tensors that a side stream works on. Once the caller's stream has waited for that one, torch
     may give their memory to others at once. If nobody waits, torch is told to wait itself."""
 
-    __slots__ = ("stream", "tensors")
+    __slots__ = ("caller", "side", "tensors")
 
-    def __init__(self, tensors: Sequence[Tensor], side: SideStream) -> None:
-        self.tensors, self.stream = tensors, side.stream
+    def __init__(self, tensors: Sequence[Tensor], side: SideStream, caller: int | None) -> None:
+        self.tensors, self.side, self.caller = tensors, side, caller
 
-    def leave_to_torch(self) -> None:
-        tensors, self.tensors = self.tensors, ()
-        for tensor in tensors:
+    def __del__(self) -> None:
+        for tensor in self.tensors:
             for part in (tensor._indices(), tensor._values()) if tensor.is_sparse else [tensor]:
                 with contextlib.suppress(RuntimeError):  # it has no memory, or none on a GPU
-                    part.record_stream(self.stream)
-
-    __del__ = leave_to_torch
+                    part.record_stream(self.side.stream)
 
 
 @untraced
 class StreamFuture(torch.futures.Future):  # type: ignore[misc]
-    """Done at once, as NCCL's are: its value is ready at the present end of a side stream."""
+    """Done at once, as NCCL's are: its value is ready at `end`, in the side stream."""
 
-    def __init__(self, side: SideStream, value: object, end: Marker | None = None) -> None:
-        torch._C.Future.__init__(self, [side.stream.device])
-        side.run(self.set_result, value)
-        self._side, self._end = side, end or side.end()
+    def __init__(self, value: object, in_use: InUse, end: Marker) -> None:
+        side = in_use.side
+        torch._C.Future.__init__(self, side.devices)
+        side.run(torch._C.Future.set_result, self, value)
+        self._value, self._side, self._in_use, self._end = value, side, in_use, end
         # DDP waits in C++, by the event, when the backward pass ends. This comes just before.
         if side.is_time_sliced and torch._C._current_graph_task_id() >= 0:
-            hold = functools.partial(side.hold_current, self._end)
+            hold = functools.partial(side.hold_current, end)
             torch.autograd.Variable._execution_engine.queue_callback(hold)
 
     def wait(self) -> Any:
-        self._side.hold_current(self._end)
-        return torch._C.Future.wait(self)
+        if self._side.hold_current(self._end) != self._in_use.caller:
+            return torch._C.Future.wait(self)  # which tells the allocator of this other stream
+        self._in_use.tensors = ()
+        return self._value
 
     def then(self, callback: Callable[[Any], object]) -> Any:
         callbacks = self._side.for_callbacks
@@ -101,7 +99,7 @@ class StreamFuture(torch.futures.Future):  # type: ignore[misc]
             value = callbacks.run(callback, self)
         except Exception as error:
             return _failed(error)
-        return StreamFuture(callbacks, value)
+        return StreamFuture(value, InUse((), callbacks, None), callbacks.mark(callbacks.handle))
 
     def add_done_callback(self, callback: Callable[[Any], object]) -> None:
         callbacks = self._side.for_callbacks

@@ -17,7 +17,7 @@ from clique_client._communicator import Communicator
 from clique_client._core import process_state
 from clique_client._core.errors import CliqueError
 from clique_client._core.threads import Task, in_a_thread
-from clique_client._torch.streams import InUse, SideStream, StreamFuture
+from clique_client._torch.streams import InUse, StreamFuture
 from clique_client._torch.untraced import untraced
 from clique_kernels._host import Marker
 
@@ -151,16 +151,10 @@ class OnStream(Finished):
     """A call that is queued on a side stream."""
 
     def __init__(
-        self,
-        tensors: Sequence[Tensor],
-        comm: Communicator,
-        side: SideStream,
-        in_use: InUse,
-        end: Marker,
+        self, tensors: Sequence[Tensor], comm: Communicator, in_use: InUse, end: Marker
     ) -> None:
         dist.Work.__init__(self)
-        self.tensors = tensors
-        self._comm, self._side, self._in_use, self._end = comm, side, in_use, end
+        self.tensors, self._comm, self._in_use, self._end = tensors, comm, in_use, end
 
     def is_completed(self) -> bool:
         return self._end.done()
@@ -175,15 +169,14 @@ class OnStream(Finished):
                 while not self._end.done():
                     time.sleep(_POLL_SECONDS)
         self._comm._raise_if_failed()
-        self._side.hold_current(self._end)
+        self._in_use.side.hold_current(self._end)
         self._in_use.tensors = ()
 
     def _future(self) -> Any:
-        return StreamFuture(self._side, list(self.tensors), self._end)
+        return StreamFuture(list(self.tensors), self._in_use, self._end)
 
     def _let_tensors_go(self) -> None:
-        self.tensors = ()
-        self._in_use.leave_to_torch()
+        self.tensors, self._in_use = (), InUse((), self._in_use.side, None)
 
 
 @untraced
