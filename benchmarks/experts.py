@@ -1,8 +1,12 @@
-"""Expert dispatch plus combine, beside the same exchange written with all_to_all_single."""
+"""Expert dispatch plus combine, beside the same exchange written with all_to_all_single.
+
+Under MPS it is also timed in a graph, beside copying the same bytes.
+"""
 
 import argparse
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,12 +14,13 @@ import torch
 import torch.distributed as dist
 from rig import flags, job, report
 from rig.groups import gloo_group, nccl_group
-from rig.timing import use_gpu
+from rig.timing import _captured, use_gpu
 from rig.turns import Contender, take_turns
 
 import clique_client as clique
 
 _TARGET = 3.0
+_OVER_COPY = 2.0
 _BATCHES = 4
 
 
@@ -39,7 +44,10 @@ def _options() -> argparse.Namespace:
         help="whom to compare with; nccl only on the GPU",
     )
     flags.add_seconds(parser, 0.3)
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.mps and options.device != "cuda":
+        parser.error("--mps needs --device cuda")
+    return options
 
 
 def _driver() -> int:
@@ -60,8 +68,10 @@ def _batch(options: argparse.Namespace, rank: int, index: int) -> Batch:
 # Each way gives the dispatched tokens, their counts and the result. The experts change nothing.
 
 
-def _with_clique(exchange: clique.ExpertExchange, codec: str | None, batch: Batch) -> Any:
-    dispatched = exchange.dispatch(batch.x, batch.ids)
+def _with_clique(
+    exchange: clique.ExpertExchange, codec: str | None, tokens: Any, batch: Batch
+) -> Any:
+    dispatched = exchange.dispatch(batch.x, batch.ids, out=tokens)
     out = exchange.combine(dispatched.tokens, batch.weights, dispatched, codec=codec)
     return dispatched.tokens, dispatched.counts, out
 
@@ -131,6 +141,31 @@ def _contender(
     return Contender(call, is_right)
 
 
+def _in_graphs(comm: clique.Communicator, ours: Contender, options: argparse.Namespace) -> Any:
+    """The floor copies a row for each of a rank's choices there, and then back."""
+    rows = _batch(options, comm.rank, 0).x.repeat(options.top_k, 1)
+    there, back = torch.empty_like(rows), torch.empty_like(rows)
+
+    copies = {
+        "floor:memcpy": lambda: back.copy_(there.copy_(rows)),
+        "floor:kernel": lambda: torch.neg(torch.neg(rows, out=there), out=back),
+    }
+
+    def graphed(contender: Contender) -> Contender:
+        made = []
+        replay = _captured(lambda: made.extend(contender.call() for _ in range(_BATCHES)))
+        return Contender(replay, lambda _: contender.is_right(made[-1]))
+
+    contenders = {"clique": graphed(ours)}
+    for name, copy in copies.items():
+        contenders[name] = graphed(Contender(copy, rows.equal))
+    figures = [
+        replace(figure, median_us=figure.median_us / _BATCHES, p99_us=figure.p99_us / _BATCHES)
+        for figure in take_turns(comm, "cuda", contenders, options.seconds)
+    ]
+    return report.Row("in a graph", rows.nbytes, figures, None, _OVER_COPY)
+
+
 def _rank() -> int:
     options = _options()
     where = use_gpu() + " under MPS" * options.mps if options.device == "cuda" else "the host"
@@ -142,8 +177,8 @@ def _rank() -> int:
         rows = (options.experts // comm.size, comm.size * options.tokens, options.hidden)
         tokens = torch.empty(rows, dtype=torch.bfloat16, device=options.device)
         ways = {
-            "clique:plain": (partial(_with_clique, exchange, None), 0.002),
-            "clique:logfmt10": (partial(_with_clique, exchange, "logfmt10"), 0.0045),
+            "clique:plain": (partial(_with_clique, exchange, None, tokens), 0.002),
+            "clique:logfmt10": (partial(_with_clique, exchange, "logfmt10", tokens), 0.0045),
         }
         for peer in peers:
             group = gloo_group(comm) if peer == "gloo" else nccl_group(comm)
@@ -155,6 +190,7 @@ def _rank() -> int:
         figures = take_turns(comm, options.device, contenders, options.seconds)
         lossless = [figure for figure in figures if figure.way != "logfmt10"]
         row = report.Row("both", 2 * options.tokens * options.hidden, lossless, _TARGET)
+        graph = _in_graphs(comm, contenders["clique:plain"], options) if options.mps else None
         if comm.rank == 0:
             title = (
                 f"Dispatch and combine on {where}: {options.tokens} tokens, hidden "
@@ -167,11 +203,16 @@ def _rank() -> int:
             print(f"with logfmt10 in combine: {encoded.median_us:,.0f}{' WRONG' * encoded.wrong}")
             print(f"exchange buffer: {exchange.nbytes / 2**20:.1f} MiB a rank")
             more = {"logfmt10_us": encoded.median_us, "buffer_bytes": exchange.nbytes}
+            if graph:
+                print(report.comparison_head("In a graph, beside a copy", ["clique", "floor"]))
+                print(report.comparison_row(graph, ["clique", "floor"]))
+                print(f"{graph.over_floor:.2f} times the copy, and the target is {_OVER_COPY}")
+                more["graph"] = graph.record()
             report.write_json(options.json, {"title": title, **row.record(), **more})
         comm.barrier()
         if dist.is_initialized():
             dist.destroy_process_group()
-    return int(any(figure.wrong for figure in figures))
+    return int(any(figure.wrong for figure in [*figures, *(graph.figures if graph else [])]))
 
 
 if __name__ == "__main__":

@@ -46,6 +46,10 @@ def test_ids_and_weights_of_any_type_and_arrays_of_any_layout(ranks):
     on_own_streams(ranks, lambda comm: checks.any_types_and_layouts(comm, gpu))
 
 
+def test_dispatch_fills_the_arrays_that_it_is_given(ranks):
+    on_own_streams(ranks, lambda comm: checks.into_given_arrays(comm, gpu))
+
+
 def test_a_buffer_is_not_reused_while_a_peer_reads_it(ranks):
     def work(comm):
         gpu.keep_busy(0)

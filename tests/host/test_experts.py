@@ -39,6 +39,10 @@ def test_ids_and_weights_of_any_type_and_arrays_of_any_layout(ranks):
     ranks.run(lambda comm: checks.any_types_and_layouts(comm, OnHost))
 
 
+def test_dispatch_fills_the_arrays_that_it_is_given(ranks):
+    ranks.run(lambda comm: checks.into_given_arrays(comm, OnHost))
+
+
 def test_a_buffer_is_not_reused_while_a_peer_reads_it(ranks):
     ranks.run(lambda comm: checks.several_in_flight(comm, OnHost, lambda: time.sleep(0.01)))
 
@@ -81,7 +85,23 @@ def test_bad_arguments_are_refused_and_the_exchange_goes_on(ranks):
         def choosing(*row):
             return exchange.dispatch(x, np.concatenate([ids[:3], [row]]))
 
+        def into(out, fp8=False):
+            return lambda: exchange.dispatch(x, ids, out=out, fp8=fp8)
+
+        frozen = np.frombuffer(bytes(y.nbytes), BFLOAT16).reshape(y.shape)
+        values, scales = np.empty(y.shape, "float8_e4m3fn"), np.empty((2, 16, 1), "f4")
+        within = values.ravel()[: scales.nbytes].view("f4").reshape(scales.shape)
         for kind, words, call in [
+            (ValueError, "out must have shape", into(y[:1])),
+            (TypeError, "out must be bfloat16", into(values)),
+            (TypeError, "out must be float8_e4m3fn", into(y, True)),
+            (TypeError, r"out\[1\] must be float32", into((values, scales.view("i4")), True)),
+            (TypeError, "with fp8=True a pair", into((values, scales))),
+            (TypeError, "with fp8=True a pair", into((values,), True)),
+            (ValueError, "out must be contiguous", into(y[::-1])),
+            (ValueError, "out is read-only", into(frozen)),
+            (ValueError, "out overlaps", lambda: exchange.dispatch(y[0, :4], ids, out=y)),
+            (ValueError, r"out\[1\] overlaps", into((values, within), True)),
             (ValueError, r"\[3, 1\] is expert 8, which is out of range", lambda: choosing(0, 8)),
             (ValueError, "expert -2, which is out", lambda: choosing(-2, 1)),
             (ValueError, "expert 4294967297, which is out", lambda: choosing(0, 2**32 + 1)),

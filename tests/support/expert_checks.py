@@ -116,6 +116,7 @@ def every_option(comm, place):
         Shape(2 * comm.size, 256, 7, 3),
         Shape(comm.size, 333, 100, 1),
         Shape(5 * comm.size, 4352, 5, 4),
+        Shape(20 * comm.size, 8323, 2, 35),
         Shape(comm.size, 1, 1, comm.size),
     ]:
         exchange = clique.ExpertExchange(comm, *shape)
@@ -140,6 +141,33 @@ def any_types_and_layouts(comm, place):
         check_dispatched(comm, place, shape, batches, dispatched)
         y = place.upload(np.repeat(answers(comm, shape, batches), 2, axis=2))[:, :, ::2]
         assert_same_bits(place.download(exchange.combine(y, weights, dispatched)), combined(own))
+
+
+def into_given_arrays(comm, place):
+    """Nothing but the experts' rows is written, even where `out` is not aligned."""
+    shape = Shape(2 * comm.size, 256, 5, 2)
+    exchange, rows = clique.ExpertExchange(comm, *shape), (2, comm.size * shape.max_tokens)
+    e4m3 = ml_dtypes.float8_e4m3fn if isinstance(place.upload(np.ones(1)), np.ndarray) else "uint8"
+    kinds = {"plain": [(BFLOAT16, 256)], "fp8": [(e4m3, 256)], "pair": [(e4m3, 256), ("f4", 2)]}
+    for round, (name, arrays) in enumerate(kinds.items()):
+        before = [np.full(np.prod(rows) * width + 2, 7, dtype) for dtype, width in arrays]
+        memory = [place.upload(array.copy()) for array in before]
+        out = tuple(whole[1:-1].reshape(*rows, -1) for whole in memory)
+        batches = [batch(shape, rank, round) for rank in range(comm.size)]
+        x, ids, weights = map(place.upload, batches[comm.rank])
+        fp8 = name != "plain"
+        dispatched = exchange.dispatch(x, ids, out=out if name == "pair" else out[0], fp8=fp8)
+        check_dispatched(comm, place, shape, batches, dispatched, fp8)
+        for given, got, whole, want in zip(
+            out, (dispatched.tokens, dispatched.scales), memory, before, strict=False
+        ):
+            assert got is given
+            filled = np.arange(rows[1]) < place.download(dispatched.counts)[:, None]
+            want[1:-1].reshape(*rows, -1)[filled] = place.download(got)[filled]
+            assert_same_bits(place.download(whole), want)
+        y = place.upload(answers(comm, shape, batches))
+        result = exchange.combine(y, weights, dispatched)
+        assert_same_bits(place.download(result), combined(batches[comm.rank]))
 
 
 def several_in_flight(comm, place, delay):

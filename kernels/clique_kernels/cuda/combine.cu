@@ -1,4 +1,6 @@
 // Brings the experts' answers back to their tokens: `post_answers`, a barrier, and `weigh`.
+// Without a codec, the answers to a rank's own tokens are read where they are.
+#include "copy_row.cuh"
 #include "exchange.cuh"
 #include "slots.cuh"
 
@@ -30,11 +32,14 @@ post_answers(const __grid_constant__ CombineCall call) {
   const u32 turn = exchange.header().finished + 1;
   if (blockIdx.x == 0 && threadIdx.x == 0) exchange.header().started = turn;
   const i32 row = combine.rows[blockIdx.x];
-  if (!exchange.is_row(row) || __syncthreads_or(call.comm.stopped())) return;
-  if (combine.codec) load_corrections();
+  const u32 rank = blockIdx.x / exchange.choices();
+  if (!exchange.is_row(row) || (!combine.codec && rank == exchange.rank)) return;
+  if (__syncthreads_or(threadIdx.x == 0 && call.comm.stopped())) return;
 
   const u64 bytes = 2 * exchange.hidden;
-  const Slots slots = call.slots(blockIdx.x / exchange.choices(), turn, blockIdx.x % exchange.choices());
+  const Slots slots = call.slots(rank, turn, blockIdx.x % exchange.choices());
+  if (!combine.codec) return copy_row(combine.y + row * bytes, bytes, slots.start);
+  load_corrections();
   u32 cast = 0;
 #pragma unroll 1
   for (u32 first = 0; first * kGroup < exchange.hidden; first += kTeams) {
@@ -42,9 +47,9 @@ post_answers(const __grid_constant__ CombineCall call) {
     const Share values = load_values(combine.y + row * bytes, bytes, group);
     const Encoded encoded = encode_group(values, combine.codec, group < exchange.hidden / kGroup);
     if (group * kGroup < exchange.hidden) slots.store(group, encoded);
-    if (combine.codec) cast += __syncthreads_count(encoded.cast && member() == 0);
+    cast += __syncthreads_count(encoded.cast && member() == 0);
   }
-  if (combine.codec && threadIdx.x == 0) add_to_tally(call.comm, exchange.hidden, cast);
+  if (threadIdx.x == 0) add_to_tally(call.comm, exchange.hidden, cast);
 }
 
 // A team for each group of each of this rank's tokens, and at least one block.
@@ -61,12 +66,18 @@ weigh(const __grid_constant__ CombineCall call) {
   const u32 token = index / groups, group = index % groups;
   if (token >= combine.count) return;
 
+  const u64 bytes = 2 * exchange.hidden;
   Sums sums(0.0f);
 #pragma unroll 1
-  for (u32 k = 0, choice = token * exchange.top_k; k < exchange.top_k; ++k, ++choice)
-    if (combine.rows[exchange.rank * exchange.choices() + choice] != kNoExpert)
-      sums.add(call.slots(exchange.rank, turn, choice).load(group), weight_of(combine.weights, token, k));
-  const u64 bytes = 2 * exchange.hidden;
+  for (u32 k = 0, choice = token * exchange.top_k; k < exchange.top_k; ++k, ++choice) {
+    const i32 row = combine.rows[exchange.rank * exchange.choices() + choice];
+    if (row == kNoExpert) continue;
+    const float weight = weight_of(combine.weights, token, k);
+    const bool stayed = !combine.codec && exchange.is_row(row);
+    sums.add(stayed ? Encoded{load_values(combine.y + row * bytes, bytes, group), 0, false}
+                    : call.slots(exchange.rank, turn, choice).load(group),
+             weight);
+  }
   store_values(combine.out + token * bytes, bytes, group, sums.round());
 }
 

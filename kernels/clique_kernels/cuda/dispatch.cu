@@ -1,5 +1,6 @@
 // Sends tokens to their experts: `post_tokens`, a barrier, `route` and `collect`. Whatever the
 // peers' tables hold, nothing is written outside the outputs.
+#include "copy_row.cuh"
 #include "exchange.cuh"
 #include "slots.cuh"
 
@@ -50,13 +51,13 @@ post_tokens(const __grid_constant__ DispatchCall call) {
 
   const u64 bytes = 2 * exchange.hidden;
   u8* const row = exchange.row(exchange.rank, turn, token);
+  if (!dispatch.scales) return copy_row(dispatch.x + token * bytes, bytes, row);
 #pragma unroll 1
   for (u32 first = 0; first * kGroup < exchange.hidden; first += kTeams) {
     const u32 group = first + team();
     const Share values = load_values(dispatch.x + token * bytes, bytes, group);
-    const u32 meta = dispatch.scales ? survey(values) : 0;
-    if (!dispatch.scales) store_values(row, bytes, group, values);
-    else if (group * kGroup < exchange.hidden) store_e4m3(row, exchange.meta_offset, group, values, meta);
+    const u32 meta = survey(values);
+    if (group * kGroup < exchange.hidden) store_e4m3(row, exchange.meta_offset, group, values, meta);
   }
 }
 
@@ -99,38 +100,30 @@ route(const __grid_constant__ DispatchCall call) {
   if (threadIdx.x == 0) dispatch.counts[expert] = total;
 }
 
-// An equal number of blocks for each token of each rank, with a thread for each pack of the token
-// and then of its scales. A token crosses the link once, however many experts here want it.
+// A block for each token of each rank. A token crosses the link once, however many experts here
+// want it.
 extern "C" __global__ void __launch_bounds__(CODEC_THREADS)
 collect(const __grid_constant__ DispatchCall call) {
   const Dispatch& dispatch = call.dispatch;
   const Exchange& exchange = dispatch.exchange;
-  if (call.comm.stopped()) return;
-  const u32 turn = exchange.header().started;
-  if (blockIdx.x == 0 && threadIdx.x == 0) exchange.header().finished = turn;
-  const u32 blocks = gridDim.x / exchange.all_tokens(), token = blockIdx.x / blocks;
-  const u8* from = exchange.row(token / exchange.max_tokens, turn, token % exchange.max_tokens);
-  u8* to = dispatch.tokens;
-  u32 bytes = dispatch.token_bytes();
-  u32 at = (blockIdx.x % blocks * CODEC_THREADS + threadIdx.x) * sizeof(Pack);
-  if (dispatch.scales && at >= bytes) {
-    at -= bytes;
-    from += exchange.meta_offset;
-    to = dispatch.scales;
-    bytes = dispatch.scale_bytes();
-  }
-  if (at >= bytes) return;
+  const u32 token = blockIdx.x, turn = exchange.header().started;
+  const i32* const rows = dispatch.rows + token * exchange.top_k;
+  const bool stopped = call.comm.stopped();
+  bool wanted = false;
+  for (u32 k = threadIdx.x % kWarp; k < exchange.top_k; k += kWarp) wanted |= exchange.is_row(rows[k]);
+  wanted = __any_sync(kWholeWarp, wanted);
+  if (stopped) return;
+  if (token == 0 && threadIdx.x == 0) exchange.header().finished = turn;
+  if (!wanted) return;
 
-  Pack pack = {};
-  bool loaded = false;
-#pragma unroll 1
-  for (u32 k = 0; k < exchange.top_k; ++k) {
-    const i32 row = dispatch.rows[token * exchange.top_k + k];
-    if (!exchange.is_row(row)) continue;
-    if (!loaded) pack = load_data(from + at);
-    loaded = true;
-    store_partial(to + u64(row) * bytes + at, bytes - at, pack);
-  }
+  const auto spread = [&](const u8* from, u8* to, u32 bytes) {
+    copy_row(from, bytes, exchange.top_k, [&](u32 k) {
+      return exchange.is_row(rows[k]) ? to + u64(rows[k]) * bytes : nullptr;
+    });
+  };
+  const u8* const from = exchange.row(token / exchange.max_tokens, turn, token % exchange.max_tokens);
+  spread(from, dispatch.tokens, dispatch.token_bytes());
+  spread(from + exchange.meta_offset, dispatch.scales, dispatch.scale_bytes());
 }
 
 }  // namespace clique

@@ -1,5 +1,6 @@
 """The public face of an expert exchange: it checks the arguments and makes the outputs."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -37,10 +38,10 @@ class Dispatched:
     for E4M3 tokens a float32 factor for every 128 values. CuPy has no such type, and gets uint8.
     """
 
-    def __init__(self, exchange: "ExpertExchange", outputs: Outputs) -> None:
-        self.tokens: Any = outputs.tokens.owner
+    def __init__(self, exchange: "ExpertExchange", outputs: Outputs, given: Sequence[Any]) -> None:
+        self.tokens: Any = given[0] if given else outputs.tokens.owner
         self.counts: Any = outputs.counts.owner
-        self.scales: Any = outputs.scales.owner if outputs.scales else None
+        self.scales: Any = given[1] if given[1:] else outputs.scales and outputs.scales.owner
         self._exchange = exchange
         self._routing = outputs.routing
 
@@ -88,17 +89,19 @@ class ExpertExchange:
         x: Any,
         topk_idx: Any,
         *,
+        out: Any = None,
         fp8: bool = False,
         stream: object = None,
         async_op: bool = False,
     ) -> Any:
         """Send each row of bfloat16 `x` to the experts in its row of `topk_idx`, where -1 is none.
 
-        Gives a `Dispatched`. With `fp8` the tokens travel and arrive as E4M3.
+        Gives a `Dispatched`. With `fp8` the tokens travel and arrive as E4M3. Its `tokens` is a new
+        array, or else `out`. With `fp8`, `out` may also be a pair for `tokens` and `scales`.
         """
         dispatcher = self._comm._open()
         dispatcher.check()
-        call = self._describe_dispatch(x, topk_idx, bool(fp8))
+        call = self._describe_dispatch(x, topk_idx, out, bool(fp8))
         return dispatcher.submit(call, stream, bool(async_op))
 
     @collective
@@ -125,7 +128,7 @@ class ExpertExchange:
     def _refuse(self, error: BaseException) -> None:
         self._comm._refuse(error)
 
-    def _describe_dispatch(self, x: object, topk_idx: object, fp8: bool) -> Call:
+    def _describe_dispatch(self, x: object, topk_idx: object, out: object, fp8: bool) -> Call:
         layout, source, ids = self._layout, _arrays.view(x), _arrays.view(topk_idx)
         count = source.shape[0] if source.shape else 0
         _expect("x", source, {DType.BFLOAT16}, "bfloat16", (count, layout.hidden), source)
@@ -135,16 +138,11 @@ class ExpertExchange:
         if fp8 and layout.hidden % GROUP:
             raise ValueError(f"fp8 needs hidden to be a multiple of {GROUP}, got {layout.hidden}")
 
-        rows = (layout.local_experts, layout.all_tokens)
-        dtype = _e4m3(source) if fp8 else source.dtype
-        blank_tokens = self._on_host.blank_tokens if source.device is None else blank
-        outputs = Outputs(
-            blank_tokens(source, (*rows, layout.hidden), dtype),
-            blank(source, (*rows, layout.groups), np.dtype(np.float32)) if fp8 else None,
-            blank(source, (layout.local_experts,), _INT32),
-            Routing(blank(source, (layout.all_tokens, layout.top_k), _INT32), count),
-        )
-        call = self._start(Collective.DISPATCH, source, count, Dispatched(self, outputs))
+        given = out if isinstance(out, tuple) else () if out is None else (out,)
+        if isinstance(out, tuple) and not (fp8 and len(out) == 2):
+            raise TypeError("out must be an array, or with fp8=True a pair of tokens and scales")
+        outputs = self._outputs(source, ids, [_arrays.view(array) for array in given], fp8)
+        call = self._start(Collective.DISPATCH, source, count, Dispatched(self, outputs, given))
         call.source, call.root = source, fp8
         if source.device is None:
             self._on_host.check(ids, outputs)
@@ -154,6 +152,29 @@ class ExpertExchange:
             run = partial(self._on_gpu.dispatch, source, ids, outputs)
             call.on_gpu, call.row = Procedure(compiler.EXPERTS, run), self._on_gpu.name
         return call
+
+    def _outputs(self, x: View, ids: View, given: list[View], fp8: bool) -> Outputs:
+        layout, taken = self._layout, [x, ids]
+        rows = (layout.local_experts, layout.all_tokens)
+        wanted = [((*rows, layout.hidden), _e4m3(given[0] if given else x) if fp8 else x.dtype)]
+        wanted += [((*rows, layout.groups), np.dtype(np.float32))] * fp8
+        names = ("out[0]", "out[1]") if len(given) == 2 else ("out",)
+        for name, view, (shape, dtype) in zip(names, given, wanted, strict=False):
+            if view.dtype != dtype:
+                raise TypeError(f"{name} must be {dtype}, got {view.dtype}")
+            _expect(name, view, {dtypes.code_of(dtype)}, str(dtype), shape, x)
+            if checks.writable(view, name).strides is not None:
+                raise ValueError(f"{name} must be contiguous")
+            if any(map(view.overlaps, taken)):
+                raise ValueError(f"{name} overlaps another argument")
+            taken.append(view)
+        blank_tokens = self._on_host.blank_tokens if x.device is None else blank
+        return Outputs(
+            given[0] if given else blank_tokens(x, *wanted[0]),
+            given[1] if given[1:] else blank(x, *wanted[1]) if fp8 else None,
+            blank(x, (layout.local_experts,), _INT32),
+            Routing(blank(x, (layout.all_tokens, layout.top_k), _INT32), x.shape[0]),
+        )
 
     def _describe_combine(
         self, y: object, topk_weights: object, dispatched: object, codec: object

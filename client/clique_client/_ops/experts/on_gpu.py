@@ -12,8 +12,6 @@ from clique_client._runtime.host import address_of
 from clique_kernels import exchange, shapes
 from clique_kernels.exchange import Layout
 
-_BLOCK_BYTES = shapes.CODEC_THREADS * shapes.PACK_BYTES
-
 
 class OnGpu:
     def __init__(self, layout: Layout) -> None:
@@ -32,16 +30,14 @@ class OnGpu:
         outputs.routing.name = context.comm.seq
         for view in (ids, outputs.counts, outputs.routing.rows):
             context.use(view)
-        row_bytes = 0
         for view in filter(None, (outputs.tokens, outputs.scales)):
             context.use(view, large=True)
-            row_bytes += view.shape[-1] * view.dtype.itemsize
         argument = buffers.argument + pack_matrix(ids) + outputs.pack(context.contiguous(x))
         context.log()
         context.launch("post_tokens", layout.max_tokens, argument)
         context.barrier()
         context.launch("route", layout.local_experts, argument)
-        context.launch("collect", layout.all_tokens * -(-row_bytes // _BLOCK_BYTES), argument)
+        context.launch("collect", layout.all_tokens, argument)
 
     def combine(
         self,

@@ -73,7 +73,7 @@ void post_answers(nb::bytes packed, Tally& tally) {
   const i32* rows = combine.rows;
   for (u32 rank = 0; rank < exchange.size; ++rank) {
     for (u32 choice = 0; choice < exchange.choices(); ++choice, ++rows) {
-      if (!exchange.is_row(*rows)) continue;
+      if (!exchange.is_row(*rows) || (rank == exchange.rank && !combine.codec)) continue;
       const u8* const answer = combine.y + 2 * hidden * *rows;
       u8* const to = exchange.row(rank, turn, choice);
       if (combine.codec) tally.add(hidden, codec_loops()->encode(answer, hidden, combine.codec, to));
@@ -89,9 +89,13 @@ void weigh(const Combine& combine) {
   std::vector<Term> terms;
   for (u32 token = 0; token < combine.count; ++token) {
     terms.clear();
-    for (u32 k = 0, choice = token * exchange.top_k; k < exchange.top_k; ++k, ++choice)
-      if (rows[choice] != kNoExpert)
-        terms.push_back({exchange.row(exchange.rank, turn, choice), combine.weights.at<float>(token, k)});
+    for (u32 k = 0, choice = token * exchange.top_k; k < exchange.top_k; ++k, ++choice) {
+      if (rows[choice] == kNoExpert) continue;
+      const bool stayed = !combine.codec && exchange.is_row(rows[choice]);
+      const u8* const answer = stayed ? combine.y + size_t(rows[choice]) * 2 * exchange.hidden
+                                      : exchange.row(exchange.rank, turn, choice);
+      terms.push_back({answer, combine.weights.at<float>(token, k)});
+    }
     codec_loops()->mix({terms.data(), u32(terms.size()), 0.0f}, exchange.hidden, combine.codec,
                        combine.out + size_t(token) * 2 * exchange.hidden);
   }
