@@ -15,7 +15,8 @@ import clique_client as clique
 from rig.soak_steps import IN_PLACE_COUNT, Step, require
 
 PATIENCE = 60  # seconds; whatever takes longer is a hang
-SHORT_TIMEOUT = 1.0  # of a job in which somebody must be timed out, or must not be
+# Of a job in which somebody must be timed out, or must not be: on one node, and on several.
+SHORT_TIMEOUTS = 1.0, 3.0
 LEAST_STEPS = 12
 _FAILURES = (clique.PeerLostError, clique.CollectiveTimeoutError, clique.AbortedError)
 _SENTINEL = -7
@@ -25,7 +26,7 @@ _SENTINEL = -7
 class Fault:
     rank: int
     kind: str  # kill, stop or interrupt
-    during: str  # init, work, split or shrink
+    during: str  # init, work, split, shrink, grow or rejoin
     delay: float  # from the start of that
 
 
@@ -33,6 +34,9 @@ class Fault:
 class Job:
     seed: int
     size: int
+    layout: tuple[int, ...]  # each rank's daemon
+    returning: frozenset[int]  # ranks that are killed, and then started again
+    second_deaths: tuple[Fault, ...]  # of their first replacements, which are replaced in turn
     faults: tuple[Fault, ...]
     suspended: bool  # as a whole, for longer than its timeout
     leaves_a_recv: bool
@@ -40,36 +44,53 @@ class Job:
     delay: float  # of the suspension or the daemon's signal
 
     @classmethod
-    def draw(cls, seed: int, daemon_kills: float) -> "Job":
+    def draw(cls, seed: int, daemon_kills: float, nodes: int) -> "Job":
         chance = random.Random(seed)
         size, faults = chance.randint(2, 4), []
+        slowness = 1 if nodes == 1 else 5
         count = chance.choices([0, 1, 2], [1, 2, 2])[0]
         for rank in chance.sample(range(size), count):
             kind = chance.choices(["kill", "interrupt", "stop"], [4, 5, 1])[0]
             if kind != "interrupt" and sum(f.kind != "interrupt" for f in faults) == size - 1:
                 kind = "interrupt"  # somebody must be left
             during = chance.choice(
-                ["shrink", "shrink", "work"] if faults else ["work", "work", "split"]
+                ["shrink", "shrink", "work", "grow"] if faults else ["work", "work", "split"]
             )
             if kind == "kill" and count == 1 and chance.random() < 0.15:
                 during = "init"
-            longest = 0.008 if during in ("split", "shrink") else 0.03
-            faults.append(Fault(rank, kind, during, chance.uniform(1e-5, longest)))
+            longest = 0.008 if during in ("split", "shrink", "grow") else 0.03
+            faults.append(Fault(rank, kind, during, chance.uniform(1e-5, longest) * slowness))
         suspended = chance.random() < 0.03 and all(f.kind == "interrupt" for f in faults)
         hurried = suspended or any(f.kind == "stop" for f in faults)
         how = chance.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM])
         lost_daemon = how if chance.random() < daemon_kills and not hurried else None
         leaves = chance.random() < 0.03
-        return cls(
-            seed, size, tuple(faults), suspended, leaves, lost_daemon, chance.uniform(0, 0.1)
-        )
+        layout = list(range(min(chance.randint(min(nodes, 2), nodes), size)))
+        layout += chance.choices(layout, k=size - len(layout))
+        chance.shuffle(layout)
+        killed = (f.rank for f in faults if f.kind == "kill" and f.during != "init")
+        returning = [rank for rank in killed if chance.random() < 0.7]
+        second_deaths = [
+            Fault(rank, "kill", "rejoin", chance.uniform(1e-5, 0.06) * slowness)
+            for rank in returning
+            if chance.random() < 0.3
+        ]
+        lives = (frozenset(returning), tuple(second_deaths), tuple(faults))
+        delay = chance.uniform(0, 0.1) * slowness
+        return cls(seed, size, tuple(layout), *lives, suspended, leaves, lost_daemon, delay)
+
+    def lives(self, rank: int) -> list[Fault | None]:
+        """The fault of each process that is this rank in turn."""
+        faults = [fault for fault in self.faults + self.second_deaths if fault.rank == rank]
+        return faults + [None] * (rank in self.returning or not faults)
 
     def victims(self, *kinds: str) -> set[int]:
         return {fault.rank for fault in self.faults if fault.kind in kinds}
 
     @property
     def timeout(self) -> float:
-        return SHORT_TIMEOUT if self.suspended or self.victims("stop") else PATIENCE
+        short = SHORT_TIMEOUTS[any(self.layout)]
+        return short if self.suspended or self.victims("stop") else PATIENCE
 
 
 class Board(ctypes.Structure):
@@ -87,9 +108,14 @@ class Board(ctypes.Structure):
 
 
 class Rank:
-    def __init__(self, job: Job, name: int, board: Board) -> None:
+    def __init__(self, job: Job, name: int, life: int, clique_name: str, board: Board) -> None:
         self.job, self.name, self.board = job, name, board
-        self.fault = next((fault for fault in job.faults if fault.rank == name), None)
+        self.fault, self.is_newcomer, self.clique_name = (
+            job.lives(name)[life],
+            life > 0,
+            clique_name,
+        )
+        self.is_doomed = bool(self.fault and self.fault.kind != "interrupt")
         self.names = list(range(job.size))  # each rank's first number, if that is known
         self.number = 0
         self.armed = self.must_shrink = False
@@ -115,22 +141,30 @@ class Rank:
     def _join(self) -> bool:
         job = self.job
         doomed = any(fault.during == "init" for fault in job.faults)
-        self._arm("init")
+        self._arm("rejoin" if self.is_newcomer else "init")
         while True:
             try:
                 timeout = 1 if doomed else PATIENCE
                 self.comm = clique.init(
-                    f"job-{job.seed}", rank=self.name, size=job.size, timeout=timeout
+                    self.clique_name,
+                    rank=self.name,
+                    size=job.size,
+                    timeout=timeout,
+                    rejoin=self.is_newcomer,
                 )
-            except clique.DaemonError as error:
+            except clique.CliqueError as error:
                 # With CLIQUE_DIR set, a rank that has not met a daemon yet waits only 2 s for one.
-                if not (job.daemon_signal and "no daemon answers" in str(error)):
-                    raise
-            except (clique.PeerLostError, clique.CollectiveTimeoutError):
-                if not doomed:
-                    raise
-                return False
+                if job.daemon_signal and "no daemon answers" in str(error):
+                    continue
+                if doomed and isinstance(
+                    error, clique.PeerLostError | clique.CollectiveTimeoutError
+                ):
+                    return False
+                raise
             else:
+                require(
+                    (self.comm.rank in self.comm.joined) == self.is_newcomer, "a wrong comm.joined"
+                )
                 self.comm.timeout = job.timeout
                 return not doomed
 
@@ -139,7 +173,8 @@ class Rank:
             try:
                 if self.must_shrink and not self._shrink():
                     return
-                return self._work()
+                if self._work():
+                    return
             except KeyboardInterrupt:
                 self.must_shrink = True
             except _FAILURES as error:
@@ -174,9 +209,11 @@ class Rank:
             self.abandoned.append(x)
         return True
 
-    def _work(self) -> None:
+    def _work(self) -> bool:
+        """False if the clique has grown, and there is more to do."""
         comm, board, job = self.comm, self.board, self.job
-        self.names = comm.all_gather(np.array([self.name])).tolist()
+        self.names, doomed = comm.all_gather(np.array([[self.name, self.is_doomed]])).T.tolist()
+        require({self.names[r] for r in comm.joined} <= job.returning, f"{comm.joined} joined")
         healthy = set(range(job.size)) - job.victims("kill", "stop")
         require(
             self.names == sorted(self.names) and healthy <= set(self.names),
@@ -192,9 +229,15 @@ class Rank:
             self._step(Step(comm, job.seed, self.number))
             # A stopped rank's fault is not over until it has woken, and ended.
             waiting = board.hold or not all(board.struck[fault.rank] for fault in job.faults)
-            waiting = waiting or bool(job.victims("kill", "stop") & set(self.names))
+            waiting = waiting or any(doomed) or not job.returning <= set(self.names)
             if not comm.all_reduce(np.array([waiting or self.number < LEAST_STEPS]), "max")[0]:
-                return
+                return True
+            if self.number > LEAST_STEPS or comm.size < job.size:
+                self._arm("grow")
+            self.comm = comm.grow()
+            if self.comm is not comm:
+                self.names, self.symmetric = [], None
+                return False
             if self.number > 100:
                 time.sleep(0.005)  # leaves the cores to a daemon that is starting
 

@@ -45,14 +45,14 @@ def init(
             raise
         note_joined(place)
         return comm
-    if rejoin:
-        raise UnsupportedError("a clique across nodes cannot be rejoined")
     try:
         from clique_client._multinode.bootstrap import init_at
     except ImportError as error:
         text = f"ranks on several nodes need the extra torch of clique-daemon: {error}"
         raise UnsupportedError(text) from error
-    return init_at(place.store_address, place, seconds)
+    comm = init_at(place.store_address, place, seconds)
+    note_joined(place)
+    return comm
 
 
 def unique_id(host: str | None = None) -> str:

@@ -15,12 +15,6 @@ pytestmark = [pytest.mark.gpu, needs_torch]
 LAYOUT = "aabb"
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    with nodes.started(2) as started:
-        yield started
-
-
 @pytest.fixture(scope="module", params=["Gloo", "NCCL"])
 def carrier(request):
     def env(rank):

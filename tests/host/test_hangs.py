@@ -13,7 +13,7 @@ import pytest
 import clique_client as clique
 import harness
 from clique_client._bootstrap import session
-from harness import Died, Ranks, caught, die, eventually, run
+from harness import Died, caught, die, eventually
 from reference import assert_same_bits, data, expected
 
 SIZES = [3, 1500, 300_000]  # float32 counts: beside the flag, one-shot, two-shot
@@ -42,7 +42,7 @@ def assert_all(errors, kind, ranks):
 
 @pytest.mark.parametrize("victim", [0, 2])
 @pytest.mark.parametrize("when", ["before", "between", "during"])
-def test_killed_rank_is_named_on_every_survivor(victim, when):
+def test_killed_rank_is_named_on_every_survivor(run, victim, when):
     def member(comm):
         if when == "between":
             checked(comm)
@@ -75,11 +75,11 @@ def test_death_is_noticed_without_the_daemon(tmp_path, how):
                 die()
             return caught(comm.barrier)
 
-        results = run(3, member, env={"CLIQUE_DIR": str(tmp_path)}, deaths=[0])
+        results = harness.run(3, member, env={"CLIQUE_DIR": str(tmp_path)}, deaths=[0])
     assert_all(results[1:], clique.PeerLostError, [0])
 
 
-def test_death_reaches_a_rank_that_is_not_waiting():
+def test_death_reaches_a_rank_that_is_not_waiting(run):
     def member(comm):
         if comm.rank == 1:
             die()
@@ -88,7 +88,7 @@ def test_death_reaches_a_rank_that_is_not_waiting():
     assert_all(run(2, member, deaths=[1])[:1], clique.PeerLostError, [1])
 
 
-def test_death_fails_queued_calls():
+def test_death_fails_queued_calls(run):
     def member(comm):
         if comm.rank == 1:
             time.sleep(0.3)
@@ -99,7 +99,7 @@ def test_death_fails_queued_calls():
     assert_all(run(2, member, deaths=[1])[0], clique.PeerLostError, [1])
 
 
-def test_absent_ranks_are_named_with_the_call(tmp_path):
+def test_absent_ranks_are_named_with_the_call(run, tmp_path):
     def member(comm):
         comm.timeout = 1 if comm.rank == 0 else 30
         if comm.rank % 2:
@@ -113,7 +113,7 @@ def test_absent_ranks_are_named_with_the_call(tmp_path):
     assert all("all_reduce(7 x float32, sum, cpu)" in str(error) for error in errors)
 
 
-def test_stopped_rank_times_out_and_wakes_to_an_error():
+def test_stopped_rank_times_out_and_wakes_to_an_error(run):
     def member(comm):
         stopped = psutil.Process(pids(comm)[1])
         if comm.rank == 1:
@@ -128,8 +128,9 @@ def test_stopped_rank_times_out_and_wakes_to_an_error():
     assert_all(run(2, member), clique.CollectiveTimeoutError, [1])
 
 
+@pytest.mark.one_node("Gloo sends nothing for a rank that is stopped")
 @pytest.mark.parametrize("count", SIZES[:2])
-def test_rank_stopped_in_a_call_never_reads_what_peers_wrote_after_failing(count):
+def test_rank_stopped_in_a_call_never_reads_what_peers_wrote_after_failing(run, count):
     def member(comm):
         stopped = psutil.Process(pids(comm)[1])
         if comm.rank == 1:
@@ -148,7 +149,8 @@ def test_rank_stopped_in_a_call_never_reads_what_peers_wrote_after_failing(count
     assert_all(run(2, member), clique.CollectiveTimeoutError, [1])
 
 
-def test_slow_rank_passes_because_the_timeout_is_for_each_wait():
+@pytest.mark.slow_on_two_nodes
+def test_slow_rank_passes_because_the_timeout_is_for_each_wait(run):
     def member(comm):
         comm.timeout = 1.5
         for round in range(6):
@@ -159,7 +161,7 @@ def test_slow_rank_passes_because_the_timeout_is_for_each_wait():
     assert run(2, member) == [6, 6]
 
 
-def test_new_timeout_reaches_a_call_that_is_waiting():
+def test_new_timeout_reaches_a_call_that_is_waiting(run):
     def member(comm):
         if comm.rank == 1:
             return caught(eventually, comm.synchronize)
@@ -171,7 +173,7 @@ def test_new_timeout_reaches_a_call_that_is_waiting():
     assert_all(run(2, member, timeout=600), clique.CollectiveTimeoutError, [1])
 
 
-def test_abort_reaches_every_rank_with_its_reason():
+def test_abort_reaches_every_rank_with_its_reason(run):
     def member(comm):
         if comm.rank == 1:
             comm.abort("the loss is NaN \udc80" + "é" * 2000)
@@ -182,7 +184,7 @@ def test_abort_reaches_every_rank_with_its_reason():
         assert str(error).startswith("rank 1 aborted the clique: the loss is NaN")
 
 
-def test_leaving_after_the_last_call_harms_nobody():
+def test_leaving_after_the_last_call_harms_nobody(run):
     def member(comm):
         checked(comm, SIZES[-1])
         if comm.rank == 0:
@@ -199,7 +201,7 @@ def test_leaving_after_the_last_call_harms_nobody():
     assert "left the clique before call 2, barrier" in str(error)
 
 
-def test_close_does_not_wait_for_queued_calls_which_still_finish(tmp_path):
+def test_close_does_not_wait_for_queued_calls_which_still_finish(run, tmp_path):
     def member(comm):
         if comm.rank == 1:
             eventually((tmp_path / "closed").exists)
@@ -213,7 +215,7 @@ def test_close_does_not_wait_for_queued_calls_which_still_finish(tmp_path):
             assert_same_bits(got, expected(2, count))
 
 
-def test_close_ends_the_waits_of_other_threads(tmp_path):
+def test_close_ends_the_waits_of_other_threads(run, tmp_path):
     def member(comm):
         if comm.rank == 1:
             return eventually((tmp_path / "done").exists)
@@ -227,7 +229,7 @@ def test_close_ends_the_waits_of_other_threads(tmp_path):
     assert run(2, member)[0] == ["the communicator is closed"] * 2
 
 
-def test_threads_on_one_communicator_take_turns():
+def test_threads_on_one_communicator_take_turns(run):
     def member(comm):
         # Threads pair up in any order, so each call's result says which calls met.
         def calls(thread):
@@ -248,9 +250,7 @@ def test_threads_on_one_communicator_take_turns():
     assert sorted(tag >> 20 for tag in first) == sorted(tag % 2**20 for tag in first) == tags
 
 
-def test_two_communicators_are_independent():
-    name = clique.unique_id()
-
+def test_two_communicators_are_independent(run, name):
     def member(comm):
         with clique.init(name, rank=1 - comm.rank, size=2) as other:
             first, second = (comm, other) if comm.rank else (other, comm)
@@ -285,13 +285,14 @@ def test_counters_wrap_with_one_late_rank(wrap):
             checked(comm, SIZES[-1])
             return times
 
-    with Ranks(3) as ranks:
+    with harness.Ranks(3) as ranks:
         ranks.start_raw(member)
         times = np.array(ranks.results())
     assert (times[..., 0].max(axis=0) <= times[..., 1].min(axis=0)).all()
 
 
-def test_waiting_leaves_the_core_and_the_gil_to_others():
+@pytest.mark.slow_on_two_nodes
+def test_waiting_leaves_the_core_and_the_gil_to_others(run):
     def member(comm):
         if comm.rank == 1:
             time.sleep(5)
@@ -308,10 +309,13 @@ def test_waiting_leaves_the_core_and_the_gil_to_others():
     assert since_tick > 1
 
 
-@pytest.mark.parametrize(("size", "threads", "rounds"), [(8, 1, 300), (64, 8, 6)])
-def test_more_ranks_than_cores_make_progress(size, threads, rounds):
+@pytest.mark.parametrize(
+    ("size", "threads", "rounds"),
+    [(8, 1, 300), pytest.param(64, 8, 6, marks=pytest.mark.one_node("4,032 connections"))],
+)
+@pytest.mark.slow_on_two_nodes
+def test_more_ranks_than_cores_make_progress(Ranks, name, size, threads, rounds):
     cores = sorted(os.sched_getaffinity(0))[:2]
-    name = clique.unique_id()
     counts = [3, 1500, 70_001]
     wanted = [expected(size, count, round=round) for round, count in enumerate(counts)]
 

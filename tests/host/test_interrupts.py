@@ -13,8 +13,9 @@ import psutil
 import pytest
 
 import clique_client as clique
+import harness
 from clique_client._core import process_state
-from harness import Ranks, caught, eventually, run
+from harness import caught, eventually
 from interrupting import interrupting_at
 from reference import assert_same_bits, data, expected
 
@@ -46,7 +47,7 @@ WAITS = {
 
 
 @pytest.mark.parametrize("wait", WAITS)
-def test_ctrl_c_ends_a_call_and_tells_the_peers(wait):
+def test_ctrl_c_ends_a_call_and_tells_the_peers(run, wait):
     def member(comm):
         if comm.rank == 1:
             return caught(eventually, comm.synchronize)
@@ -58,7 +59,7 @@ def test_ctrl_c_ends_a_call_and_tells_the_peers(wait):
         assert "rank 0" in str(error) and "interrupt" in str(error).lower()
 
 
-def test_ctrl_c_ends_a_wait_for_queued_work_which_goes_on(tmp_path):
+def test_ctrl_c_ends_a_wait_for_queued_work_which_goes_on(run, tmp_path):
     def member(comm):
         if comm.rank == 1:
             eventually((tmp_path / "interrupted").exists)
@@ -81,7 +82,7 @@ def test_ctrl_c_ends_a_join_and_frees_the_name():
         with clique.init(name, rank=0, size=1) as comm:
             return seconds, comm.size
 
-    with Ranks(1) as ranks:
+    with harness.Ranks(1) as ranks:
         ranks.start_raw(member)
         [(seconds, size)] = ranks.results()
     assert seconds < 1
@@ -128,7 +129,8 @@ CALLS = {
 
 
 @pytest.mark.parametrize("call", CALLS)
-def test_interrupt_at_every_point_of_a_call_and_then_shrink(call):
+@pytest.mark.slow_on_two_nodes
+def test_interrupt_at_every_point_of_a_call_and_then_shrink(run, call):
     def member(comm):
         comm = comm.shrink()
         process = psutil.Process()
@@ -169,12 +171,12 @@ def test_interrupt_at_every_point_of_init_and_close_leaves_no_rank_behind():
             if not landed:
                 return point
 
-    with Ranks(1) as ranks:
+    with harness.Ranks(1) as ranks:
         ranks.start_raw(member)
         assert ranks.results()[0] > 50
 
 
-def test_call_from_a_signal_handler_is_refused_in_the_middle_of_another():
+def test_call_from_a_signal_handler_is_refused_in_the_middle_of_another(run):
     def member(comm):
         if comm.rank == 1:
             return caught(eventually, comm.synchronize)

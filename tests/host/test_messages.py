@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 import clique_client as clique
 import harness
 from calls import blamed, checked
-from clique_proto.layout import RankBlock, rank_offset
-from harness import Ranks, caught, die, eventually, run
+from harness import caught, die, eventually
+from nodes import node_engine
 from reference import BFLOAT16, assert_same_bits, data
 
 LARGE = 300_001  # float32 elements: several times a ring
@@ -28,13 +28,13 @@ WAYS = {
 
 
 @pytest.fixture(scope="module")
-def pair():
+def pair(Ranks):
     with Ranks(2) as ranks:
         yield ranks
 
 
 @pytest.fixture(scope="module")
-def three():
+def three(Ranks):
     with Ranks(3) as ranks:
         yield ranks
 
@@ -50,7 +50,7 @@ def blank(count=5):
 
 def test_messages_of_every_length_arrive_in_order_though_the_sender_runs_ahead(pair, way):
     def member(comm):
-        ring = comm._dispatcher.host.plan.ring_bytes
+        ring = node_engine(comm).host.plan.ring_bytes
         edges = [1, 16, 64, ring // 8, ring - 64, ring, 3 * ring]
         lengths = [edge + more for edge in edges for more in (-1, 0, 1)] * 2
         for round, length in enumerate(lengths):
@@ -197,9 +197,8 @@ def test_blocking_messages_do_not_keep_the_p2p(pair):
 def test_message_that_does_not_fit_is_a_mismatch_and_writes_nothing(pair, way, box, words, early):
     def member(comm):
         if comm.rank == 0:
-            comm.send(data(0, 5), 1, 3)
-            if early:
-                comm.send(data(0, 5), 1, 4)
+            for tag in (3, 4)[: 1 + early]:
+                comm.send(data(0, 5), 1, tag, async_op=True)
             return caught(eventually, comm.synchronize)
         if early:
             comm.recv(blank(), 0, 4)
@@ -243,14 +242,15 @@ def test_send_that_nobody_receives_times_out(pair, way):
 @pytest.mark.parametrize(
     "calls", [("recv", "recv"), ("barrier", "recv"), ("recv", "barrier")], ids="-".join
 )
-def test_timeout_names_the_stalled_rank_and_not_one_that_waits_for_it(three, way, calls):
+def test_timeout_names_the_stalled_rank_and_not_one_that_waits_for_it(three, way, calls, tmp_path):
     def member(comm):
         if comm.rank == 2:
             return caught(eventually, comm.synchronize)
         if comm.rank == 0:
-            waiter = RankBlock.from_buffer(comm._dispatcher.session.control, rank_offset(1))
-            eventually(lambda: waiter.awaited >> 2)
+            eventually((tmp_path / "waiting").exists)
             comm.timeout = 0.01
+        else:
+            threading.Timer(0.3, (tmp_path / "waiting").touch).start()
         if calls[comm.rank] == "barrier":
             return caught(comm.barrier)
         return caught(way, comm.recv, blank(), comm.rank + 1)
@@ -375,7 +375,7 @@ def test_abort_ends_every_message_and_none_is_written_afterwards(three, way):
     assert three.run(member) == [{"AbortedError('rank 2 aborted the clique: enough')"}] * 3
 
 
-def test_rank_killed_in_the_middle_of_messages_is_named_on_every_survivor():
+def test_rank_killed_in_the_middle_of_messages_is_named_on_every_survivor(run):
     def member(comm):
         work = comm.recv(blank(), 0, 1, async_op=True)
         x = data(0, LARGE)
@@ -429,7 +429,7 @@ def test_exit_finishes_a_send_that_the_peer_needs():
         comm.send(numpy.arange({LARGE}), 1, async_op=True)
         comm.barrier()
     """
-    with ThreadPoolExecutor(1) as pool, Ranks(1) as receiver:
+    with ThreadPoolExecutor(1) as pool, harness.Ranks(1) as receiver:
         done = pool.submit(harness.script, sender)
 
         def receive(_):

@@ -18,14 +18,14 @@ from clique_client._calls import torn_inputs
 from clique_client._calls.call import Call
 from clique_kernels import _host
 from clique_proto.layout import Collective
-from harness import Ranks, caught, die, eventually, run
+from harness import caught, die, eventually
 from reference import BFLOAT16, assert_same_bits, data, expected
 
 COUNT = 6 << 20
 
 
 @pytest.fixture(scope="module")
-def ranks():
+def ranks(Ranks):
     with Ranks(3) as ranks:
         yield ranks
 
@@ -69,7 +69,12 @@ def fail_half_way(comm, x, call):
     return error
 
 
-@pytest.mark.parametrize("case", IN_PLACE)
+AT_THE_END = pytest.mark.one_node("across nodes it writes its output in its last step")
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=[AT_THE_END] * c.startswith("reduce")) for c in IN_PLACE]
+)
 def test_torn_input_is_refused_until_it_is_filled_again(ranks, case):
     dtype, call = IN_PLACE[case]
     if case == "tensor":
@@ -100,7 +105,7 @@ def test_torn_input_is_refused_until_it_is_filled_again(ranks, case):
 
 
 @pytest.mark.parametrize("strided", [False, True])
-def test_retry_after_a_death_is_right_or_refused(strided):
+def test_retry_after_a_death_is_right_or_refused(run, strided):
     def member(comm):
         x = np.ones(COUNT * (1 + strided), "float32")[:: 1 + strided]
         if comm.rank == 2:
@@ -166,6 +171,7 @@ def test_failed_broadcast_leaves_the_roots_array_whole(ranks):
     assert ranks.run(member) == [True] * 3
 
 
+@pytest.mark.slow_on_two_nodes
 def test_rank_that_wakes_after_shrink_writes_into_no_survivors_array(ranks):
     def member(comm):
         whole = comm.empty(COUNT, "float32")

@@ -12,14 +12,13 @@ import calls
 import clique_client as clique
 from calls import blamed, check_all, members
 from clique_client._core import process_state
-from clique_client._engine import forming
 from clique_client._engine.dispatcher import Dispatcher
-from harness import Ranks, caught, die, eventually, holdings, run
+from harness import caught, die, eventually, holdings
 from reference import assert_same_bits, data, expected
 
 
 @pytest.fixture(scope="module")
-def ranks():
+def ranks(Ranks):
     with Ranks(3) as ranks:
         yield ranks
 
@@ -38,7 +37,7 @@ def until_it_fails(comm):
         calls.check_all(comm, 20_000)
 
 
-def test_ranks_die_one_after_another_starting_with_rank_0():
+def test_ranks_die_one_after_another_starting_with_rank_0(run):
     def member(comm):
         name, history = comm.rank, []
         for victim in (0, 2, 3):
@@ -133,12 +132,14 @@ def test_rank_that_never_shrinks_is_left_out_after_the_timeout(ranks, tmp_path):
 
 
 @pytest.mark.parametrize("when", ["regroup", "start"])
-def test_another_rank_dies_meanwhile(when):
+def test_another_rank_dies_meanwhile(run, when):
     def member(comm):
         if comm.rank == 3:
             die()
-        if comm.rank == 0:
-            calls.before_next(forming if when == "regroup" else Dispatcher, when, die)
+        if comm.rank == 0 and when == "regroup":
+            calls.before_next(type(comm._dispatcher), "shrink", die)
+        elif comm.rank == 0:
+            calls.before_next(Dispatcher, when, die)
         caught(comm.barrier)
         return survivors(comm)
 
@@ -150,7 +151,7 @@ def test_another_rank_stalls_meanwhile(ranks, tmp_path):
         eventually((tmp_path / "here").exists)
         time.sleep(0.3)
         for dispatcher in list(process_state.present):
-            dispatcher.session.set_timeout(0.01)
+            dispatcher.set_timeout(0.01)
 
     def member(comm):
         comm.barrier()
@@ -169,7 +170,7 @@ def test_another_rank_stalls_meanwhile(ranks, tmp_path):
     assert names == [[1, 2]] * 2 and blamed([error]) == (clique.CollectiveTimeoutError, 0)
 
 
-def test_death_fails_the_teams_it_was_in_which_shrink_on_their_own():
+def test_death_fails_the_teams_it_was_in_which_shrink_on_their_own(run, node_count):
     def member(comm):
         half, tail = comm.split(comm.rank // 2), comm.split_strided(3, -1, 3)
         x = comm.empty(5000, "float32")
@@ -191,10 +192,11 @@ def test_death_fails_the_teams_it_was_in_which_shrink_on_their_own():
             return members(team, comm.rank), new.stats()["symmetric_calls"]
 
     results = run(4, member, deaths=[2])
-    assert [results[rank] for rank in (0, 1, 3)] == [([0, 3], 1), ([1], 1), ([0, 3], 1)]
+    once = node_count == 1
+    assert [results[rank] for rank in (0, 1, 3)] == [([0, 3], once), ([1], once), ([0, 3], once)]
 
 
-def test_threads_of_the_surviving_process_regroup():
+def test_threads_of_the_surviving_process_regroup(run):
     def member(comm):
         comm.barrier()
         if comm.rank < 2:

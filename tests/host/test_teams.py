@@ -18,13 +18,13 @@ from clique_client._bootstrap import join
 from clique_client._engine import forming
 from clique_client._engine import teams as team_rules
 from clique_client._engine.dispatcher import Dispatcher
-from harness import Ranks, caught, die, eventually, holdings, run
+from harness import caught, die, eventually, holdings
 
 SIZE = 4
 
 
 @pytest.fixture(scope="module")
-def ranks():
+def ranks(Ranks):
     with Ranks(SIZE) as ranks:
         yield ranks
 
@@ -97,7 +97,7 @@ def test_nested_and_overlapping_teams_work_at_once_and_outlive_their_parent(rank
     ]
 
 
-def test_threads_form_teams():
+def test_threads_form_teams(run):
     teams = run(4, lambda comm: roll_call(comm.split(comm.rank % 2), comm.rank), threads=4)
     assert teams == [[0, 2], [1, 3]] * 2
 
@@ -170,6 +170,7 @@ def test_closed_teams_leave_nothing_behind(ranks):
     ranks.run(member)
 
 
+@pytest.mark.one_node("it has a daemon of its own")
 def test_teams_memory_and_shrink_work_after_the_daemon_has_restarted(ranks, tmp_path):
     name, directory = clique.unique_id(), tmp_path / "daemon"
 
@@ -219,7 +220,7 @@ POINTS = {"join": forming, "start": Dispatcher}  # in the forming of a team
 
 
 @pytest.mark.parametrize("where", POINTS)
-def test_rank_that_dies_while_teams_form_is_named_by_its_number_in_the_parent(where):
+def test_rank_that_dies_while_teams_form_is_named_by_its_number_in_the_parent(run, where):
     def member(comm):
         if comm.rank == 2:
             calls.before_next(POINTS[where], where, die)
@@ -254,7 +255,7 @@ def test_split_waits_for_a_daemon_that_is_restarting(tmp_path):
         with comm.split(0) as team:
             return members(team, comm.rank)
 
-    with Ranks(2, env={"CLIQUE_DIR": str(tmp_path)}) as ranks:
+    with harness.Ranks(2, env={"CLIQUE_DIR": str(tmp_path)}) as ranks:
         with harness.daemon(tmp_path):
             ranks.start(member)
             eventually(lambda: len(list(tmp_path.glob("joined*"))) == 2)
@@ -286,5 +287,5 @@ def test_second_fault_while_teams_form_is_told_at_once_without_the_daemon(
     with harness.daemon(tmp_path) as daemon:
         daemon_pid, deaths = daemon.pid, [2] * (fate == "dies")
         options = {"env": {"CLIQUE_DIR": str(tmp_path)}, "timeout": 600, "seconds": 15}
-        errors = run(3, member, deaths=deaths, **options)[:2]
+        errors = harness.run(3, member, deaths=deaths, **options)[:2]
     assert blamed(errors) == ((clique.PeerLostError, 2) if deaths else (clique.AbortedError,))

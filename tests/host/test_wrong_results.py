@@ -19,18 +19,20 @@ import clique_client as clique
 import reference
 from clique_client._calls import failure_report
 from clique_kernels._host import row_code
-from harness import Ranks, caught, run
+from harness import caught
 from reference import BFLOAT16, FLOATS, REDUCTIONS, assert_same_bits, data, expected
 
 
 @pytest.fixture(scope="module", params=[2, 3], ids="{}-ranks".format)
-def ranks(request):
+def ranks(request, Ranks):
     with Ranks(request.param) as ranks:
         yield ranks
 
 
 def thresholds(comm):
     """The sizes in bytes at which a call's path or its number of steps changes."""
+    if comm._spans_nodes:  # where nodes differ in their plans
+        return [64, 512, 2000, 32 << 10, 256 << 10, 2 << 20]
     plan = comm._dispatcher.host.plan
     chunk = plan.size * plan.slice_bytes
     return [64, 2000, plan.one_shot_bytes, 32 << 10, chunk, 2 * chunk]
@@ -129,10 +131,12 @@ def test_mix_around_every_threshold_with_reused_buffers(ranks):
     assert set(ranks.run(mix)) == {90}
 
 
-def test_mix_with_threads_as_ranks_in_two_processes():
+@pytest.mark.one_node("two nodes of two ranks have other bits")
+def test_mix_with_threads_as_ranks_in_two_processes(run):
     assert run(4, mix, threads=2) == [90] * 4
 
 
+@pytest.mark.slow_on_two_nodes
 def test_back_to_back_calls_never_read_a_stale_slot(ranks):
     def member(comm):
         x, ramp = np.empty(40, np.int64), np.arange(40)
@@ -230,7 +234,8 @@ def test_input_may_be_read_only_broadcast_or_interleaved_with_the_output(ranks):
         assert_same_bits(got, expected(ranks.size, 12))
 
 
-def test_array_of_over_2_to_the_31_bytes():
+@pytest.mark.slow_on_two_nodes
+def test_array_of_over_2_to_the_31_bytes(run):
     if psutil.virtual_memory().available < 1 << 30:
         pytest.skip("needs 1 GiB of free memory")
     tile, tiles = 1 << 24, 129

@@ -1,5 +1,7 @@
 """Cliques whose ranks have different daemons."""
 
+import contextlib
+import gc
 import os
 import random
 import signal
@@ -10,6 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -22,17 +25,12 @@ import reference
 import torch_ranks
 from calls import blamed
 from clique_client._bootstrap.launcher import StoreAddress, find_place
+from clique_client._multinode.failure_detector import Activity, find_culprits
 from clique_client._multinode.topology import Topology
 from harness import caught, eventually
 from mix import OnHost
 
 pytestmark = torch_ranks.needs_torch
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with nodes.started(3) as started:
-        yield started
 
 
 def ones():
@@ -118,6 +116,7 @@ def test_init_meets_where_the_launcher_says_again_and_again(cluster, served):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launcher = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    launcher["TORCHELASTIC_USE_AGENT_STORE"] = str(served)
 
     def env(rank):
         own = {"RANK": str(rank), "LOCAL_WORLD_SIZE": "221"[rank]}
@@ -242,7 +241,7 @@ def test_timeout_names_the_late_rank_not_those_that_wait_for_it(cluster, how, tm
                 (tmp_path / "stopping").touch()
                 os.kill(os.getpid(), signal.SIGSTOP)
             eventually((tmp_path / "shrunk").exists, 60)
-            eventually(lambda: comm._dispatcher.raised)
+            eventually(lambda: comm._dispatcher._detector.error)
             return caught(comm.all_reduce, ones()), caught(comm.shrink)
         if how == "stopped":
             eventually((tmp_path / "stopping").exists)
@@ -481,7 +480,7 @@ def test_timeout_spares_a_rank_that_is_itself_waiting_for_the_culprit(cluster):
         comm.barrier()
         comm.timeout = 0.5 if comm.rank == 2 else 30
         if comm.rank == 1:
-            eventually(lambda: comm._dispatcher.raised, 30)
+            eventually(lambda: comm._dispatcher._detector.error, 30)
             return None
         error = caught(comm.recv, ones(), 1) if comm.rank == 0 else caught(comm.barrier)
         comm.timeout = 30
@@ -491,3 +490,90 @@ def test_timeout_spares_a_rank_that_is_itself_waiting_for_the_culprit(cluster):
 
     first, _, third = cluster.run("abc", body)
     assert blamed([first, third]) == (clique.CollectiveTimeoutError, 1)
+
+
+def test_timeout_at_the_end_of_a_pipeline_is_survived_by_all_before_it(cluster, tmp_path):
+    def body(comm):
+        if comm.rank == 3:
+            return eventually((tmp_path / "shrunk").exists, 30)
+        (tmp_path / f"waiting-{comm.rank}").touch()
+        if comm.rank == 0:
+            eventually(lambda: len(list(tmp_path.glob("waiting-*"))) == 3)
+            comm.timeout = 0.5
+        error = caught(comm.recv, ones(), comm.rank + 1)
+        comm.timeout = 30
+        with comm.shrink() as survivors:
+            assert calls.members(survivors, comm.rank) == [0, 1, 2]
+        (tmp_path / "shrunk").touch()
+        return error
+
+    errors = cluster.run("abbc", body)[:3]
+    assert blamed(errors) == (clique.CollectiveTimeoutError, 3) and "held up" in str(errors[0])
+
+
+@given(st.lists(st.none() | st.lists(st.integers(0, 5), max_size=2), min_size=6, max_size=6))
+def test_no_rank_is_blamed_that_waits_for_one_that_is_stuck(waits):
+    answers = {r: Activity(1, None, peers) for r, peers in enumerate(waits) if peers is not None}
+    reached = set(waits[0] or ())
+    for _ in waits:
+        reached |= {peer for rank in reached for peer in waits[rank] or ()}
+    stuck = sorted(rank for rank in reached if not waits[rank])
+    assert find_culprits(0, answers, set(range(6))) == (stuck or sorted(set(waits[0] or ())))
+
+
+def test_a_thousand_messages_keep_their_tags_apart_and_take_no_thread_each(cluster):
+    tags = [973, 33921, *(n << shift for n in range(1, 666, 2) for shift in (29, 31, 52))]
+
+    def body(comm):
+        threads, peer = psutil.Process().num_threads(), 1 - comm.rank
+        call, order = (comm.recv, tags[::-1]) if comm.rank else (comm.send, tags)
+        comm.rank and comm.barrier()
+        works = [call(np.full(50, tag * peer), peer, tag, async_op=True) for tag in order]
+        assert psutil.Process().num_threads() <= threads + 3
+        comm.rank or comm.barrier()
+        return [set(work.wait()) for work in works]
+
+    assert cluster.run("ab", body)[1] == [{tag} for tag in tags[::-1]]
+
+
+@pytest.mark.parametrize("call", ["shrink", "split"])
+def test_death_while_gloo_connects_is_named_at_once(cluster, call):
+    def body(comm):
+        from clique_client._multinode import gloo
+
+        comm.barrier()
+        if comm.rank == victim:
+            calls.before_next(gloo._Addresses, "get", harness.die)
+        if call == "split":
+            assert caught(comm.split, 0).ranks == [victim]
+        with comm.shrink() as survivors:
+            return calls.members(survivors, comm.rank)
+
+    for victim in (0, 2):  # Gloo's ranks either listen or connect
+        results = cluster.run("abc", body, timeout=600, deaths=[victim], seconds=20)
+        assert results[1] == sorted({0, 1, 2} - {victim})
+
+
+def test_ctrl_c_in_a_team_reaches_its_ranks_and_shrink_the_others(cluster):
+    def body(comm):
+        with comm.split(0 if comm.rank < 2 else None) or contextlib.nullcontext() as team:
+            if comm.rank == 0:
+                threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+            peer = team and 1 - team.rank
+            error = caught(team.recv, ones(), peer) if team else caught(comm.barrier)
+            with comm.shrink() as again:
+                return type(error), again.size
+
+    kinds = [KeyboardInterrupt, clique.AbortedError, clique.AbortedError]
+    assert cluster.run("abb", body, timeout=600, seconds=20) == [(kind, 3) for kind in kinds]
+
+
+def test_ctrl_c_ends_init_and_frees_the_port(cluster):
+    name = nodes.unique_id()
+
+    def body(rank):
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        assert type(caught(clique.init, name, rank=rank, size=3)) is KeyboardInterrupt
+        return eventually(lambda: not psutil.Process().net_connections("tcp") or gc.collect() < 0)
+
+    assert torch_ranks.run(1, body) == torch_ranks.run(1, lambda _: body(1)) == [True]

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import time
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -24,7 +25,7 @@ class Nodes:
 
     def run(self, layout, function, *, timeout=60, **options):
         """What `function(comm)` returns on each rank."""
-        name = clique.unique_id(host="127.0.0.1")
+        name = unique_id()
 
         def member(rank):
             with clique.init(name, rank=rank, size=len(layout), timeout=60) as comm:
@@ -37,6 +38,63 @@ class Nodes:
 
     def in_group(self, layout, function, **options):
         return torch_ranks.in_group(len(layout), function, env=self.env(layout), **options)
+
+
+class Spread:
+    """Like `harness.Ranks`, with fresh processes for each function. The last is on a node of its
+    own, so that values are combined in the same order as on one node."""
+
+    def __init__(self, cluster, size, *, threads=1):
+        self.size, self._threads = size, threads
+        self._env = cluster.env("a" * (size - threads) + "b" * threads)
+
+    def start_raw(self, function):
+        self._function = function
+
+    def results(self, **options):
+        size, threads, env, function = self.size, self._threads, self._env, self._function
+
+        def with_torch_imported(_):
+            with harness.Ranks(size, threads=threads, env=env) as ranks:
+                ranks.start_raw(function)
+                return ranks.results(**options)
+
+        return torch_ranks.run(1, with_torch_imported)[0]
+
+    def run(self, function, *, timeout=30, **options):
+        name, size = unique_id(), self.size
+
+        def member(rank):
+            with clique.init(name, rank=rank, size=size, timeout=timeout) as comm:
+                return function(comm)
+
+        self.start_raw(member)
+        return self.results(**options)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        pass
+
+
+def unique_id():
+    return clique.unique_id(host="127.0.0.1")
+
+
+def grown(comm, size):
+    """Calls `grow` until the communicator has this size."""
+    deadline = time.monotonic() + 30
+    while comm.size < size:
+        assert time.monotonic() < deadline, "nobody has come"
+        time.sleep(0.01)
+        comm = comm.grow()
+    return comm
+
+
+def node_engine(comm):
+    """The engine that serves the rank's own node."""
+    return comm._dispatcher._node.engine if comm._spans_nodes else comm._dispatcher
 
 
 def finish_leaving():

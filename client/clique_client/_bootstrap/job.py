@@ -36,6 +36,7 @@ class _Launcher:
     size: int | None
     identity: str
     spread: bool | None
+    shared: str  # as much of the identity as all nodes have
 
 
 def find_job(env: Variables, rank: int | None, size: int | None) -> Job | None:
@@ -67,6 +68,13 @@ def find_job(env: Variables, rank: int | None, size: int | None) -> Job | None:
     if spread is None and any(each.spread for each in same):
         spread = True
     return Job(rank, size, identity, spread)
+
+
+def shared_identity(env: Variables) -> str:
+    """What tells this job from another at the same meeting address. Unlike `Job.identity`, it is
+    the same on all nodes, and may be empty."""
+    size = next((each.size for each in _launchers(env) if each.size), None)
+    return "/".join(each.shared for each in _launchers(env) if each.size == size)
 
 
 def check_clear(env: Variables, job: Job) -> None:
@@ -102,10 +110,10 @@ def _launchers(env: Variables) -> list[_Launcher]:
     """Innermost first: torchrun may run under mpirun, and either under srun."""
     found = []
 
-    def note(rank: str, size: str, identity: str, spread: bool | None) -> None:
+    def note(rank: str, size: str, identity: str, spread: bool | None, shared: str) -> None:
         if env.get(rank) or env.get(size):
             numbers = (integer(env, rank), integer(env, size))
-            found.append(_Launcher(rank, size, *numbers, identity, spread))
+            found.append(_Launcher(rank, size, *numbers, identity, spread, shared))
 
     def exceeds(size: str, local_size: str) -> bool | None:
         whole, local = integer(env, size), integer(env, local_size)
@@ -117,15 +125,15 @@ def _launchers(env: Variables) -> list[_Launcher]:
     run = joined("TORCHELASTIC_RUN_ID") if env.get("TORCHELASTIC_RUN_ID") != "none" else ""
     torchrun = joined("MASTER_PORT", "MASTER_ADDR") + run
     torchrun += torchrun and f"/{env.get('TORCHELASTIC_RESTART_COUNT', '')}"
-    note("RANK", "WORLD_SIZE", torchrun, exceeds("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+    note("RANK", "WORLD_SIZE", torchrun, exceeds("WORLD_SIZE", "LOCAL_WORLD_SIZE"), run)
 
     open_mpi = joined("PMIX_NAMESPACE") + joined("OMPI_MCA_ess_base_jobid")
     spread = exceeds("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
-    note("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", open_mpi, spread)
+    note("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", open_mpi, spread, open_mpi)
 
     # Hydra, the mpiexec of MPICH and Intel MPI, names no job. A PMI_JOBID is then an outer srun's.
     pmi = f"proxy {_hydra_proxy()}" if env.get("MPI_LOCALNRANKS") else joined("PMI_JOBID")
-    note("PMI_RANK", "PMI_SIZE", pmi, exceeds("PMI_SIZE", "MPI_LOCALNRANKS"))
+    note("PMI_RANK", "PMI_SIZE", pmi, exceeds("PMI_SIZE", "MPI_LOCALNRANKS"), "")
 
     step_variable = "SLURM_STEP_ID" if env.get("SLURM_STEP_ID") else "SLURM_STEPID"
     step = integer(env, step_variable)
@@ -137,7 +145,7 @@ def _launchers(env: Variables) -> list[_Launcher]:
         tasks = "SLURM_STEP_NUM_TASKS" if env.get("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
         srun = joined(step_variable, "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
         nodes = integer(env, "SLURM_STEP_NUM_NODES")
-        note("SLURM_PROCID", tasks, srun, None if nodes is None else nodes > 1)
+        note("SLURM_PROCID", tasks, srun, None if nodes is None else nodes > 1, srun)
     return found
 
 

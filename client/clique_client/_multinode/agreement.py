@@ -1,20 +1,15 @@
 """Small messages among all ranks, and the check that they make the same call."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
-from clique_client._calls.call import Call
 from clique_client._communicator import Communicator
 from clique_client._multinode.failure_detector import FailureDetector
-from clique_client._multinode.gloo import Link, Use
-from clique_client._multinode.signatures import difference, sign
+from clique_client._multinode.gloo import SIGNATURE_TAG, Link
+from clique_client._multinode.signatures import SIGNED_BYTES, difference
 from clique_client._multinode.topology import Topology
-from clique_proto.layout import Collective
-
-_COMPLAINT_BYTES = 400
 
 
 class Agreement:
@@ -31,12 +26,20 @@ class Agreement:
             self._bounds[n] + s
             for n, s in zip(topology.node_of, topology.local_rank_of, strict=True)
         ]
+        self._speakers = [ranks[-1] for ranks in topology.nodes]
+        self._signed, self._near, self._far = (
+            bytearray(SIGNED_BYTES * count) for count in (1, local.size, len(topology.nodes))
+        )
+        own, far = (torch.frombuffer(x, dtype=torch.uint8) for x in (self._signed, self._far))
+        self._receives = list(zip(self._speakers, far.split(SIGNED_BYTES), strict=True))
+        del self._receives[self._node]
+        self._sends = [(peer, own) for peer, _ in self._receives]
 
     def share(self, message: bytes) -> list[bytes]:
         """All ranks' messages, which must be of one length. Each node's first rank carries them."""
         table = np.empty((self._topology.size, len(message)), np.uint8)
         blocks = np.split(table, self._bounds[1:-1])
-        blocks[self._node][:] = self._share_on_node(message)
+        self._local.all_gather(np.frombuffer(message, np.uint8)[None], out=blocks[self._node])
         if self._local.rank == 0:
             parts = [
                 (ranks[0], torch.from_numpy(block))
@@ -47,20 +50,25 @@ class Agreement:
         self._local.broadcast(table)
         return [table[row].tobytes() for row in self._rows]
 
-    def require_same_call(self, call: Call, signed: bytes) -> None:
-        """An all-reduce on the host saves the trip between nodes. It cannot end without data from
-        every node, which comes only under the tag of the same call. If ranks differ, none of
-        them gets any further, and the failure detector finds out why."""
-        if call.collective is Collective.ALL_REDUCE and call.device is None and call.count:
-            self._link.tag = Use.COLLECTIVE.tag(sign(call, 0))
-            ranks: Sequence[int] = self._topology.nodes[self._node]
-            calls = [row.tobytes() for row in self._share_on_node(signed)]
-        else:
-            self._link.tag = 0
-            ranks, calls = range(self._topology.size), self.share(signed)
-        for rank, theirs in zip(ranks, calls, strict=True):
-            if theirs != calls[0]:
-                self._detector.mismatch(difference(ranks[0], calls[0], rank, theirs))
+    def compare(self, signed: bytes) -> Callable[[], None]:
+        """Begins the check that all ranks make this call, and returns the function that ends it.
+
+        Each node's last rank speaks for it, since the first has the most data of a small call.
+        """
+        local, ranks = self._local, self._topology.nodes[self._node]
+        self._signed[:] = signed
+        self._require_alike(ranks, local.all_gather(self._signed, out=self._near))
+        if local.rank != local.size - 1:
+            return local.barrier
+        wait = self._link.start(self._sends, self._receives, SIGNATURE_TAG)
+
+        def confirm() -> None:
+            wait()
+            self._far[self._node * SIGNED_BYTES : (self._node + 1) * SIGNED_BYTES] = signed
+            self._require_alike(self._speakers, self._far)
+            local.barrier()
+
+        return confirm
 
     def share_numbers(self, numbers: Sequence[int]) -> list[tuple[int, ...]]:
         shared = self.share(np.array(numbers, np.int64).tobytes())
@@ -77,10 +85,18 @@ class Agreement:
         if complaint := next(complaints, None):
             self._detector.mismatch(complaint)
 
-    def first_complaint(self, complaint: str) -> str:
-        message = complaint.encode()[:_COMPLAINT_BYTES].ljust(_COMPLAINT_BYTES)
-        texts = (text.decode(errors="replace").strip() for text in self.share(message))
-        return next(filter(None, texts), "")
+    def first_text(self, text: str) -> str:
+        """That of the lowest rank which has one."""
+        encoded = text.encode()
+        if not (longest := max(self.share_numbers([len(encoded)]))[0]):
+            return ""
+        return next(filter(None, map(bytes.strip, self.share(encoded.ljust(longest))))).decode()
 
-    def _share_on_node(self, message: bytes) -> Any:
-        return self._local.all_gather(np.frombuffer(message, np.uint8)[None])
+    def _require_alike(self, ranks: Sequence[int], calls: bytearray) -> None:
+        if calls != self._signed * len(ranks):
+            rows = (
+                bytes(calls[at : at + SIGNED_BYTES]) for at in range(0, len(calls), SIGNED_BYTES)
+            )
+            by_rank = dict(zip(ranks, rows, strict=True))
+            odd = next(rank for rank in ranks if by_rank[rank] != by_rank[ranks[0]])
+            self._detector.mismatch(difference(ranks[0], by_rank[ranks[0]], odd, by_rank[odd]))

@@ -19,6 +19,7 @@ from clique_client._multinode.encoded import Encoded
 from clique_client._multinode.gloo import Parts
 from clique_client._multinode.memory import HostMemory
 from clique_client._multinode.topology import Piece, Topology, in_rank_order
+from clique_kernels import _host
 from clique_proto.layout import Collective, DType, Op
 
 # An all-reduce goes in rounds of this many elements, which bounds its scratch memory.
@@ -27,6 +28,8 @@ _OVERLAPPED_ROUND = 1 << 19  # 15 to 25 % quicker at 4 and 16 MiB than whole rou
 # Up to this many bytes from each node, a second trip costs more than sending to all nodes does.
 _ONE_TRIP_BYTES = 256 << 10
 _REAL = {DType.COMPLEX64: DType.FLOAT32, DType.COMPLEX128: DType.FLOAT64}
+_JOINING = (Collective.ALL_GATHER, Collective.GATHER, Collective.SCATTER)
+_BFLOAT16_NAN = 0x7FC0
 _HALVES = (DType.FLOAT16, DType.BFLOAT16)
 
 
@@ -41,7 +44,11 @@ class Algorithms:
         memory: HostMemory,
         call: Call,
         encoded: Encoded | None,
+        confirm: Callable[[], None],
     ) -> None:
+        """`confirm` waits until all ranks are known to make the call."""
+        self.wrote = False  # whether the call's output may have been touched
+        self._confirm = confirm
         self._topology = topology
         self._rank = rank
         self._node = topology.node_of[rank]
@@ -56,6 +63,8 @@ class Algorithms:
 
     def run(self) -> None:
         call, memory = self._call, self._memory
+        if not (call.collective is Collective.ALL_REDUCE and call.count and memory.overlaps):
+            self._begin_writing()
         with memory.writing(call.target) as out:
             if call.source is call.target and call.source and memory.is_plain(call.source):
                 x = out
@@ -91,6 +100,27 @@ class Algorithms:
                         x, call.sends if call.source else [0] * size, out, only_root(len(out))
                     )
 
+    def mark_if_torn(self) -> bool:
+        """After a failure: see `core/torn.h`. A call that joins or scatters leaves the rank's own
+        part as it was, and a strided array is written only at the end."""
+        call, memory = self._call, self._memory
+        torn = call.target if call.collective is Collective.BROADCAST else call.source
+        if not (self.wrote and torn and call.target and call.collective not in _JOINING):
+            return False
+        if not (
+            memory.is_plain(torn) and memory.is_plain(call.target) and torn.overlaps(call.target)
+        ):
+            return False
+        memory.fill(torn, _host.add_torn(*torn.extent()))
+        return True
+
+    def _begin_writing(self) -> None:
+        """An all-reduce starts its first exchanges before this, which saves a trip. They touch
+        only scratch memory, and Gloo pairs only those of one length."""
+        if not self.wrote:
+            self._confirm()
+            self.wrote = True
+
     def _all_reduce(self, x: Tensor, out: Tensor) -> None:
         wide, others = _torch_type(self._dtype), len(self._topology.nodes) - 1
         # Between two nodes one trip moves no more bytes than two.
@@ -98,6 +128,7 @@ class Algorithms:
             others * x.numel() * wide.itemsize <= _ONE_TRIP_BYTES
         )
         if self._encoded or not one_trip:
+            self._begin_writing()
             for source, target in zip(x.split(_ROUND), out.split(_ROUND), strict=True):
                 self._in_two_trips(source, target)
             return
@@ -117,15 +148,16 @@ class Algorithms:
         counts, local_rank = self._topology.shares(x.numel(), self._node), self._local.rank
         uneven = counts if counts[0] != counts[-1] else None  # even calls take a quicker path
         start, wide = sum(counts[:local_rank]), _torch_type(self._dtype)
-        own = partial = out[start : start + counts[local_rank]]
+        own = out[start : start + counts[local_rank]]
+        partial = self._memory.scratch(f"partial {buffer}", counts[local_rank], wide)
         if wide != x.dtype:
             x = self._joined(x, [Piece(0, 0, len(x))], wide)
-            partial = self._memory.scratch(f"partial {buffer}", len(own), wide)
         self._local.reduce_scatter(x, self._op.name.lower(), out=partial, counts=uneven)
         theirs = self._room_for_others(partial, buffer)
         wait = self._memory.start([(agent, partial) for agent, _ in theirs], theirs)
 
         def finish() -> None:
+            self._begin_writing()
             wait()
             self._combine_nodes(partial, theirs, own)
             self._local.all_gather(own, out=out, counts=uneven)
@@ -170,6 +202,9 @@ class Algorithms:
             total.div_(torch.full((), self._topology.size, dtype=own.dtype, device=own.device))
         if total is not out:
             out.copy_(total)
+            # torch's NaN in bfloat16 depends on where in the array it lies.
+            if out.dtype == torch.bfloat16 and out.is_cpu and total.max().isnan():
+                out.view(torch.int16).masked_fill_(total.isnan(), _BFLOAT16_NAN)
 
     def _gather(self, own: Tensor, pieces: Sequence[Piece], out: Tensor) -> None:
         """`out` takes every rank's piece."""

@@ -1,134 +1,274 @@
 """Ranks meet in a torch.distributed store, and learn which of them share a node."""
 
+import contextlib
+import dataclasses
 import datetime
 import errno
+import functools
+import hashlib
 import json
+import math
 import os
 import secrets
 import socket
+from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
 from clique_client._bootstrap.daemon import Daemon
+from clique_client._bootstrap.job import shared_identity
 from clique_client._bootstrap.launcher import Place, StoreAddress, listen
 from clique_client._communicator import Communicator
-from clique_client._core.errors import MismatchError, PeerLostError, UnsupportedError
+from clique_client._core.errors import (
+    CLOSED,
+    AbortedError,
+    CliqueError,
+    CollectiveTimeoutError,
+    DaemonError,
+    MismatchError,
+    PeerLostError,
+    UnsupportedError,
+)
+from clique_client._core.threads import Task
+from clique_client._engine import forming
+from clique_client._engine.dispatcher import Dispatcher
+from clique_client._multinode.address import own_address, resolve
 from clique_client._multinode.backoff import absent, backoff
-from clique_client._multinode.engine import form
-from clique_client._multinode.topology import Topology
+from clique_client._multinode.engine import MultinodeEngine
+from clique_client._multinode.mesh import Mesh
+from clique_client._multinode.rejoin import Address, Newcomer
+from clique_client._multinode.topology import Member, Roster
+from clique_kernels._host import awake_seconds
+from clique_proto.layout import MAX_RANKS
+from clique_proto.v1.clique_pb2 import JoinRequest
 
-_CONNECT_SECONDS = 0.5
+_CONNECT_SECONDS = _GIVING_UP_SECONDS = 0.5
+_RELEASE_SECONDS = 1.0  # for a port that a clique has just closed
 _STORE_TIMEOUT = datetime.timedelta(seconds=30)  # for one request: none waits for a key
+_UNANSWERED_SECONDS = 1.0  # before a newcomer asks its own daemon
+_OWNER = "clique/owner"
 
 
-def meet(
-    store: Any, rank: int, size: int, timeout: float, address: str | None = None
-) -> Communicator:
-    """`address` is this rank's own, if one is known at which the others can reach it."""
-    name, nodes = _register(store, rank, size, timeout)
-    store = dist.PrefixStore(name, store)
-    return form(Communicator, name, Topology(nodes), rank, store, address, timeout)
+def meet(store: Any, rank: int, size: int, timeout: float) -> Communicator:
+    """Whoever can read the store belongs to the job."""
+    meeting = _Meeting(Place(b"", rank, size), timeout)
+    return meeting.hold(meeting.in_store, store)
 
 
-def init_at(store_address: StoreAddress, place: Place, timeout: float) -> Communicator:
-    """With a store that lasts only until the ranks have met, unless somebody else serves it."""
-    server = _serve(store_address) if place.rank == 0 else None
-    try:
-        address = _reach(store_address, timeout)
-        client = dist.TCPStore(store_address.host, store_address.port, timeout=_STORE_TIMEOUT)
-        store = dist.PrefixStore(f"clique/{store_address.prefix}", client)
-        comm = meet(
-            store, place.rank, place.size, timeout, address if store_address.is_ours else None
-        )
-    except dist.DistError as error:
-        text = f"the clique did not form: rank 0's store at {store_address} has gone ({error})"
-        raise PeerLostError(text, [0]) from None
-    finally:
-        del server  # a traceback would keep the port taken
-    try:
-        comm.barrier()  # so that nobody's next init reaches the server that is closing
-    except BaseException:
-        comm.close()
-        raise
-    return comm
+def init_at(at: StoreAddress, place: Place, timeout: float) -> Communicator:
+    job = at.prefix if at.is_ours else f"{os.geteuid()}/{shared_identity(os.environ)}"
+    meeting = _Meeting(place, timeout, f"{job}/{at.port}/{at.prefix}")
+    if place.mode == JoinRequest.FORM:
+        return meeting.hold(meeting.at_address, at, _digest("owner", job))
+    return meeting.hold(meeting.rejoin, at)
 
 
-def _serve(store_address: StoreAddress) -> Any:
-    try:
-        if store_address.is_ours or store_address.is_loopback:
-            listener = listen(store_address.host, store_address.port)
-        else:  # this machine may know its own name by another address than the others do
-            both = socket.has_dualstack_ipv6()
-            family = socket.AF_INET6 if both else socket.AF_INET
-            listener = socket.create_server(
-                ("", store_address.port), family=family, dualstack_ipv6=both
-            )
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE and not store_address.is_ours:
-            return None  # torchrun serves it, or this job's own process group does
-        raise UnsupportedError(f"rank 0 cannot listen at {store_address}: {error}") from None
-    return dist.TCPStore(
-        store_address.host,
-        store_address.port,
-        is_master=True,
-        timeout=_STORE_TIMEOUT,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
+class _Meeting:
+    def __init__(self, place: Place, timeout: float, secret: str = "") -> None:
+        self._place, self._timeout, self._secret = place, timeout, secret
+        self._server: Any = None  # of the store, if this rank has it
+        self._door: Address | None = None  # where newcomers will knock
+        self._engine: MultinodeEngine | None = None
+        self._is_given_up = False
 
-
-def _reach(store_address: StoreAddress, timeout: float) -> str:
-    """Waits for the store, which torch's client would do noisily and deaf to Ctrl-C.
-
-    Returns the address from which this rank reaches it.
-    """
-    cause: object = None
-    for _ in backoff(timeout):
+    def hold(self, how: Callable[..., Communicator], *arguments: object) -> Communicator:
+        """On a thread of its own, since torch's store is deaf to Ctrl-C."""
+        task = Task[Communicator]()
         try:
-            with socket.create_connection(
-                (store_address.host, store_address.port), _CONNECT_SECONDS
-            ) as probe:
-                if probe.getsockname() != probe.getpeername():  # TCP can connect to itself
-                    return str(probe.getsockname()[0])
-        except OSError as error:
-            cause = error
-    raise absent([0], timeout, f"nothing answers at {store_address} ({cause})")
+            return forming.sheltered(functools.partial(how, *arguments), task=task)
+        except BaseException:
+            self._is_given_up = True
+            if self._engine:
+                self._engine.close()
+            task.wait(_GIVING_UP_SECONDS)
+            raise
+
+    def at_address(self, at: StoreAddress, owner: str) -> Communicator:
+        """With a store that lasts only until the ranks have met, unless somebody else serves it."""
+        try:
+            if self._place.rank == 0:
+                self._serve(at, owner)
+            host = self._reach(at)
+            client = dist.TCPStore(host, at.port, timeout=_STORE_TIMEOUT)
+            if client.check([_OWNER]) and client.get(_OWNER).decode() != owner:
+                raise MismatchError(f"the store at {at} belongs to another job or user")
+            if not _may_be_shared(at) or client.check([_OWNER]):
+                self._door = (host, at.port)
+            return self.in_store(dist.PrefixStore(_digest("store", self._secret), client))
+        except dist.DistError as error:
+            text = f"the clique did not form: rank 0's store at {at} has gone ({error})"
+            raise PeerLostError(text, [0]) from None
+        finally:
+            self._server = None
+
+    def in_store(self, store: Any) -> Communicator:
+        name, nodes = self._register(store)
+        self._secret, server = self._secret or name, store
+        store, size, most = dist.PrefixStore(name, store), len(nodes), max(Counter(nodes).values())
+        if most > MAX_RANKS:
+            raise ValueError(f"a node takes at most {MAX_RANKS} ranks, got {most}")
+        if most == size:
+            self._let_go_of(store)
+            return self._on_one_node(JoinRequest.FORM)
+        while isinstance(server, dist.PrefixStore):
+            server = server.underlying_store
+        with self._mesh(getattr(server, "host", None)) as mesh:
+            store.set(f"address {self._place.rank}", mesh.address)
+            self._await_all(store, "address")
+            members = [Member(r, store.get(f"address {r}").decode(), nodes[r]) for r in range(size)]
+            self._let_go_of(store)
+            return self._form(mesh, Roster(_digest("clique", name), members, size, []))
+
+    def rejoin(self, at: StoreAddress) -> Communicator:
+        """A newcomer whose clique fails as it forms asks again, once the survivors regroup."""
+        deadline, patience = awake_seconds() + self._timeout, _UNANSWERED_SECONDS
+        self._door = (resolve(at.host), at.port)
+        while True:
+            with self._mesh(at.host) as mesh:
+                member = Member(self._place.rank, mesh.address, _this_node())
+                newcomer = Newcomer(mesh, self._door, member, self._place.size)
+                if roster := newcomer.wait(deadline - awake_seconds(), patience, self._check):
+                    try:
+                        return self._form(mesh, roster)
+                    except (PeerLostError, CollectiveTimeoutError, AbortedError) as error:
+                        if roster.members.index(member) in getattr(error, "ranks", ()):
+                            raise
+                        continue
+            with contextlib.suppress(DaemonError):  # all its ranks may have had this daemon
+                if self._place.size <= MAX_RANKS:
+                    return self._on_one_node(JoinRequest.REJOIN)
+            patience = math.inf
+
+    def _check(self) -> None:
+        if self._is_given_up:
+            raise CliqueError(CLOSED)
+
+    def _tries(self, seconds: float | None = None) -> Iterator[None]:
+        for _ in backoff(seconds or self._timeout):
+            self._check()
+            yield
+
+    def _on_one_node(self, mode: "JoinRequest.Mode") -> Communicator:
+        name = _digest("node", self._secret).encode()
+        place = dataclasses.replace(self._place, name=name, mode=mode)
+        return forming.join_clique(Dispatcher, Communicator, place, self._timeout, self._check)
+
+    def _form(self, mesh: Mesh, roster: Roster) -> Communicator:
+        self._engine = engine = MultinodeEngine(mesh, roster, self._timeout, self._door, None)
+        try:
+            self._check()
+            engine.start()
+            return Communicator(engine)
+        except BaseException:
+            engine.close()
+            raise
+
+    @contextlib.contextmanager
+    def _mesh(self, meeting_host: str | None) -> Iterator[Mesh]:
+        mesh = Mesh(own_address(meeting_host), self._secret)
+        try:
+            yield mesh
+        finally:
+            mesh.post(mesh.close, "")
+
+    def _await_all(self, store: Any, key: str) -> None:
+        keys = [f"{key} {rank}" for rank in range(self._place.size)]
+        if not any(store.check(keys) for _ in self._tries()):
+            raise absent(
+                [r for r, each in enumerate(keys) if not store.check([each])], self._timeout
+            )
+
+    def _let_go_of(self, store: Any) -> None:
+        """The server closes before any rank is through, so that no next init reaches it."""
+        store.set(f"done {self._place.rank}", "")
+        if self._server:
+            self._await_all(store, "done")
+            self._server = None
+
+    def _serve(self, at: StoreAddress, owner: str) -> None:
+        for _ in self._tries(_RELEASE_SECONDS):
+            try:
+                listener = listen(resolve(at.host), at.port)
+            except OSError as error:
+                if (is_taken := error.errno == errno.EADDRINUSE) and _may_be_shared(at):
+                    return
+                cause = f"{error}{'; give this job a port of its own' * is_taken}"
+                continue
+            host, options = listener.getsockname()[0], {"wait_for_workers": False}
+            self._server = dist.TCPStore(
+                host,
+                at.port,
+                None,
+                True,
+                _STORE_TIMEOUT,
+                master_listen_fd=listener.detach(),
+                **options,
+            )
+            self._server.set(_OWNER, owner)
+            return
+        raise UnsupportedError(f"rank 0 cannot listen at {at}: {cause}")
+
+    def _reach(self, at: StoreAddress) -> str:
+        """Waits for the store, which torch's client would do noisily. Returns its address."""
+        cause = ""
+        for _ in self._tries():
+            try:
+                host = resolve(at.host)
+                with socket.create_connection((host, at.port), _CONNECT_SECONDS) as probe:
+                    if probe.getsockname() != probe.getpeername():  # TCP can connect to itself
+                        return host
+            except OSError as error:
+                cause = str(error)
+        raise absent([0], self._timeout, f"nothing answers at {at} ({cause})")
+
+    def _register(self, store: Any) -> tuple[str, list[str]]:
+        """A name that no other clique has, and each rank's node.
+
+        The store may hold the keys of an earlier group of the same name, or of the job before its
+        restart. So rank 0 opens a round under a random name, and another rank believes a round's
+        table only if its own random token is in it.
+        """
+        rank, size = self._place.rank, self._place.size
+        own = {"token": secrets.token_hex(8), "node": _this_node(), "size": size}
+        name = ""
+        if rank == 0:
+            store.set("round", f"clique-{secrets.token_hex(16)}")
+        for _ in self._tries():
+            if not store.check(["round"]):
+                continue
+            if (latest := store.get("round").decode()) != name:
+                name = latest
+                store.set(f"{name}/{rank}", json.dumps(own))
+            keys = [f"{name}/{peer}" for peer in range(size)]
+            if rank == 0 and store.check(keys):
+                store.set(f"{name}/table", json.dumps([json.loads(store.get(key)) for key in keys]))
+            if store.check([f"{name}/table"]) and own in (
+                table := json.loads(store.get(f"{name}/table"))
+            ):
+                for peer, entry in enumerate(table):
+                    if entry["size"] != len(table):
+                        raise MismatchError(
+                            f"rank 0 gave size {len(table)}, but rank {peer} gave {entry['size']}"
+                        )
+                return name, [entry["node"] for entry in table]
+        is_open = name and not store.check([f"{name}/table"])
+        missing = [peer for peer in range(size) if not store.check([f"{name}/{peer}"])]
+        raise absent(missing if is_open and missing else [0], self._timeout)
 
 
-def _register(store: Any, rank: int, size: int, timeout: float) -> tuple[str, list[str]]:
-    """A name that no other clique has, and each rank's node.
+def _may_be_shared(at: StoreAddress) -> bool:
+    """Whether torchrun's store may have the port, or that of this job's own process group."""
+    is_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return not at.is_ours and (is_torchruns or dist.is_initialized())
 
-    The store may hold the keys of an earlier group of the same name, or of the job before its
-    restart. So rank 0 opens a round under a random name, and another rank believes a round's
-    table only if its own random token is in it.
-    """
-    own = {"token": secrets.token_hex(8), "node": _this_node(), "size": size}
-    name = ""
-    if rank == 0:
-        store.set("round", f"clique-{secrets.token_hex(16)}")
-    for _ in backoff(timeout):
-        if not store.check(["round"]):
-            continue
-        if (latest := store.get("round").decode()) != name:
-            name = latest
-            store.set(f"{name}/{rank}", json.dumps(own))
-        keys = [f"{name}/{peer}" for peer in range(size)]
-        if rank == 0 and store.check(keys):
-            store.set(f"{name}/table", json.dumps([json.loads(store.get(key)) for key in keys]))
-        if store.check([f"{name}/table"]) and own in (
-            table := json.loads(store.get(f"{name}/table"))
-        ):
-            for peer, entry in enumerate(table):
-                if entry["size"] != len(table):
-                    raise MismatchError(
-                        f"rank 0 gave size {len(table)}, but rank {peer} gave {entry['size']}"
-                    )
-            return name, [entry["node"] for entry in table]
-    is_open = name and not store.check([f"{name}/table"])
-    missing = [peer for peer in range(size) if not store.check([f"{name}/{peer}"])]
-    raise absent(missing if is_open and missing else [0], timeout)
+
+def _digest(purpose: str, secret: str) -> str:
+    """A name that does not give the secret away."""
+    text = f"{purpose}/{secret}".encode(errors="surrogatepass")
+    return f"clique-{hashlib.sha256(text).hexdigest()[:32]}"
 
 
 def _this_node() -> str:

@@ -2,133 +2,95 @@
 
 import contextlib
 import ctypes
-import hashlib
+import functools
+import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+import torch
 
 from clique_client import _arrays
 from clique_client._arrays import View
+from clique_client._bootstrap.daemon import Daemon
 from clique_client._bootstrap.launcher import Place
-from clique_client._bootstrap.lease import Check, nothing
+from clique_client._bootstrap.lease import nothing
 from clique_client._bootstrap.symmetric_heap import OutOfMemoryError
-from clique_client._calls.call import Call, digest
-from clique_client._communicator import Communicator
+from clique_client._calls import torn_inputs
+from clique_client._calls.call import Call
+from clique_client._calls.failure_report import name_ranks
 from clique_client._core import process_state
-from clique_client._core.backlog import Backlog
 from clique_client._core.dtypes import NumpyType
-from clique_client._core.errors import CLOSED, CliqueError, UnsupportedError
-from clique_client._core.threads import Task
-from clique_client._core.work import Work
+from clique_client._core.errors import CLOSED, FORKED, CliqueError, UnsupportedError
+from clique_client._core.limits import explained
+from clique_client._core.threads import Task, Worker, start_thread
+from clique_client._core.work import Pending, Work
 from clique_client._engine import forming
 from clique_client._engine.base import CommEngine, Own, Owner, abort_reason
-from clique_client._engine.dispatcher import Dispatcher, stream_for
-from clique_client._multinode import gloo
+from clique_client._engine.dispatcher import Dispatcher
+from clique_client._multinode import rejoin
 from clique_client._multinode.agreement import Agreement
 from clique_client._multinode.algorithms import Algorithms
 from clique_client._multinode.encoded import Encoded
-from clique_client._multinode.failure_detector import FAILURES, FailureDetector, renumber
-from clique_client._multinode.heartbeat import Heartbeat, Progress, TeamStore
+from clique_client._multinode.failure_detector import FAILURES, FailureDetector, Wait
+from clique_client._multinode.gloo import Link
 from clique_client._multinode.memory import HostMemory
-from clique_client._multinode.p2p import RemoteP2p
-from clique_client._multinode.shrink import regroup_survivors
-from clique_client._multinode.signatures import describe, sign
-from clique_client._multinode.topology import Topology
-from clique_kernels._host import count_submission
-from clique_proto.layout import MAX_RANKS, Collective
+from clique_client._multinode.mesh import Mesh
+from clique_client._multinode.node import Node, blame
+from clique_client._multinode.p2p import P2p
+from clique_client._multinode.shrink import find_survivors
+from clique_client._multinode.signatures import ANY, sign
+from clique_client._multinode.topology import Roster, Topology
+from clique_kernels._host import Halted, awake_seconds, count_submission
+from clique_proto.layout import Collective
 
 if TYPE_CHECKING:
     from clique_client._multinode.gpu_memory import GpuMemory
 
 T = TypeVar("T")
-_NEVER = 1e8  # the timeout of a node's own clique
-# A team's own timeout comes after its parent's, which names ranks by the numbers that users know.
-_TEAM_MARGIN = 5.0
-_BUSY_THREADS = 2  # of a rank: the one that makes its calls, and Gloo's
-
-
-def form(
-    own: Own[Owner],
-    name: str,
-    topology: Topology,
-    rank: int,
-    store: gloo.Store,
-    address: str | None,
-    timeout: float,
-    check: Check = nothing,
-) -> Owner:
-    """A clique on any number of nodes. It calls `check` while it waits, and gives up if that
-    raises."""
-    if (most := max(map(len, topology.nodes))) > MAX_RANKS:
-        raise ValueError(f"a node takes at most {MAX_RANKS} ranks, got {most}")
-    node = topology.node_of[rank]
-    neighbours = topology.nodes[node]
-    place = Place(f"{name}/node {node}".encode(), topology.local_rank_of[rank], len(neighbours))
-    if len(topology.nodes) == 1:
-        return forming.join_clique(Dispatcher, own, place, timeout, check)
-
-    control, link = gloo.connect(store, rank, topology.size, address, timeout, check)
-    detector = FailureDetector(Heartbeat(control), neighbours, timeout)
-    detector.on_failure.append(link.sever)
-
-    def check_both() -> None:
-        detector.check()
-        check()
-
-    detector.heartbeat.progress = Progress(1, b"")
-    with contextlib.ExitStack() as on_failure:
-        on_failure.callback(link.close)
-        on_failure.callback(detector.close)
-        with detector.waiting(lambda: "init", number=0):
-            try:
-                longer = timeout + _TEAM_MARGIN
-                local = forming.join_clique(
-                    Dispatcher, Communicator, place, longer, check_both, None, _BUSY_THREADS
-                )
-            except CliqueError as error:
-                if not isinstance(error, FAILURES):
-                    detector.fail(type(error)(f"on the node of rank {rank}: {error}"))
-                raise
-        on_failure.pop_all()
-        engine = MultinodeEngine(name, address, topology, local, link, detector)
-        on_failure.callback(engine.close)
-        engine.start()
-        owner = own(engine)
-        on_failure.pop_all()
-    return owner
+Run = Callable[[int, Callable[[], None]], T]  # is given the call's number, and `confirm`
+Ended = Callable[[float], bool]  # waits for up to so many seconds
+_LEAVING_SECONDS = 0.25  # so that peers hear of an idle rank's `close`, whatever follows it
 
 
 class MultinodeEngine(CommEngine):
+    _agreement: Agreement
+
     def __init__(
         self,
-        name: str,
-        address: str | None,
-        topology: Topology,
-        local: Communicator,
-        link: gloo.Link,
-        detector: FailureDetector,
+        mesh: Mesh,
+        roster: Roster,
+        timeout: float,
+        door: rejoin.Address | None,
+        daemon: Daemon | None,
     ) -> None:
-        super().__init__(link.rank, link.size, None)
-        self._name, self._address, self._topology = name, address, topology
-        self._local, self._link, self._detector = local, link, detector
-        self._node = local._open()
-        self._neighbours = topology.nodes[topology.node_of[self.rank]]
-        self._agreement = Agreement(topology, local, link, detector)
-        self._p2p = RemoteP2p(link, detector)
-        self._host = HostMemory(link)
+        self._detector = detector = FailureDetector(mesh, roster, timeout)
+        super().__init__(detector.rank, len(roster.members), None)
+        self.joined = roster.joined
+        self._door, self._daemon = door, daemon
+        self._topology = Topology([member.node for member in roster.members])
+        self._neighbours = self._topology.nodes[self._topology.node_of[self.rank]]
+        self._link = Link(detector)
+        self._node = Node(detector, self._neighbours)
+        self._p2p = P2p(self._node, self._link, detector)
+        self._host = HostMemory(self._link)
         self._gpu: GpuMemory | None = None
-        self._calls = 0
+        self._room: rejoin.WaitingRoom | None = None
         self._allocations: dict[int, int] = {}  # the number of the call, by the node's region
         self._lock = threading.RLock()
-        self._backlog = Backlog()
-        self._lost_a_call = False  # one that was queued did not finish
-        self._closing = self._shrunk = False
-        local.timeout = _NEVER
-        # Its peers may be busy between nodes, in a call that they have matched.
-        self._node.drops_unmatched_calls_at_exit = False
-        detector.check_node = local._raise_if_failed
-        detector.on_failure.append(self._abort_node)
+        self._worker = Worker("clique-calls")
+        self._thread: int | None = None  # the worker's
+        self._callers: set[int] = set()  # the threads that are in a blocking call
+        self._last: Ended = lambda _: True
+        self._last_queued = self._last
+        self._unfinished: Algorithms | None = None
+        self._calls = self._bytes = 0
+        self._lost_a_call = self._tore = self._closing = False
+        self._successor: Roster | None = None
+        self._leaving, self._left = threading.Lock(), Task[None]()
+        self._pid = os.getpid()
         process_state.present.add(self)
+        detector.open()
 
     @property
     def timeout(self) -> float:
@@ -136,101 +98,147 @@ class MultinodeEngine(CommEngine):
 
     def set_timeout(self, seconds: float) -> None:
         self._detector.timeout = seconds
+        self._node.follow_timeout()
 
     def start(self) -> None:
-        self.control(Call(Collective.INIT), lambda _: None)
+        def connect(_: int, confirm: Callable[[], None]) -> None:
+            confirm()
+            if self._door and self.size < self._detector.roster.places:
+                self._room = rejoin.WaitingRoom(self._detector, self._door)
+
+        self._call(Call(Collective.INIT), connect, self._join_node)
+        self._calls = 0
 
     def submit(self, call: Call, stream: object, async_op: bool) -> Any:
-        handle = stream_for(call, stream)
-        memory = self._memory_for(call, handle)
-        ready = memory.mark(call, handle)
+        handle, memory = self._check(call, stream, async_op)
 
-        def run(_: int) -> None:
+        def run(_: int, confirm: Callable[[], None]) -> None:
+            if call.collective is Collective.BARRIER:
+                return confirm()
+            if call.collective is Collective.ALL_TO_ALL or call.device is not None:
+                confirm()
+                confirm = nothing
             if call.collective is Collective.ALL_TO_ALL:
                 self._agreement.require_counts_to_fit(call.sends, call.receives)
-            if call.collective is not Collective.BARRIER:
-                with memory.working():
-                    memory.prepare()
-                    tally = self._node.session.member.tally
-                    codec = Encoded(call.codec, memory, self._link, tally) if call.codec else None
-                    Algorithms(self._topology, self.rank, self._local, memory, call, codec).run()
+            node, link = self._node, self._link
+            tally = node.engine.session.member.tally
+            codec = Encoded(call.codec, memory, link, tally) if call.codec else None
+            parts = (self._topology, self.rank, node.comm, memory, call, codec, confirm)
+            self._unfinished = algorithms = Algorithms(*parts)
+            with memory.working():
+                memory.prepare()
+                algorithms.run()
+            self._unfinished = None
 
-        work = Work(call.result, self._await, self._queue(call, run, ready))
-        return work if async_op else work.wait()
+        if async_op:
+            return Work(call.result, self._call(call, run, memory.mark(call, handle), True))
+        self._call(call, run, memory.mark(call, handle))
+        return call.result
 
     def transfer(self, call: Call, stream: object, async_op: bool) -> Any:
-        x, peer, handle = call.result, call.root, stream_for(call, stream)
-        memory = self._memory_for(call, handle)  # what it refuses must not fail the clique
+        handle, memory = self._check(call, stream, async_op)
+        try:
+            wait = self._telling(self._p2p.start, call, memory, handle, async_op)
+            work = Work(call.result, self._telling, wait)
+            return work if async_op else work.wait()
+        except BaseException as error:
+            self._give_up(error)
+            raise
 
-        def watched(function: Callable[[], T]) -> T:
-            with self._telling(), self._detector.waiting_for_peer(call):
-                return function()
-
-        if peer in self._neighbours:
-            method = self._local.send if call.collective is Collective.SEND else self._local.recv
-            near = self._neighbours.index(peer)
-            result = watched(lambda: method(x, near, call.tag, stream=stream, async_op=async_op))
-            return Work(x, watched, result.wait) if async_op else result
-        count_submission()
-        with self._telling():
-            done = self._p2p.start(call, memory, handle)
-        work = Work(x, watched, done.result)
-        return work if async_op else work.wait()
+    def recv_from_any(self, call: Call) -> Work[int]:
+        call.root = ANY
+        work = self.transfer(call, None, True)
+        return Pending(lambda: (work.wait(), call.root)[1])
 
     def control(self, call: Call, run: Callable[[int], T]) -> T:
         """`run` follows the check that all ranks make the call."""
-        results: list[T] = []
-        self._await(self._queue(call, lambda number: results.append(run(number))))
-        return results[0]
+
+        def confirm_and_run(number: int, confirm: Callable[[], None]) -> T:
+            confirm()
+            return run(number)
+
+        return self._call(call, confirm_and_run)()
 
     def share_numbers(self, numbers: Sequence[int]) -> list[tuple[int, ...]]:
         return self._agreement.share_numbers(numbers)
 
     def mismatch(self, call: Call, number: int, culprit: int, text: str) -> NoReturn:
-        self._detector.mismatch(f"in {describe(sign(call, number))}, {text}")
+        self._detector.mismatch(f"in {Wait(call, number)}, {text}")
 
     def join_team(self, call: Call, number: int, members: list[int], own: Own[Owner]) -> Owner:
-        def own_team(team: CommEngine) -> Owner:
-            team.set_timeout(self.timeout)
-            return own(team)
-
-        name, timeout = f"team {members[0]} of call {number}", self.timeout + _TEAM_MARGIN
+        detector, timeout = self._detector, self.timeout
+        chosen = [detector.roster.members[rank] for rank in members]
+        roster = detector.roster.derive(f"team of call {number}", chosen)._replace(places=0)
         try:
-            return self._form_among(own_team, name, members, timeout, self._detector.check)
-        except FAILURES as error:
-            self._detector.await_cause()
-            self._detector.fail(renumber(error, members))
-            raise
+            if set(members) <= set(self._neighbours):
+                place = Place(roster.name.encode(), members.index(self.rank), len(members))
+                check = detector.check
+                return forming.join_clique(Dispatcher, own, place, timeout, check, self._daemon)
+            team = MultinodeEngine(detector.mesh, roster, timeout, None, self._daemon)
+            give_up = functools.partial(team._detector.abort, "its parent has failed")
+            detector.on_halt.append(give_up)
+            try:
+                detector.check()
+                team.start()
+                return own(team)
+            except BaseException:
+                team.close()
+                raise
+            finally:
+                with contextlib.suppress(ValueError):  # it has closed
+                    detector.on_halt.remove(give_up)
+        except CliqueError as error:
+            blame(detector, error, members, Wait(call, number))
+            raise Halted from None
 
     def shrink(self, own: Own[Owner], leave: Callable[[], None]) -> Owner:
-        def regroup(members: list[int], check: Check) -> Owner:
-            name = f"survivors {digest(tuple(members)):x}"
-            return self._form_among(own, name, members, self.timeout, check)
+        successor = self._move_on(find_survivors(self._detector))
+        try:
+            leave()
+            if successor.joined:  # this rank has missed a `grow`, which must fail on all
+                successor.abort("it called shrink")
+            try:
+                successor.start()
+            except FAILURES:  # another rank, meanwhile
+                return successor.shrink(own, successor.close)
+            return own(successor)
+        except BaseException:
+            successor.close()
+            raise
 
-        def check_open() -> None:
-            if self._closing:
-                raise CliqueError(CLOSED)
+    def has_newcomers(self) -> bool:
+        def ask(_: int) -> str:
+            return self._agreement.first_text(self._room.newcomers()) if self._room else ""
 
-        self._backlog.drain()
-        self._p2p.drain()
-        successor = regroup_survivors(self._detector, regroup, check_open)
-        self._shrunk = True
-        leave()
-        return successor
+        self._newcomers = self.control(Call(Collective.GROW), ask)
+        return bool(self._newcomers)
+
+    def grow(self, own: Own[Owner], leave: Callable[[], None]) -> Owner | None:
+        self.raise_what_has_failed()  # which nothing on the new communicator would raise
+        successor = self._move_on(rejoin.with_newcomers(self._detector.roster, self._newcomers))
+        try:
+            leave()
+            with contextlib.suppress(*FAILURES):  # peers may have returned already
+                successor.start()
+            return own(successor)
+        except BaseException:
+            successor.close()
+            raise
 
     def empty(self, call: Call, shape: tuple[int, ...], dtype: NumpyType) -> Any:
         def allocate(number: int) -> Any:
-            array, complaint = None, ""
+            array, complaint, node = None, "", self._node
             try:
-                array = self._local.empty(shape, dtype, call.device)
+                array = node.comm.empty(shape, dtype, call.device)
             except (OutOfMemoryError, UnsupportedError) as error:
-                complaint = f"{type(error).__name__}:{renumber(error, self._neighbours)}"
-            kind, _, complaint = self._agreement.first_complaint(complaint).partition(":")
+                where = f"on the node of {name_ranks(node.ranks)}, which counts them from 0"
+                complaint = f"{type(error).__name__}:{where}: {error}"
+            kind, _, complaint = self._agreement.first_text(complaint).partition(":")
             if not kind:
-                self._allocations[self._node.heap.region_of(_arrays.view(array)).id] = number
+                self._allocations[node.engine.heap.region_of(_arrays.view(array)).id] = number
                 return array
             if array is not None:
-                self._local.free(array)
+                node.comm.free(array)
             unsupported = kind == UnsupportedError.__name__
             return (UnsupportedError if unsupported else OutOfMemoryError)(complaint)
 
@@ -240,47 +248,59 @@ class MultinodeEngine(CommEngine):
         if rank not in self._neighbours:
             text = f"rank {rank} is on another node: this one has ranks {self._neighbours}"
             raise UnsupportedError(text)
-        return self._node.peer(x, self._neighbours.index(rank))
+        return self._node.engine.peer(x, self._neighbours.index(rank))
 
     def free(self, view: View) -> None:
-        region = self._node.heap.region_of(view).id
+        region = self._node.engine.heap.region_of(view).id
         call = Call(Collective.FREE, view.device, digest=self._allocations[region])
-        self.control(call, lambda _: self._node.free(view))
+        self.control(call, lambda _: self._node.engine.free(view))
         del self._allocations[region]
 
     def refuse(self, error: BaseException) -> None:
-        if not (self._closing or self._detector.error):
-            self._queue(Call(Collective.REFUSED), lambda _: None)
+        if self._goes_on_after(error):
+            self._call(Call(Collective.REFUSED), lambda _, confirm: confirm(), nothing, True)
 
     def refuse_message(
         self, error: BaseException, kind: Collective, address: tuple[int, int] | None
     ) -> None:
-        """Only inside the node does it keep its place."""
-        if address is None:
-            self._node.refuse_message(error, kind, None)
-        elif address[0] in self._neighbours:
-            self._node.refuse_message(error, kind, (self._neighbours.index(address[0]), address[1]))
+        if self._goes_on_after(error):
+            with contextlib.suppress(*FAILURES):  # the next call has it
+                self._p2p.refuse(error, kind, address)
 
     def abort(self, reason: str) -> None:
-        self._note_told()
         self._detector.abort(reason)
+        self._note_told()
 
     def check(self) -> None:
-        if self._detector.error:
+        if self._detector.failing:
             raise self.failure()
 
     def failure(self) -> CliqueError:
-        self._note_told()
-        return self._detector.failure()
+        error = self._detector.failure()
+        self._await(self._last)
+        with self._p2p.remote.storing, self._lock:
+            if self._unfinished:
+                self._tore, self._unfinished = self._unfinished.mark_if_torn(), None
+        if self._detector.error:
+            self.raised = self._detector.error
+            self._note_told()
+        error.args = (f"{error}{torn_inputs.NOTE * self._tore}",)
+        return error
 
     def has_failed_calls(self) -> bool:
-        return self._lost_a_call or self._p2p.lost_a_send or self._node.has_failed_calls()
+        near = self._node.is_joined and self._node.engine.has_failed_calls()
+        return self._lost_a_call or self._p2p.remote.lost_a_send or near
 
     def synchronize(self) -> None:
-        self._backlog.drain()
-        with self._telling():
-            self._drain_p2p()
-        self.check()
+        """A failure that comes after the last queued call has finished is the next call's."""
+        was_sound = not self._detector.failing
+        self._await(self._last)
+        has_arrived = self._p2p.drain()
+        if has_arrived and self._node.engine.gpu:
+            self._node.engine.gpu.synchronize()
+        if not (has_arrived and was_sound) or self.has_failed_calls():
+            self._node.has_failed()
+            self.check()
 
     def explain(self, view: View, collective: Collective) -> str:
         if view.device is None:
@@ -294,129 +314,193 @@ class MultinodeEngine(CommEngine):
         sizes = ", ".join(str(len(ranks)) for ranks in self._topology.nodes)
         return (
             f"{len(self._topology.nodes)} nodes ({sizes} ranks); between nodes: {carrier}; "
-            f"such a call inside this node is on {self._node.explain(view, collective)}"
+            f"such a call inside this node is on {self._node.engine.explain(view, collective)}"
         )
 
     def stats(self) -> dict[str, Any]:
-        counters = self._node.stats()
-        counters["calls"] = self._calls - 1
-        counters["messages"] += self._p2p.count
+        counters = self._node.engine.stats()
+        counters["calls"], counters["bytes"] = self._calls, self._bytes
+        counters["messages"] += self._p2p.remote.count
         return counters | {
             "nodes": len(self._topology.nodes),
             "network_bytes": self._link.bytes_sent,
         }
 
     def close(self) -> None:
-        with self._lock:
-            if not self._closing:
-                self._closing = True
-                self._backlog.submit(self._leave)
-                self._backlog.stop()
+        def leave() -> None:
+            process_state.ending.add(threading.current_thread())
+            self._leave_once()
+
+        self.close_at_exit()
+        is_idle = self._worker.idle() and not self._p2p.pending()
+        if not self._leaving.locked():
+            start_thread(leave, "clique-leaving")
+        if is_idle and threading.current_thread() is not self._detector.mesh.thread:
+            self._left.wait(_LEAVING_SECONDS)
 
     def start_exit(self, uncaught: BaseException | None) -> None:
-        if uncaught is not None and not (self._backlog.idle() and self._p2p.idle()):
+        self._p2p.exit_time = awake_seconds()
+        if uncaught is not None and (self._p2p.pending() or not self._last(0)):
             self.abort(f"it is exiting on {type(uncaught).__name__}")
 
     def close_at_exit(self) -> None:
-        self.close()
+        with self._lock:
+            self._closing = True
 
     def finish_at_exit(self) -> None:
-        self._backlog.drain()
+        self._leave_once()
+        self._left.wait()
+        if self._node.is_joined:
+            self._node.engine.finish_at_exit()
 
     def disown(self) -> None:
-        self._link.disown()
-        self._detector.heartbeat.link.disown()
+        self._detector.mesh.disown()
+        if self._node.is_joined:
+            self._node.engine.disown()
         self.on_fork()
         # Gloo's destructors would wait for threads that the child does not have.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
-    def _form_among(
-        self, own: Own[Owner], name: str, members: list[int], timeout: float, check: Check
-    ) -> Owner:
-        store = TeamStore(self._detector.heartbeat, members, name)
-        unique = "clique-" + hashlib.sha256(f"{self._name}/{name}".encode()).hexdigest()[:32]
-        topology, rank = self._topology.of(members), members.index(self.rank)
-        try:
-            return form(own, unique, topology, rank, store, self._address, timeout, check)
-        finally:
-            store.clear()
+    def _join_node(self) -> None:
+        node = self._node
+        self._thread = threading.get_ident()
+        torch.set_flush_denormal(False)  # this thread has its creator's setting
+        node.join(self._daemon)
+        self._daemon = node.engine.session.membership.lease.daemon
+        self._agreement = Agreement(self._topology, node.comm, self._link, self._detector)
 
-    def _memory_for(self, call: Call, stream: int) -> HostMemory:
+    def _move_on(self, roster: Roster) -> "MultinodeEngine":
+        mesh = self._detector.mesh
+        with self._lock:
+            if self._closing:
+                raise CliqueError(CLOSED)
+            self._successor = roster
+            successor = MultinodeEngine(mesh, roster, self.timeout, self._door, self._daemon)
+        rejoin.welcome(mesh, roster)
+        return successor
+
+    def _check(self, call: Call, stream: object, async_op: bool) -> tuple[int, HostMemory]:
+        """What it refuses leaves the clique sound. Returns the call's stream and memory."""
+        node = self._node
+        handle = node.engine.check_call(call, stream, async_op)
+        self._bytes += max(sum(call.sends), sum(call.receives))
         if call.device is None:
-            return self._host
+            return handle, self._host
         from clique_client._multinode.gpu_memory import GpuMemory
 
-        self._node.gpu_for(call)  # it refuses a second GPU
+        node.engine.gpu_for(call)  # it refuses a second GPU
         with self._lock:
-            if self._gpu is None:
-                self._gpu = GpuMemory(call.device, self._link, self._agreement, self._detector)
-        self._gpu.check(call, stream)
-        return self._gpu
+            self._gpu = self._gpu or GpuMemory(
+                call.device, self._link, self._agreement, self._detector, node
+            )
+        self._gpu.check(call, handle)
+        return handle, self._gpu
 
-    def _queue(
-        self, call: Call, run: Callable[[int], object], ready: Callable[[], None] = nothing
-    ) -> Task[None]:
-        def perform() -> None:
-            try:
-                self._detector.check()
-                with self._detector.guarding():
-                    ready()
-                signed = sign(call, number)
-                self._detector.heartbeat.progress = Progress(number + 1, signed)
-                with self._detector.waiting(lambda: describe(signed), number=number):
-                    self._agreement.require_same_call(call, signed)
-                    run(number)
-            except BaseException:
-                self._lost_a_call |= call.collective is not Collective.REFUSED
-                raise
+    def _call(
+        self, call: Call, run: Run[T], ready: Callable[[], None] = nothing, queued: bool = False
+    ) -> Callable[[], T]:
+        """Waits for it unless it is `queued`. The function gives its result."""
+        results: list[T] = []
 
-        with self._lock:
-            count_submission()
-            number, self._calls = self._calls, self._calls + 1
-            return self._backlog.submit(perform)
+        def result() -> T:
+            self._await(ended)
+            if not results:
+                raise self.failure()
+            return results[0]
 
-    def _await(self, done: Task[None]) -> None:
-        with self._telling():
-            try:
-                done.result()
-            except BaseException as error:
-                if not done.done:
-                    self.abort(abort_reason(error))
-                raise
-
-    @contextlib.contextmanager
-    def _telling(self) -> Iterator[None]:
-        """Around a wait of the program's."""
-        self._backlog.refuse_if_forked()
         try:
-            yield
-        except BaseException:
-            if self._detector.error:
-                self._note_told()
+            if (caller := threading.get_ident()) in self._callers:
+                raise CliqueError("a signal handler cannot make a call in the middle of another")
+            with self._lock:
+                if self._closing:
+                    raise CliqueError(CLOSED)
+                count_submission()
+                self._calls += 1
+                job = functools.partial(self._perform, call, run, ready, queued, results)
+                self._last = ended = self._worker.push(job)
+                if queued:
+                    self._last_queued = ended
+                    return result
+            try:
+                self._callers.add(caller)
+                result()
+            finally:
+                self._callers.discard(caller)
+            return result
+        except BaseException as error:
+            self._give_up(error)
             raise
 
-    def _drain_p2p(self) -> None:
-        self._p2p.drain()
-        # Inside a node a rank waits for its very peer, so the node's own timeout names it.
-        self._local.timeout = self.timeout
+    def _perform(
+        self, call: Call, run: Run[T], ready: Callable[[], None], queued: bool, results: list[T]
+    ) -> None:
+        detector, number = self._detector, self._detector.finished
         try:
-            with self._detector.guarding():
-                self._local.synchronize()
-        finally:
-            self._local.timeout = _NEVER
+            detector.check()
+            ready()
+            detector.begun = number + 1
+            detector.waits.add(wait := Wait(call, number))
+            if call.collective is Collective.INIT and len(self._topology.nodes) > 1:
+                self._link.connect()
+            detector.running = True
+            detector.check()
+            results.append(run(number, self._agreement.compare(sign(call, number))))
+            detector.finished += 1
+            detector.waits.discard(wait)  # after a failure it stays, and helps to find the cause
+        except BaseException as error:
+            self._lost_a_call |= queued and call.collective is not Collective.REFUSED
+            if not self._node.has_failed():
+                self._give_up(error)
+        detector.running = False
+        if detector.failing:
+            detector.mesh.post(detector.tick)
 
-    def _abort_node(self) -> None:
-        self.raised = self._detector.error
-        with contextlib.suppress(CliqueError):  # it has failed already
-            self._local.abort("the clique has failed on some node")
+    def _give_up(self, error: BaseException) -> None:
+        """In the middle of a call."""
+        detector = self._detector
+        if not isinstance(error, Exception):
+            self.abort(abort_reason(error))
+        elif not (detector.failing or detector.closed or str(error) in (CLOSED, FORKED)):
+            detector.abort(abort_reason(explained(error)))
+
+    def _goes_on_after(self, error: BaseException) -> bool:
+        if not isinstance(error, Exception):  # the program cannot know whether the call was made
+            self._give_up(error)
+        return not (self._closing or self._detector.failing)
+
+    def _await(self, ended: Ended) -> None:
+        if os.getpid() != self._pid:
+            raise CliqueError(FORKED)
+        if not self._link.outwait(ended, self._thread):
+            self._lost_a_call |= not self._last_queued(0)
+
+    def _telling(self, wait: Callable[..., T], *arguments: object) -> T:
+        if os.getpid() != self._pid:
+            raise CliqueError(FORKED)
+        try:
+            return wait(*arguments)
+        except Halted:
+            raise self.failure() from None
+
+    def _leave_once(self) -> None:
+        if self._leaving.acquire(blocking=False):
+            self._left.run(self._leave)
 
     def _leave(self) -> None:
-        with contextlib.suppress(CliqueError):
-            self._drain_p2p()
-        self._note_unreported(lambda: self._detector.error)
-        self._detector.close(self._shrunk)
+        detector, was_joined = self._detector, self._node.is_joined
+        self._await(self._last_queued)
+        self._p2p.drain()
+        self._node.close(self._p2p.exit_time is not None)
+        if detector.failing:
+            detector.failure()
+        self._note_unreported(lambda: detector.error)
+        detector.close(self._successor).wait()
+        self._await(self._last)
+        if not was_joined:
+            self._node.close(False)
+        self._worker.stop()
+        self._p2p.remote.close()
         self._link.close()
         for memory in filter(None, (self._host, self._gpu)):
             memory.close()
-        self._local.close()
         process_state.present.discard(self)

@@ -1,17 +1,18 @@
 """Finds out that a clique across nodes has failed and whose fault it is, and tells every rank.
 
-A rank mostly waits for one that is itself waiting. So neither a node's own clique nor Gloo has a
-timeout: this asks all ranks how far they are, and names those that have not arrived.
+A rank mostly waits for one that is itself waiting. So on a timeout this asks all ranks what they
+wait for, and names those at the ends of the chains.
+
+Its work is done on the mesh's thread, where no signal's handler can cut it short.
 """
 
 import contextlib
 import copy
-import functools
-import re
-import threading
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from clique_client._calls.call import Call
 from clique_client._calls.failure_report import name_ranks
@@ -23,234 +24,274 @@ from clique_client._core.errors import (
     MismatchError,
     PeerLostError,
 )
+from clique_client._core.threads import Task
 from clique_client._engine.base import abort_reason
-from clique_client._multinode.backoff import backoff
-from clique_client._multinode.heartbeat import Heartbeat
-from clique_client._multinode.requests import BrokenLinkError
-from clique_client._multinode.signatures import describe, difference, sign
-from clique_kernels._host import awake_seconds
+from clique_client._multinode.mesh import Mesh
+from clique_client._multinode.signatures import describe, sign
+from clique_client._multinode.topology import Roster
+from clique_kernels._host import Halted, awake_seconds
 
 FAILURES = (PeerLostError, CollectiveTimeoutError, MismatchError, AbortedError)
 
 # All in seconds.
-_TICK = 0.05
-_PING_EVERY = 0.25  # by a rank that has been waiting that long
-_ANSWERING = 1.0  # a rank that takes longer is taken for stopped
-CAUSE_DELAY = 3.0  # how long the cause of a failure may arrive after its effect
-_STUCK = 60.0  # past the timeout, for a call that every rank is in
+ANSWERING = 1.0  # a rank that takes longer is taken for stopped
+_FINISHING = 1.0  # for a call that is under way at a failure, since a peer may have finished it
+_CAUSE_DELAY = 3.0  # how long the cause of a failure may arrive after its effect
+_STUCK = 60.0  # past twice the timeout, for a call that all its ranks are in
+_LONGEST_TEXT = 1024
 
 
-@dataclass(eq=False)
-class _Wait:
-    describe: Callable[[], str]
-    number: int | None  # of a collective
-    peer: int | None  # of a send or recv
+@dataclass(eq=False, slots=True)
+class Wait:
+    call: Call
+    number: int | None = None  # of a collective
+    peers: Sequence[int] = ()  # of a send or recv
     since: float = field(default_factory=awake_seconds)
-    late_check: tuple[int, float] | None = None  # a ping sent after the timeout, and when
-    peer_left: float | None = None  # when the peer was seen to have left
+
+    def __str__(self) -> str:
+        return describe(sign(self.call, self.call.tag if self.number is None else self.number))
+
+
+class Report(NamedTuple):
+    kind: str
+    text: str
+    culprits: list[int]
+
+
+class Activity(NamedTuple):
+    begun: int  # how many collectives
+    number: int | None  # of the one that it waits in
+    peers: Sequence[int]  # that its sends and receives wait for
+    receiving: Sequence[int] = ()  # from whom data is on its way
 
 
 class FailureDetector:
-    def __init__(self, heartbeat: Heartbeat, neighbours: Sequence[int], timeout: float) -> None:
-        """`neighbours` are the ranks of this node."""
-        self.heartbeat = heartbeat
-        self.timeout = timeout
-        self.error: CliqueError | None = None
-        self.on_failure: list[Callable[[], object]] = []  # each ends some waits
-        self.check_node: Callable[[], None] = lambda: None
-        self._rank = heartbeat.link.rank
-        self._neighbours = neighbours
-        self._lock = threading.RLock()
-        self._waits: set[_Wait] = set()
-        heartbeat.is_waiting = functools.partial(bool, self._waits)
-        self._pinged = -_PING_EVERY
-        self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="clique-detector", daemon=True)
-        self._thread.start()
+    def __init__(self, mesh: Mesh, roster: Roster, timeout: float) -> None:
+        self.mesh, self.roster, self.timeout = mesh, roster, timeout
+        self._ranks = {member.address: rank for rank, member in enumerate(roster.members)}
+        self.rank = self._ranks[mesh.address]
+        self.failing = self.closed = self.halted = False
+        self.error: CliqueError | None = None  # the same on all ranks
+        self.running = False  # a collective that may yet finish
+        self.begun = self.finished = 0  # collectives
+        self.waits: set[Wait] = set()
+        self.dead: set[int] = set()
+        self.left: dict[int, tuple[int, Roster | None]] = {}  # its finished calls, and where to
+        self.notes: defaultdict[str, dict[int, Any]] = defaultdict(dict)  # by key and rank
+        self.receiving: Callable[[], list[int]] = list
+        self.hint: Callable[[Wait], str] = lambda _: ""
+        self.on_tick: list[Callable[[], object]] = []
+        self.on_leave: list[Callable[[int], object]] = []
+        self.on_halt: list[Callable[[], object]] = []  # each ends some waits
+        self.handlers: dict[str, Callable[..., object]] = {
+            "ask": self._answer,
+            "answer": self._take_answer,
+            "failure": self._take_report,
+            "left": self._take_leave,
+            "note": lambda peer, key, value: self.notes[key].__setitem__(peer, value),
+        }
+        self._reports: dict[int, Report] = {}
+        self._reported = math.inf
+        self._suspicion: tuple[float, CliqueError] | None = None
+        self._asked: float | None = None
+        self._answers: dict[int, Activity] = {}
+        self._settled = Task[None]()
+
+    def open(self) -> None:
+        self.mesh.post(self.mesh.open, self.roster.name, self, list(self._ranks))
 
     def check(self) -> None:
-        if self.error:
-            raise self.failure() from None
+        if self.failing or self.closed:
+            raise Halted
 
     def failure(self) -> CliqueError:
-        assert self.error
-        with self._lock:  # until Gloo has let go of the call's arrays
-            return copy.copy(self.error)
+        """Once it is failing or closed: waits until the ranks agree, and Gloo has let go."""
+        self._settled.wait()
+        return copy.copy(self.error) or CliqueError(errors.CLOSED)
 
     def fail(self, error: CliqueError) -> None:
-        """The first error stands. Every rank passes it on before it does what others would see."""
-        with self._lock:
-            if self.error is None:
-                self.error = copy.copy(error)
-                culprits = getattr(error, "ranks", [])
-                self.heartbeat.report_failure(type(error).__name__, str(error), culprits)
-                for end_waits in self.on_failure:
-                    end_waits()
+        culprits = getattr(error, "ranks", [])
+        report = Report(type(error).__name__, str(error)[:_LONGEST_TEXT], culprits)
+        self.mesh.post(self._report, report, True)
+        self.failing = True
+
+    def suspect(self, error: CliqueError) -> None:
+        """Of what is probably an effect. It stands unless its cause comes to light soon."""
+        self._suspicion = self._suspicion or (awake_seconds(), error)
+        self.failing = True
+        self.mesh.post(self.tick)
 
     def abort(self, reason: str) -> None:
-        self.fail(AbortedError(f"rank {self._rank} aborted the clique: {reason}"))
+        self.fail(AbortedError(f"rank {self.rank} aborted the clique: {reason}"))
 
     def mismatch(self, text: str) -> NoReturn:
-        self.fail(error := MismatchError(text))
-        raise error
+        self.fail(MismatchError(text))
+        raise Halted
 
-    def poll(self) -> None:
-        self.heartbeat.poll()
-        if self.heartbeat.failures and not self.error:
-            name, text, culprits = next(iter(self.heartbeat.failures.copy().values()))
-            kind = getattr(errors, name, CliqueError)
-            self.fail(kind(text, culprits) if culprits else kind(text))
+    def publish(self, key: str, value: object) -> None:
+        self.notes[key][self.rank] = value
+        self.mesh.post(self.send, self._present(), "note", key, value)
 
-    @contextlib.contextmanager
-    def waiting(
-        self, describe: Callable[[], str], *, number: int | None = None, peer: int | None = None
-    ) -> Iterator[None]:
-        """Times the block, and guards it."""
-        self._waits.add(wait := _Wait(describe, number, peer))
-        try:
-            with self.guarding(describe):
-                yield
-        finally:
-            self._waits.discard(wait)
+    def close(self, successor: Roster | None) -> Task[None]:
+        """The task ends when the peers have been told."""
 
-    def waiting_for_peer(self, call: Call) -> contextlib.AbstractContextManager[None]:
-        """The timeout of a send or recv runs only while somebody waits."""
-        return self.waiting(lambda: describe(sign(call, call.tag)), peer=call.root)
+        def leave() -> None:
+            self.send(self._present(), "left", self.finished, successor)
+            self.closed = True
+            self._halt()
+            self._settled.finish(None)
+            self.handlers, self.on_tick, self.on_leave, self.on_halt = {}, [], [], []
+            self.receiving, self.hint = list, lambda _: ""
+            self.mesh.close(self.roster.name, lambda: done.finish(None))
 
-    @contextlib.contextmanager
-    def guarding(self, describe: Callable[[], str] = lambda: "a call") -> Iterator[None]:
-        """What goes wrong in the block fails the clique."""
-        try:
-            yield
-        except BrokenLinkError as error:
-            self._trace_loss([error.peer], describe())
-        except FAILURES as error:
-            self._trace(error, describe())
-        except BaseException as error:
-            if not (self.error and isinstance(error, Exception)):
-                self.abort(abort_reason(error))
-                raise
-        else:
+        done = Task[None]()
+        self.mesh.post(leave)
+        return done
+
+    # The rest is for the mesh's thread.
+
+    def send(self, peers: Iterable[int], *words: object) -> None:
+        for peer in peers:
+            self.mesh.send(self.roster.members[peer].address, self.roster.name, *words)
+
+    def hear(self, sender: str, kind: str, *words: Any) -> None:
+        self.handlers[kind](self._ranks[sender], *words)
+
+    def lose(self, address: str) -> None:
+        if (rank := self._ranks.get(address)) is not None and rank not in self.left:
+            self.dead.add(rank)
+            self._report(Report("PeerLostError", str(died([rank])), [rank]))
+
+    def crash(self, error: Exception) -> None:
+        self.abort(abort_reason(error))
+
+    def tick(self) -> None:
+        if self.closed:
             return
-        self.check()
+        now = awake_seconds()
+        for job in self.on_tick:
+            job()
+        if self._reports:
+            return self._settle(now)
+        for wait in self.waits.copy() if self.left else ():
+            number = -1 if wait.number is None else wait.number
+            if gone := sorted(rank for rank, (calls, _) in self.left.items() if calls <= number):
+                return self.fail(left_before(gone, wait))
+        if self._suspicion and now - self._suspicion[0] >= _CAUSE_DELAY:
+            self.fail(self._suspicion[1])
+        elif waits := self.waits.copy():
+            self._time(min(waits, key=lambda wait: wait.since), now)
 
-    def ping_all(self) -> None:
-        """A death shows only when something is sent to the dead."""
-        if (now := awake_seconds()) - self._pinged >= _PING_EVERY:
-            self._pinged = now
-            self.heartbeat.ping(self.heartbeat.link.peers)
+    def _present(self) -> set[int]:
+        return set(self._ranks.values()) - self.dead - set(self.left) - {self.rank}
 
-    def await_cause(self) -> None:
-        """After an effect of a failure, give its cause time to arrive."""
-        for _ in backoff(CAUSE_DELAY):
-            self.poll()
-            if self.error:
-                return
+    def _take_leave(self, peer: int, calls: int, successor: list[Any] | None) -> None:
+        self.left[peer] = (calls, Roster.load(successor) if successor else None)
+        for job in self.on_leave:
+            job(peer)
+        self.tick()
 
-    def close(self, shrunk: bool = False) -> None:
-        self._stopped.set()
-        self._thread.join()
-        with self._lock:
-            self.on_failure, self.check_node = [], lambda: None
-            self.heartbeat.close(shrunk)
+    def _take_report(self, peer: int, *words: Any) -> None:
+        self._reports[peer] = Report(*words)
+        self._report(self._reports[peer])
 
-    def _trace(self, error: CliqueError, call: str) -> None:
-        """An error of this node's own clique."""
-        if not self.error:
-            error = renumber(error, self._neighbours)
-            if isinstance(error, PeerLostError):
-                self._trace_loss(error.ranks, call)
-            elif isinstance(error, AbortedError):
-                self.await_cause()
-            self.fail(error)
+    def _report(self, report: Report, is_own: bool = False) -> None:
+        """Every rank passes on the first that it knows, before it does what others would see."""
+        if self.closed:
+            return
+        if self.rank not in self._reports:
+            self.failing, self._reported = True, awake_seconds()
+            self._reports[self.rank] = report
+            self.send(self._present(), "failure", *report)
+        if is_own:
+            self._halt()
+        self._settle(awake_seconds())
 
-    def _trace_loss(self, suspects: list[int], call: str) -> None:
-        """They may only have reacted to a failure. If so, its report is ahead of their end."""
-        heartbeat = self.heartbeat
-        for _ in backoff(CAUSE_DELAY):
-            heartbeat.ping(suspects)
-            gone = all(r in heartbeat.unreachable or r in heartbeat.departures for r in suspects)
-            self.poll()
-            if gone or self.error:
-                break
-        self._fail_for_loss(suspects, call)
+    def _settle(self, now: float) -> None:
+        """The report of the lowest rank that answers stands."""
+        if not self.running or now - self._reported >= _FINISHING:
+            self._halt()
+        first = min(self._reports)
+        if not self.error and (
+            first <= min(self._present(), default=first) or now - self._reported >= ANSWERING
+        ):
+            name, text, culprits = self._reports[first]
+            kind = getattr(errors, name, CliqueError)
+            self.error = kind(text, culprits) if culprits else kind(text)
+        if self.error and self.halted:
+            self._settled.finish(None)
 
-    def _fail_for_loss(self, ranks: list[int], call: str) -> None:
-        if dead := [rank for rank in ranks if rank not in self.heartbeat.departures]:
-            text = f"{name_ranks(dead)} died, exited without closing, or cannot be reached"
-            self.fail(PeerLostError(text, dead))
-        else:
-            self.fail(PeerLostError(f"{name_ranks(ranks)} left the clique before {call}", ranks))
+    def _halt(self) -> None:
+        if not self.halted:
+            self.halted = True
+            for end_waits in self.on_halt.copy():
+                with contextlib.suppress(CliqueError):  # it has failed already
+                    end_waits()
 
-    def _run(self) -> None:
-        while not self._stopped.wait(_TICK):
-            now, waits = awake_seconds(), self._waits.copy()
-            if any(now - wait.since >= _PING_EVERY for wait in waits):
-                self.ping_all()
-            unreachable = self.heartbeat.unreachable.copy()  # first: final messages come before it
-            self.poll()
-            if not self.error:
-                with contextlib.suppress(CliqueError), self.guarding():
-                    self.check_node()
-                self._judge_calls()
-                for wait in waits & self._waits:
-                    self._judge_losses(wait, unreachable, now)
-                    if now - wait.since >= self.timeout:
-                        self._judge_timeout(wait, now)
+    def _activity(self) -> Activity:
+        waits = self.waits.copy()
+        number = next((wait.number for wait in waits if wait.number is not None), None)
+        peers = [peer for wait in waits for peer in wait.peers]
+        return Activity(self.begun, number, peers, self.receiving())
 
-    def _judge_calls(self) -> None:
-        calls, signed = self.heartbeat.progress
-        for peer, (_, theirs, _) in self.heartbeat.answers.copy().items():
-            if theirs.calls == calls and signed and theirs.signed not in (signed, b""):
-                self.fail(MismatchError(difference(self._rank, signed, peer, theirs.signed)))
+    def _answer(self, peer: int, asked: float) -> None:
+        self.send([peer], "answer", asked, *self._activity())
 
-    def _judge_losses(self, wait: _Wait, unreachable: set[int], now: float) -> None:
-        departures = self.heartbeat.departures.copy()
-        lost = unreachable - departures.keys()
-        if wait.number is not None:
-            lost |= {rank for rank, (calls, _) in departures.items() if calls <= wait.number}
-        elif wait.peer is not None and wait.peer in departures:
-            wait.peer_left = wait.peer_left or now
-            if (
-                now - wait.peer_left >= CAUSE_DELAY
-            ):  # its last message may still have been on the way
-                lost.add(wait.peer)
-        if lost:
-            self._fail_for_loss(sorted(lost), wait.describe())
+    def _take_answer(self, peer: int, asked: float, *words: Any) -> None:
+        if asked == self._asked:
+            self._answers[peer] = Activity(*words)
+            if self._answers.keys() >= self._present():
+                self.tick()
 
-    def _judge_timeout(self, wait: _Wait, now: float) -> None:
-        late = [wait.peer] if wait.peer is not None else self._late_ranks(wait, now)
-        waited = f"rank {self._rank} waited {now - wait.since:.3g} s"
-        if late:
-            text = f"{name_ranks(late)} did not arrive at {wait.describe()}: {waited}"
-            self.fail(CollectiveTimeoutError(text, late))
-        elif now - wait.since >= 2 * self.timeout + _STUCK:
-            text = f"every rank is in {wait.describe()}, but it does not end: {waited}"
-            self.fail(CollectiveTimeoutError(text))
-
-    def _late_ranks(self, wait: _Wait, now: float) -> list[int]:
-        """The ranks that are stopped or have not begun the call, once that is known."""
-        heartbeat = self.heartbeat
-        peers = [peer for peer in heartbeat.link.peers if peer not in heartbeat.departures]
-        ping, when = wait.late_check = wait.late_check or (heartbeat.ping(peers), now)
-        answers = {r: each for r, each in heartbeat.answers.copy().items() if each.ping >= ping}
-        if not answers.keys() >= set(peers) and now - when < _ANSWERING:
-            return []
-        wait.late_check = None
-        begun = {r for r, each in answers.items() if each.progress.calls > (wait.number or 0)}
-        late = [peer for peer in peers if peer not in begun]
-        # Culprits are left out of `shrink`, so spare those that are held up in an earlier call.
-        return [peer for peer in late if not (peer in answers and answers[peer].is_waiting)] or late
+    def _time(self, wait: Wait, now: float) -> None:
+        if (waited := now - wait.since) < self.timeout:
+            return
+        if self._asked is None or self._asked < wait.since:
+            self._asked, self._answers = now, {}
+            self.send(self._present(), "ask", now)
+        if self._answers.keys() >= self._present() or now - self._asked >= ANSWERING:
+            self._asked, own = None, self._activity()._replace(number=wait.number, peers=wait.peers)
+            ranks = self._present() | {self.rank}
+            late = find_culprits(self.rank, self._answers | {self.rank: own}, ranks)
+            end = f"{wait}: rank {self.rank} waited {waited:.3g} s{self.hint(wait)}"
+            verb = (
+                "held up" if wait.peers and not set(late) & set(wait.peers) else "did not arrive at"
+            )
+            if late:
+                self.fail(CollectiveTimeoutError(f"{name_ranks(late)} {verb} {end}", late))
+            elif waited >= 2 * self.timeout + _STUCK:
+                self.fail(CollectiveTimeoutError(f"no rank is late, but nothing ends {end}"))
 
 
-def renumber(error: CliqueError, ranks: Sequence[int]) -> CliqueError:
-    """The error of a clique of these ranks, with their numbers in the larger one."""
+def find_culprits(waiter: int, answers: dict[int, Activity], ranks: set[int]) -> list[int]:
+    """Culprits are left out of `shrink`, so these are the ranks at the ends of the chains of
+    waits. Where all wait for each other, they are those that the waiter waits for."""
 
-    def replace(found: re.Match[str]) -> str:
-        numbers = (ranks[n] if n < len(ranks) else n for n in map(int, found[2].split(", ")))
-        return f"{found[1]} {', '.join(map(str, numbers))}"
+    def awaited(rank: int) -> set[int]:
+        if not (own := answers.get(rank)):
+            return set()
+        found = {
+            peer
+            for peer in ranks.intersection(own.peers)
+            if peer not in answers or not (peer in own.receiving or rank in answers[peer].receiving)
+        }
+        if own.number is not None:
+            found |= {r for r in ranks if r not in answers or answers[r].begun <= own.number}
+        return found
 
-    text = re.sub(r"\b(ranks?|peer) (\d+(?:, \d+)*)", replace, str(error))
-    if isinstance(error, PeerLostError | CollectiveTimeoutError):
-        return type(error)(text, [ranks[rank] for rank in error.ranks])
-    return type(error)(text)
+    seen, ends, reached = {waiter}, set(), awaited(waiter)
+    while reached := reached - seen:
+        seen.add(rank := reached.pop())
+        reached |= (further := awaited(rank))
+        if not further:
+            ends.add(rank)
+    return sorted(ends or awaited(waiter))
+
+
+def died(ranks: list[int]) -> PeerLostError:
+    text = f"{name_ranks(ranks)} died, exited without closing, or cannot be reached"
+    return PeerLostError(text, ranks)
+
+
+def left_before(ranks: list[int], call: object) -> PeerLostError:
+    return PeerLostError(f"{name_ranks(ranks)} left the clique before {call}", ranks)

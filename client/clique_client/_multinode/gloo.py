@@ -2,82 +2,112 @@
 
 import contextlib
 import datetime
-import enum
 import math
 import os
-import socket
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from clique_client._calls.call import digest
-from clique_client._core.errors import CliqueError, UnsupportedError
-from clique_client._multinode.backoff import absent, backoff
-from clique_client._multinode.requests import BrokenLinkError, Request, Waiters
+from clique_client._core.errors import UnsupportedError
+from clique_client._core.threads import in_a_thread
+from clique_client._multinode.backoff import backoff
+from clique_client._multinode.failure_detector import FailureDetector, died
+from clique_kernels._host import Halted, awake_seconds
 
 Parts = Sequence[tuple[int, Tensor]]  # with the peer that each goes to or comes from
 
 _CONNECTING = datetime.timedelta(seconds=30)
 _AT_ONCE = datetime.timedelta(milliseconds=1)
-_UNUSED_TAG = 2**31 - 1
-_TAGS_OF_A_USE = 2**29
-
-
-class Use(enum.IntEnum):
-    """Gloo matches by tag and in order. Its tags have 31 bits, and each use has a range of them."""
-
-    COLLECTIVE = 0
-    MESSAGE_LABEL = 1
-    MESSAGE_DATA = 2
-
-    def tag(self, key: object) -> int:
-        return self * _TAGS_OF_A_USE + digest(key) % _TAGS_OF_A_USE
-
-
-class Store(Protocol):
-    """Where ranks that are not yet connected leave their addresses. torch's stores will do."""
-
-    def set(self, key: str, value: bytes) -> None: ...
-    def check(self, keys: list[str]) -> bool: ...
-    def get(self, key: str) -> bytes: ...
+# When a wait of Gloo's runs out, it closes every connection. So the failure detector times them.
+_FOR_EVER = datetime.timedelta(seconds=1e8)
+# For a thread to come out of Gloo, as it must before the interpreter stops.
+_GRACE_SECONDS = 0.3
+_NAP_SECONDS = 0.05
+# Each direction between two ranks has a connection of its own, and a thread on either side. Gloo
+# picks it by the lowest bit of the tag.
+_LANES = 2
+# Gloo matches by tag and in order, and ends the process if a message is too long for its receive.
+# No tag is a hash. That of a collective's data is its length, and that of a message its number.
+SIGNATURE_TAG, _UNUSED_TAG, _DATA_TAGS, _MESSAGE_TAGS, _RANGE = 0, 1, 1 << 28, 1 << 29, 1 << 28
 
 
 class Link:
-    def __init__(self, group: Any, sockets: dict[int, int]) -> None:
-        self.rank: int = group.rank()
-        self.size: int = group.size()
-        self.peers = [peer for peer in range(self.size) if peer != self.rank]
+    def __init__(self, detector: FailureDetector) -> None:
+        self.rank, self.size = detector.rank, len(detector.roster.members)
         self.bytes_sent = 0
-        self.tag = 0  # of exchanges
-        self._group = group
-        self._sockets = sockets
-        self._waiters = Waiters()
+        self._detector = detector
+        self._group: Any = None
+        self._severed = math.inf
+        self._waiting: set[int] = set()  # the threads that are inside Gloo
         # Gloo's thread may use an unfinished transfer's memory until the link is severed.
-        self._unfinished: dict[int, list[Request]] = {}
+        self._unfinished: dict[int, list[tuple[int, Any]]] = {}
+        detector.on_halt.append(self._sever)
 
-    def send(self, peer: int, tensor: Tensor, tag: int) -> Request:
-        self.bytes_sent += tensor.nbytes
-        return self._post("send", peer, tensor, tag)
+    def connect(self) -> None:
+        """Gloo cannot be interrupted, and takes minutes to give up on a rank that has died."""
+        detector, gloo = self._detector, dist.ProcessGroupGloo
 
-    def receive(self, peer: int, tensor: Tensor, tag: int) -> Request:
-        """A shorter message will do. A longer one ends the process, so sizes are agreed first."""
-        return self._post("recv", peer, tensor, tag)
+        def connect() -> Any:
+            options = gloo._Options()
+            options._threads, options._timeout = 1, _CONNECTING
+            # Gloo's threads inherit this policy. Without it, they preempt the thread whose lock
+            # they then spin on, which costs milliseconds a call when cores are few.
+            with contextlib.suppress(OSError):
+                if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            host = detector.mesh.host
+            options._devices = [gloo.create_device(host, lazy_init=False) for _ in range(_LANES)]
+            return gloo(_Addresses(detector), self.rank, self.size, options)
 
-    def wait(self, requests: Sequence[Request], seconds: float = math.inf) -> None:
-        self._waiters.wait(requests, seconds)
+        try:
+            self._group = in_a_thread(connect, "clique-gloo").result(detector.check)
+        except RuntimeError as error:
+            text = f"Gloo cannot connect rank {self.rank}, at {detector.mesh.host}: {error}"
+            detector.suspect(UnsupportedError(text))
+        detector.check()
 
-    def start(self, sends: Parts, receives: Parts) -> Callable[[], None]:
-        """Begins an exchange, and returns the function that waits for it."""
-        started: list[Request] = []
+    def post(self, verb: str, peer: int, tensor: Tensor, tag: int) -> Any:
+        """Gloo's `Work`, which may be waited for once."""
+        is_send = verb == "send"
+        self.bytes_sent += is_send and tensor.nbytes
+        lane = is_send == (self.rank < peer)
+        try:
+            return getattr(self._group, verb)([tensor], peer, tag * _LANES + lane)
+        except (RuntimeError, AttributeError):
+            self._detector.suspect(died([peer]))
+            raise Halted from None
+
+    def wait(self, peer: int, work: Any) -> None:
+        """When a connection closes, Gloo ends the waits for transfers that have not begun. One
+        whose first bytes have moved is forgotten, and its thread must be left behind."""
+        self._waiting.add(thread := threading.get_ident())
+        try:
+            work.wait(_FOR_EVER)
+        except RuntimeError:
+            self._detector.suspect(died([peer]))
+            raise Halted from None
+        finally:
+            self._waiting.discard(thread)
+        if self._detector.halted:  # the program may have been told that its arrays are free
+            raise Halted
+
+    def start(self, sends: Parts, receives: Parts, tag: int | None = None) -> Callable[[], None]:
+        """Begins an exchange of a collective's, and returns the function that waits for it."""
+        started: list[tuple[int, Any]] = []
         self._unfinished[id(started)] = started
-        for begin, parts in ((self.receive, receives), (self.send, sends)):
-            started.extend(begin(peer, part, self.tag) for peer, part in parts if part.numel())
+        for verb, parts in (("recv", receives), ("send", sends)):
+            for peer, part in parts:
+                if nbytes := part.nbytes:
+                    own = _DATA_TAGS + nbytes % _RANGE if tag is None else tag
+                    started.append((peer, self.post(verb, peer, part, own)))
 
         def wait() -> None:
-            self.wait(started)
+            for peer, work in started:
+                self.wait(peer, work)
             self._unfinished.pop(id(started), None)
 
         return wait
@@ -85,118 +115,50 @@ class Link:
     def exchange(self, sends: Parts, receives: Parts) -> None:
         self.start(sends, receives)()
 
-    def sever(self) -> None:
-        """Close the connections, which ends every wait. Gloo does that only on a timeout."""
-        for peer in self.peers:
-            with contextlib.suppress(BrokenLinkError):
-                self.receive(peer, torch.empty(1, device="cpu"), _UNUSED_TAG).end_within(_AT_ONCE)
-        self._waiters.release()
-        self._unfinished.clear()
+    def outwait(self, ended: Callable[[float], bool], thread: int | None) -> bool:
+        """Waits for a job of that thread's. False if Gloo keeps the thread for good."""
+        while not ended(_NAP_SECONDS):
+            if awake_seconds() - self._severed > _GRACE_SECONDS and thread in self._waiting:
+                return False
+        return True
 
     def close(self) -> None:
-        self.sever()
         self._group = None
 
-    def disown(self) -> None:
-        """In a forked child, whose copies of the sockets would hide its parent's death."""
-        with open(os.devnull, "rb") as nothing:
-            for fd, _ in self._sockets.items() & _network_sockets().items():
-                os.dup2(nothing.fileno(), fd, inheritable=False)
-
-    def _post(self, verb: str, peer: int, tensor: Tensor, tag: int) -> Request:
-        if group := self._group:
-            with contextlib.suppress(RuntimeError):
-                return Request(peer, getattr(group, verb)([tensor], peer, tag))
-        raise BrokenLinkError(peer)
+    def _sever(self) -> None:
+        """Closes the connections, which Gloo does only on a timeout. It then touches no memory."""
+        for lane in range(_LANES if (group := self._group) else 0):
+            for peer in set(range(self.size)) - {self.rank}:
+                with contextlib.suppress(RuntimeError):
+                    room = torch.empty(1, device="cpu")
+                    group.recv([room], peer, _UNUSED_TAG * _LANES + lane).wait(_AT_ONCE)
+        self._unfinished.clear()
+        self._severed = awake_seconds()
 
 
-def connect(
-    store: Store,
-    rank: int,
-    size: int,
-    address: str | None,
-    timeout: float,
-    check: Callable[[], None],
-) -> tuple[Link, Link]:
-    """Two links, so that one can be severed and the other say why."""
-    gloo = dist.ProcessGroupGloo
-    options = gloo._Options()
-    options._threads, options._timeout = 1, _CONNECTING
-    try:
-        with _starting_batch_threads():
-            options._devices = [_device(address)]
-    except RuntimeError as error:
-        raise UnsupportedError(f"Gloo cannot listen, see GLOO_SOCKET_IFNAME: {error}") from None
-
-    def link(name: str) -> Link:
-        before, addresses = _network_sockets(), _GlooStore(store, name, timeout, check)
-        try:
-            group = gloo(addresses, rank, size, options)
-        except CliqueError:  # from the store
-            raise
-        except RuntimeError as error:
-            check()
-            raise UnsupportedError(f"Gloo cannot connect the nodes: {error}") from None
-        return Link(group, dict(_network_sockets().items() - before.items()))
-
-    return link("control"), link("data")
+def message_tag(number: int) -> int:
+    return _MESSAGE_TAGS + number % _RANGE
 
 
-def _device(address: str | None) -> Any:
-    gloo = dist.ProcessGroupGloo
-    if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
-        return gloo.create_device(interface=interface, lazy_init=False)
-    if address:
-        return gloo.create_device(hostname=address, lazy_init=False)
-    return gloo.create_default_device(lazy_init=False)
+class _Addresses(dist.Store):  # type: ignore[misc]
+    """As much of torch's store as Gloo needs. A lane has one key for each rank."""
 
-
-@contextlib.contextmanager
-def _starting_batch_threads() -> Iterator[None]:
-    """Gloo's thread inherits this policy. Without it, it preempts the thread whose lock it then
-    spins on, which costs milliseconds a call when cores are few."""
-    with contextlib.ExitStack() as restore:
-        with contextlib.suppress(OSError):
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-        yield
-
-
-class _GlooStore(dist.Store):  # type: ignore[misc]
-    """As much of torch's store as Gloo needs. It sets one key, which ends in its rank."""
-
-    def __init__(self, store: Store, name: str, timeout: float, check: Callable[[], None]) -> None:
+    def __init__(self, detector: FailureDetector) -> None:
         super().__init__()
-        self._store = store
-        self._name = name
-        self._timeout = timeout
-        self._check = check
+        self._detector = detector
 
     def set(self, key: str, value: bytes) -> None:
-        self._store.set(f"{self._name}/{key}", value)
+        """Waits for all ranks', so that a late one runs into no timeout of Gloo's."""
+        lane, detector = key.rpartition("/")[0], self._detector
+        detector.publish(lane, value.hex())
+        for _ in backoff(math.inf):
+            detector.check()
+            if len(detector.notes[lane]) == len(detector.roster.members):
+                return
 
     def get(self, key: str) -> bytes:
-        for _ in backoff(self._timeout):
-            if self._store.check([f"{self._name}/{key}"]):
-                return self._store.get(f"{self._name}/{key}")
-            self._check()
-        raise absent([int(key.rpartition("/")[2])], self._timeout)
+        lane, _, rank = key.rpartition("/")
+        return bytes.fromhex(self._detector.notes[lane][int(rank)])
 
     def wait(self, keys: Sequence[str], timeout: object = None) -> None:
-        for key in keys:
-            self.get(key)
-
-
-def _network_sockets() -> dict[int, int]:
-    """This process's, as the inode of each descriptor. Gloo does not say which are its own."""
-    found = {}
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
-            if os.readlink(f"/proc/self/fd/{fd}").startswith("socket:"):
-                # Called non-blocking, Python leaves the socket's mode alone.
-                kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
-                with socket.fromfd(fd, socket.AF_INET, kind) as copy:
-                    if copy.getsockopt(socket.SOL_SOCKET, socket.SO_DOMAIN) != socket.AF_UNIX:
-                        found[fd] = os.fstat(fd).st_ino
-    return found
+        """`set` has."""

@@ -17,8 +17,10 @@ from clique_client._multinode.agreement import Agreement
 from clique_client._multinode.failure_detector import FailureDetector
 from clique_client._multinode.gloo import Link, Parts
 from clique_client._multinode.memory import HostMemory, as_bytes
+from clique_client._multinode.node import Node
 from clique_client._runtime import cuda_driver
 from clique_kernels import shapes
+from clique_kernels._host import Halted
 from clique_proto.layout import MAX_RANKS, DType, Op
 
 _MOST_BLOCKS = 1 << 16
@@ -29,7 +31,7 @@ class GpuMemory(HostMemory):
     overlaps = False
 
     def __init__(
-        self, device: int, link: Link, agreement: Agreement, detector: FailureDetector
+        self, device: int, link: Link, agreement: Agreement, detector: FailureDetector, node: Node
     ) -> None:
         if not torch.cuda.is_available():
             raise UnsupportedError("GPU arrays cross nodes only with a build of torch for CUDA")
@@ -38,6 +40,7 @@ class GpuMemory(HostMemory):
         self.carrier: str | None = None  # who moves the bytes and why, once that is decided
         self._agreement = agreement
         self._detector = detector
+        self._node = node
         self._runtime = cuda_driver().runtime(device)
         self._stream = torch.cuda.Stream(self.device, priority=-1)
         self._nccl: nccl.Nccl | None = None
@@ -65,8 +68,13 @@ class GpuMemory(HostMemory):
     def working(self) -> Iterator[None]:
         with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             try:
-                with self._detector.guarding(), self._runtime.selected():
+                with self._runtime.selected():
                     yield
+            except Exception as error:
+                if not (self._node.has_failed() or self._detector.failing):
+                    self._detector.crash(error)
+                self._detector.running = False
+                raise
             finally:  # the arrays must outlive the work, which a failure of the clique ends
                 self._stream.synchronize()
             self._finish()
@@ -129,8 +137,8 @@ class GpuMemory(HostMemory):
     def _finish(self) -> None:
         """A node's failed GPU work leaves anything in its outputs, which must go no further."""
         self._stream.synchronize()
-        self._detector.check()
-        self._detector.check_node()
+        if self._node.has_failed() or self._detector.halted:
+            raise Halted
 
     def _wrap(self, view: View) -> Tensor:
         return torch.as_tensor(as_bytes(view, "__cuda_array_interface__"), device=self.device)

@@ -85,6 +85,17 @@ class HostMemory:
         addresses, fastest = [each.data_ptr() for each in sources], _host.instruction_sets()[0]
         _host.reduce_with(fastest, dtype, op, addresses, target.data_ptr(), target.nbytes)
 
+    def fill(self, view: View, pattern: bytes) -> None:
+        """A contiguous array, with the pattern again and again."""
+        x, row = (
+            self._wrap(view),
+            torch.tensor(list(pattern), dtype=torch.uint8, device=self.device),
+        )
+        whole = len(x) - len(x) % len(row)
+        x[:whole].view(-1, len(row)).copy_(row)
+        x[whole:].copy_(row[: len(x) - whole])
+        x[:1].cpu()  # waits for a GPU
+
     def close(self) -> None:
         self._scratch.clear()
 

@@ -49,12 +49,12 @@ class Nccl:
 
         # Nothing can interrupt it, and it waits for ever for a rank that has died.
         in_a_thread(connect, "clique-nccl").result(detector.check)
-        detector.on_failure.append(self._end)
+        detector.on_halt.append(self._end)
 
     def exchange(self, sends: Parts, receives: Parts, stream: int) -> None:
         nccl = self._nccl
         with self._lock:
-            if self._detector.error is None:
+            if not self._detector.halted:
                 nccl.groupStart()
                 try:
                     for start, parts in ((self._comm.recv, receives), (self._comm.send, sends)):
@@ -75,7 +75,7 @@ class Nccl:
             torch.cuda.set_device(self._device)
             if self._lock.acquire(timeout=_ENTERED_SECONDS):
                 self._lock.release()
-            (self._comm.abort if self._detector.error else self._comm.destroy)()
+            (self._comm.abort if self._detector.failing else self._comm.destroy)()
 
         self._ended = self._ended or in_a_thread(end, "clique-nccl")
         return self._ended

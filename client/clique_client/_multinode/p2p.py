@@ -1,81 +1,88 @@
-"""send and recv between ranks of different nodes."""
+"""send and recv: through the node's clique if the peer is a neighbour, and otherwise remote."""
 
-import contextlib
-import dataclasses
-import threading
-
-import torch
+import functools
+from collections.abc import Callable
+from typing import TypeVar
 
 from clique_client._calls.call import Call
-from clique_client._core import process_state
-from clique_client._core.threads import Task, in_a_thread
-from clique_client._multinode.failure_detector import FailureDetector
-from clique_client._multinode.gloo import Link, Use
+from clique_client._multinode.failure_detector import FAILURES, FailureDetector, Wait
+from clique_client._multinode.gloo import Link
 from clique_client._multinode.memory import HostMemory
-from clique_client._multinode.signatures import describe, difference, sign
+from clique_client._multinode.node import Node
+from clique_client._multinode.remote_p2p import Message, RemoteP2p
+from clique_client._multinode.signatures import ANY
+from clique_kernels._host import Halted, awake_seconds, count_submission
 from clique_proto.layout import Collective
 
+T = TypeVar("T")
+_NAP_SECONDS = 0.05
+_EXIT_SECONDS = 0.7  # for a peer to match a recv, as inside a node
 
-class RemoteP2p:
-    """The data's tag depends on its signature, so data that does not fit is never received, and
-    the signature, which travels beside it, says why."""
 
-    def __init__(self, link: Link, detector: FailureDetector) -> None:
-        self.count = 0
-        self.lost_a_send = False
-        self._link = link
-        self._detector = detector
-        self._pending: dict[Task[None], Call] = {}
+class P2p:
+    """Its waits raise `Halted` if the clique fails."""
 
-    def start(self, call: Call, memory: HostMemory, stream: int) -> Task[None]:
-        link, peer, view = self._link, call.root, call.source or call.target
-        assert view
-        self.count += 1
-        taker = peer if call.source else link.rank
-        expected = sign(dataclasses.replace(call, collective=Collective.SEND), call.tag, taker)
-        own, signed = sign(call, call.tag), bytearray(expected)
-        ready = memory.mark(call, stream)
-        with self._detector.guarding(lambda: describe(own)):
-            if call.source:
-                ready()
-                with memory.working():
-                    data = memory.read(view).cpu()
-            elif call.device is not None or (data := memory.in_place(view)) is None:
-                data = torch.empty(view.nbytes, dtype=torch.uint8, device="cpu")
-            begin = link.send if call.source else link.receive
-            label = torch.frombuffer(signed, dtype=torch.uint8)
-            requests = [begin(peer, label, Use.MESSAGE_LABEL.tag(call.tag))]
-            if view.nbytes:
-                requests.append(begin(peer, data, Use.MESSAGE_DATA.tag(expected)))
+    def __init__(self, node: Node, link: Link, detector: FailureDetector) -> None:
+        self.remote = RemoteP2p(node, link, detector)
+        self.exit_time: float | None = None
+        self._node, self._detector, self._size = node, detector, link.size
 
-        def finish() -> None:
-            process_state.ending.add(threading.current_thread())
-            try:
-                with self._detector.guarding(lambda: describe(own)):
-                    for request in requests:
-                        link.wait([request])
-                        if signed != expected:
-                            text = difference(link.rank, own, peer, bytes(signed))
-                            self._detector.mismatch(text)
-                    if call.target:
-                        ready()
-                        with memory.working(), memory.writing(view) as target:
-                            if target.data_ptr() != data.data_ptr():
-                                target.copy_(data)
-            except BaseException:
-                self.lost_a_send |= call.collective is Collective.SEND
-                raise
+    def start(
+        self, call: Call, memory: HostMemory, stream: int, queued: bool
+    ) -> Callable[[], None]:
+        """Returns the function that waits for it."""
+        if call.root in self._node.ranks and not self.remote.must_order(call):
+            work = self._watch(call, functools.partial(self._node.transfer, call, stream, queued))
+            finish = work.wait if queued else lambda: None
+        else:
+            count_submission()
+            self.remote.start(message := self.remote.prepare(call, memory, stream, queued))
+            finish = message.wait
+        return functools.partial(self._watch, call, finish)
 
-        # In a thread also when the call blocks, so that it outlasts a Ctrl-C.
-        self._pending[done := in_a_thread(finish, "clique-message")] = call
-        done.then(lambda: self._pending.pop(done))
-        return done
+    def refuse(
+        self, error: BaseException, kind: Collective, address: tuple[int, int] | None
+    ) -> None:
+        ranks = self._node.ranks
+        if address and address[0] not in ranks:
+            return self.remote.start(Message(Call(kind, root=address[0], tag=address[1]), False))
+        self.remote.unaddressed += not address
+        self._node.engine.refuse_message(
+            error, kind, address and (ranks.index(address[0]), address[1])
+        )
 
-    def idle(self) -> bool:
-        return not self._pending
+    def pending(self) -> list[Message]:
+        """The queued ones that have not ended."""
+        near = [Message(call, True, done=done) for done, call in self._node.pending()]
+        return near + [message for message in self.remote.pending.copy() if message.is_queued]
 
-    def drain(self) -> None:
-        """Raises nothing: the failure detector has any error."""
-        for done, call in self._pending.copy().items():
-            with contextlib.suppress(Exception), self._detector.waiting_for_peer(call):
-                done.result()
+    def drain(self) -> bool:
+        """Whether all have arrived. At exit, the node's clique sees to its own."""
+
+        def is_dropped(message: Message) -> bool:
+            if self.exit_time is None or message.peer in self._node.ranks:
+                return self.exit_time is not None
+            is_late = awake_seconds() - self.exit_time >= _EXIT_SECONDS
+            return is_late and not (message.call.source or message.is_matched)
+
+        def has_arrived(message: Message) -> bool:
+            while not message.done.wait(_NAP_SECONDS):
+                if is_dropped(message) or self._detector.halted:
+                    return False
+            return message.done.result() not in (False, Halted)
+
+        waits = ((each.call, functools.partial(has_arrived, each)) for each in self.pending())
+        return all([self._watch(*wait) for wait in waits])  # noqa: C419  # it waits for all
+
+    def _watch(self, call: Call, wait: Callable[[], T]) -> T:
+        """The timeout of a send or recv runs only while somebody waits."""
+        others = (rank for rank in range(self._size) if rank != self._detector.rank)
+        waiting = Wait(call, None, list(others) if call.root == ANY else [call.root])
+        try:
+            self._detector.waits.add(waiting)
+            return wait()
+        except FAILURES:
+            self._node.has_failed()
+            raise Halted from None
+        finally:
+            self._detector.waits.discard(waiting)

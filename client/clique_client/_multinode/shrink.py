@@ -1,57 +1,48 @@
-"""After a failure across nodes, finds the ranks that go on."""
+"""After a failure across nodes, finds the ranks that go on.
 
-from collections.abc import Callable
-from typing import TypeVar
+No rank decides. Each publishes whom it would leave out, and adds whom the others would, so the sets
+only grow. It goes on when all the rest have published its own set. As it leaves it says where to,
+and a rank that still waits follows it, unless it has already left that one out.
+"""
 
-from clique_client._bootstrap.lease import Check
-from clique_client._calls.failure_report import name_ranks
-from clique_client._core.errors import CliqueError, CollectiveTimeoutError
+import math
+
+from clique_client._core.errors import CLOSED, CliqueError, CollectiveTimeoutError, PeerLostError
 from clique_client._multinode.backoff import backoff
-from clique_client._multinode.failure_detector import CAUSE_DELAY, FailureDetector
-
-T = TypeVar("T")
-
-
-class _OutdatedError(CliqueError):
-    """Another rank has gone meanwhile."""
+from clique_client._multinode.failure_detector import ANSWERING, FailureDetector
+from clique_client._multinode.topology import Roster
+from clique_kernels._host import awake_seconds
 
 
-def regroup_survivors(
-    detector: FailureDetector, regroup: Callable[[list[int], Check], T], check_open: Check
-) -> T:
-    """No rank decides. Each forms a clique that is named for those it believes to be left, and
-    starts again when it hears of one more loss. So all end up in the same."""
-    heartbeat = detector.heartbeat
-    rank, everyone = heartbeat.link.rank, range(heartbeat.link.size)
-    heartbeat.write(everyone, f"shrink/{rank}", b"")
-
-    def remaining() -> list[int]:
-        detector.ping_all()
-        unreachable = heartbeat.unreachable.copy()
-        heartbeat.poll()
-        failures, departures = heartbeat.failures.copy(), heartbeat.departures.copy()
-        check_open()  # last, because a rank that has closed can reach nobody
-        named = {culprit for *_, culprits in failures.values() for culprit in culprits}
-        if rank in named:
-            text = f"cannot shrink: rank {rank} has been left out, because it came too late"
-            raise CollectiveTimeoutError(text, [rank])
-        ahead = {peer for peer, (_, shrunk) in departures.items() if shrunk}
-        gone = (named | unreachable | departures.keys()) - ahead
-        return [peer for peer in everyone if peer not in gone]
-
-    def check() -> None:
-        if remaining() != members:
-            raise _OutdatedError
-
-    while True:
-        for _ in backoff(detector.timeout):
-            members = remaining()
-            if not (late := [peer for peer in members if f"shrink/{peer}" not in heartbeat.store]):
-                break
-        else:
-            raise CollectiveTimeoutError(f"cannot shrink: {name_ranks(late)} did not call it", late)
-        try:
-            return regroup(members, check)
-        except CliqueError:
-            if all(remaining() == members for _ in backoff(CAUSE_DELAY)):
-                raise
+def find_survivors(detector: FailureDetector) -> Roster:
+    """It has newcomers if some ranks had gone on by `grow` before the failure."""
+    roster, rank = detector.roster, detector.rank
+    out = set(getattr(error := detector.failure(), "ranks", ()))
+    if rank in out and isinstance(error, PeerLostError):
+        raise error
+    vote, voted = None, 0.0
+    for _ in backoff(math.inf):
+        dead, left, votes = detector.dead.copy(), detector.left.copy(), detector.notes["out"].copy()
+        if detector.closed:
+            raise CliqueError(CLOSED)
+        for peer, (_, successor) in left.items():
+            if successor and peer not in out:
+                if roster.members[rank] in successor.members:
+                    return successor
+                out.add(rank)
+        out |= dead | left.keys()
+        for peer, theirs in votes.items():
+            if peer not in out:
+                out.update(theirs)
+        if rank in out:
+            break
+        if vote != sorted(out):
+            vote, voted = sorted(out), awake_seconds()
+            detector.publish("out", vote)
+        rest = [peer for peer in range(len(roster.members)) if peer not in out]
+        if not (late := [peer for peer in rest if peer != rank and votes.get(peer) != vote]):
+            return roster.derive("survivors", [roster.members[peer] for peer in rest])
+        if awake_seconds() - voted >= detector.timeout + ANSWERING:  # by which errors may lag
+            out.update(late)
+    text = f"cannot shrink: rank {rank} has been left out, because it came too late"
+    raise CollectiveTimeoutError(text, [rank])

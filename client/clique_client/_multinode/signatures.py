@@ -1,5 +1,6 @@
 """A call's signature across nodes, where a root may be any of very many ranks."""
 
+import ctypes
 import dataclasses
 import struct
 from types import SimpleNamespace
@@ -7,9 +8,11 @@ from typing import cast
 
 from clique_client._calls import failure_report
 from clique_client._calls.call import Call
-from clique_proto.layout import Signature
+from clique_proto.layout import ANY_RANK, Signature
 
-_ROOT = struct.Struct("Q")
+ANY = -1  # as the peer of a recv
+_ROOT = struct.Struct("q")
+SIGNED_BYTES = _ROOT.size + ctypes.sizeof(Signature)
 
 
 def sign(call: Call, number: int, root: int | None = None) -> bytes:
@@ -20,7 +23,8 @@ def sign(call: Call, number: int, root: int | None = None) -> bytes:
 def describe(signed: bytes) -> str:
     signature = Signature.from_buffer_copy(signed, _ROOT.size)
     fields = {field[0]: getattr(signature, field[0]) for field in Signature._fields_}
-    (fields["root"],) = _ROOT.unpack_from(signed)
+    (root,) = _ROOT.unpack_from(signed)
+    fields["root"] = ANY_RANK if root == ANY else str(root)  # here ANY_RANK is a rank too
     return failure_report.describe(cast(Signature, SimpleNamespace(**fields)))
 
 

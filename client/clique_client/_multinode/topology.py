@@ -1,10 +1,33 @@
-"""Which ranks share a node, and who handles which part of an array: pure functions."""
+"""Who is in a clique, which ranks share a node, and who handles which part of an array."""
 
+import hashlib
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # Pieces start at multiples of this many elements: whole cache lines, and whole groups of a codec.
 GRAIN = 128
+
+
+class Member(NamedTuple):
+    place: int  # the rank that it gave to `init`
+    address: str  # on the mesh
+    node: str
+
+
+class Roster(NamedTuple):
+    name: str  # no other clique has it
+    members: list[Member]
+    places: int  # the size that was given to `init`; 0 for a team, which cannot be rejoined
+    joined: list[int]  # the ranks that are newcomers
+
+    @classmethod
+    def load(cls, words: list[Any]) -> "Roster":
+        return cls(words[0], [Member(*member) for member in words[1]], *words[2:])
+
+    def derive(self, reason: str, members: list[Member]) -> "Roster":
+        name = hashlib.sha256(repr((self.name, reason, members)).encode()).hexdigest()[:32]
+        joined = [rank for rank, member in enumerate(members) if member not in self.members]
+        return Roster(f"clique-{name}", members, self.places, joined)
 
 
 class Piece(NamedTuple):
@@ -32,10 +55,6 @@ class Topology:
         places = {r: (n, s) for n, ranks in enumerate(self.nodes) for s, r in enumerate(ranks)}
         self.node_of = [places[rank][0] for rank in range(self.size)]
         self.local_rank_of = [places[rank][1] for rank in range(self.size)]
-
-    def of(self, members: Sequence[int]) -> "Topology":
-        """The topology of a team."""
-        return Topology([self.node_of[rank] for rank in members])
 
     def agent(self, owner: int, node: int) -> int:
         """The rank that handles an owner's piece on a node: that of its local rank, if any."""

@@ -1,0 +1,196 @@
+"""A lost rank comes back, on whichever node."""
+
+import multiprocessing
+import os
+import signal
+import threading
+
+import psutil
+import pytest
+
+import calls
+import clique_client as clique
+import harness
+import nodes
+import torch_ranks
+from calls import blamed, check_all, members
+from harness import caught, die, eventually
+from nodes import grown
+from rejoining import without
+
+pytestmark = torch_ranks.needs_torch
+
+
+def run(cluster, layout, size, member, newcomer, directory, **options):
+    """The ranks after the first `size` are newcomers, which start once a file says so."""
+    name = nodes.unique_id()
+
+    def body(index):
+        def rejoin(place, size=size, timeout=30, name=name):
+            eventually((directory / "vacant").exists, 30)
+            return clique.init(name, rank=place, size=size, timeout=timeout, rejoin=True)
+
+        if index >= size:
+            return newcomer(index, rejoin)
+        with clique.init(name, rank=index, size=size, timeout=30) as comm:
+            return member(comm)
+
+    return torch_ranks.run(len(layout), body, env=cluster.env(layout), **options)
+
+
+def shrunk(comm, directory, *victims):
+    comm = without(comm, *victims)
+    (directory / "vacant").touch()
+    return comm
+
+
+@pytest.mark.parametrize(
+    ("layout", "victims"),
+    [("aabb" + "c", [0]), ("aabb" + "bb", [2, 3]), ("aab" + "aa", [0, 1]), ("aaa" + "a", [1])],
+)
+def test_newcomers_take_their_places_in_order(cluster, layout, victims, tmp_path):
+    size = len(layout) - len(victims)
+
+    def check(comm, index):
+        with comm:
+            comm.barrier()
+            assert comm.grow() is comm
+            return members(comm, index)
+
+    def member(comm):
+        old = shrunk(comm, tmp_path, *victims)
+        new = grown(old, size)
+        assert "closed" in str(caught(old.barrier)) and set(new.joined) <= set(victims)
+        return check(new, comm.rank)
+
+    def newcomer(index, rejoin):
+        comm = rejoin(victims[index - size])
+        assert comm.rank in comm.joined
+        return check(grown(comm, size), index)
+
+    results = run(cluster, layout, size, member, newcomer, tmp_path, deaths=victims)
+    order = [size + victims.index(r) if r in victims else r for r in range(size)]
+    assert [results[index] for index in order] == [order] * size
+
+
+def test_wrong_newcomers_get_clear_errors_and_do_no_harm(cluster, tmp_path):
+    def member(comm):
+        comm = shrunk(comm, tmp_path, 2)
+        while not all(members(comm, len(list(tmp_path.glob("refused-*"))) == 3)):
+            assert comm.grow() is comm
+        with comm:
+            check_all(comm)
+
+    def newcomer(index, rejoin):
+        address = rejoin.__defaults__[-1].partition("@")[2]
+        stranger = {"name": f"{clique.unique_id()}@{address}", "timeout": 0.7}
+        place, options = [(1, {}), (2, {"size": 4}), (2, stranger)][index - 3]
+        error = caught(rejoin, place, **options)
+        (tmp_path / f"refused-{index}").touch()
+        return str(error)
+
+    taken, size, stranger = run(cluster, "abb" + "bbb", 3, member, newcomer, tmp_path, deaths=[2])[
+        3:
+    ]
+    assert "place 1 is taken" in taken and "began with 3 ranks, but size is 4" in size
+    assert "no clique of this job and user" in stranger
+
+
+@pytest.mark.parametrize("fate", ["dies", "has no daemon"])
+def test_newcomer_that_fails_half_way_costs_the_others_a_shrink(cluster, fate, tmp_path):
+    def member(comm):
+        comm = grown(shrunk(comm, tmp_path, 2), 3)
+        assert blamed([caught(comm.barrier)]) == (clique.PeerLostError, 2)
+        with comm.shrink() as again:
+            check_all(again)
+            return again.size
+
+    def newcomer(_, rejoin):
+        from clique_client._multinode.gloo import Link
+
+        calls.before_next(Link, "connect", die)
+        if fate == "has no daemon":
+            os.environ["CLIQUE_DIR"] = str(tmp_path)
+        return "no daemon answers" in str(caught(rejoin, 2))
+
+    deaths = [2, 3] if fate == "dies" else [2]
+    results = run(cluster, "abbb", 3, member, newcomer, tmp_path, deaths=deaths)
+    assert results[:2] == [2, 2] and results[3]
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_survivor_that_dies_half_way_costs_the_newcomer_a_retry(cluster, victim, tmp_path):
+    def member(comm):
+        index, comm = comm.rank, shrunk(comm, tmp_path, 2)
+        if index == victim:
+            calls.before_next(type(comm._dispatcher), "grow", die)
+        comm = grown(comm, 3)
+        assert type(caught(comm.barrier)) is clique.PeerLostError
+        with grown(comm.shrink(), 2) as again:
+            return members(again, index)
+
+    def newcomer(index, rejoin):
+        with rejoin(2) as comm:
+            return members(comm, index)
+
+    results = run(cluster, "abbb", 3, member, newcomer, tmp_path, deaths=[victim, 2])
+    assert results[1 - victim] == results[3] == [1 - victim, 3]
+
+
+def test_rank_that_was_stopped_finds_its_place_taken_when_it_wakes(cluster, tmp_path):
+    def member(comm):
+        stopped = psutil.Process(members(comm, os.getpid())[1])
+        if comm.rank == 1:
+            stopped.suspend()
+            return caught(comm.barrier), caught(comm.grow), caught(comm.shrink)
+        eventually(lambda: stopped.status() == psutil.STATUS_STOPPED)
+        comm.timeout = 0.1
+        caught(comm.barrier)
+        comm.timeout = 30
+        comm = comm.shrink()
+        (tmp_path / "vacant").touch()
+        with grown(comm, 2) as comm:
+            stopped.send_signal(signal.SIGCONT)
+            check_all(comm)
+
+    def newcomer(_, rejoin):
+        with rejoin(1) as comm:
+            check_all(comm)
+
+    errors = run(cluster, "abb", 2, member, newcomer, tmp_path)[1]
+    assert blamed(errors) == (clique.CollectiveTimeoutError, 1)
+
+
+def test_rounds_of_kill_and_rejoin_leave_nothing_behind(cluster):
+    name, rounds = nodes.unique_id(), int(os.environ.get("CLIQUE_TEST_ROUNDS", 6))
+
+    def live(is_newcomer):
+        comm = clique.init(name, rank=0, size=2, timeout=30, rejoin=is_newcomer)
+        comm.barrier()
+        die()
+
+    def body(rank):
+        if rank == 0:
+            for round in range(rounds + 1):
+                process = multiprocessing.get_context("fork").Process(
+                    target=live, args=(round > 0,)
+                )
+                process.start(), process.join()
+            return None
+        process, held = psutil.Process(), []
+        comm = clique.init(name, rank=1, size=2, timeout=30)
+        for round in range(rounds + 1):
+            caught(lambda comm=comm: (comm.barrier(), comm.barrier()))
+            comm = comm.shrink()
+            comm.barrier()
+            eventually(lambda: "clique-leaving" not in [t.name for t in threading.enumerate()])
+            held.append(
+                (len(harness.holdings()), threading.active_count(), process.memory_info().rss)
+            )
+            comm = grown(comm, 2) if round < rounds else comm.close()
+        return held
+
+    held = torch_ranks.run(2, body, env=cluster.env("ab"), seconds=30 + rounds)[1]
+    early, late = map(max, zip(*held[:3], strict=True)), map(min, zip(*held[-2:], strict=True))
+    growth = [after - before for before, after in zip(early, late, strict=True)]
+    assert growth[0] <= 0 and growth[1] <= 0 and growth[2] < 8 << 20, held
