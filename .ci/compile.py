@@ -8,6 +8,7 @@ PROGRAMS = (
     compiler.MESSAGES,
     compiler.ENCODED_ALL_REDUCE,
     compiler.EXPERTS,
+    compiler.norm(DType.BFLOAT16),
     compiler.reduction(DType.NONE, Op.NONE),
     compiler.reduction(DType.BFLOAT16, Op.AVG),
 )

@@ -28,7 +28,7 @@ Counts = Sequence[int] | None
 _DATA_CALLS = {
     code.name.lower(): code
     for code in Collective
-    if Collective.ALL_REDUCE <= code <= Collective.RECV
+    if Collective.ALL_REDUCE <= code <= Collective.RECV or code is Collective.ALL_REDUCE_NORM
 }
 
 
@@ -94,6 +94,26 @@ class Communicator:
         """Combine all ranks' `x` in rank order, in place unless `out` is given.
 
         With `codec="logfmt10"`, a bfloat16 sum or avg travels in a lossy 10-bit format.
+        """
+
+    @data_call
+    def all_reduce_norm(
+        self,
+        x: Any,
+        residual: Any,
+        weight: Any,
+        eps: float = 1e-6,
+        *,
+        out: Any = None,
+        weight_offset: float = 0.0,
+        fp8: bool = False,
+        stream: object = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Add the sum of all ranks' `x` to `residual`, and put its RMSNorm in `x`, or in `out`.
+
+        With `fp8` it also makes that into E4M3 values and a float32 scale for each row, and returns
+        those: as a new pair, or in `out` if that is a pair.
         """
 
     @data_call

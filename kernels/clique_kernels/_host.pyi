@@ -95,6 +95,9 @@ def reduce_with(
 ) -> None:
     """Run one vector loop on these addresses."""
 
+def normalize_with(instruction_set: str, dtype: int, rows: bytes, /) -> None:
+    """Likewise for the norm, given a `NormRows`."""
+
 def encode(instruction_set: str, values: int, count: int, codec: int, wire: int, /) -> int:
     """Write a LogFMT-10 message, and return its length. The set "" is the fastest."""
 
@@ -255,7 +258,7 @@ class InflightOps:
     def follow(self, stream: int, /) -> None:
         """Before a call: hold its stream for the last one."""
     def add(self, stream: int, seq: int, signature: bytes, held: list[object], /) -> None: ...
-    def sweep(self) -> list[tuple[int, bytes, list[object], tuple[Any, ...] | None]]:
+    def sweep(self) -> list[tuple[int, bytes, list[object], list[tuple[Any, ...]]]]:
         """Take off the calls that have finished. Each is an `InflightOp` of `_gpu/inflight.py`."""
     def signature_of(self, tag: int, /) -> bytes | None: ...
     def close(self) -> None: ...
@@ -325,13 +328,14 @@ class GpuPlan:
     def __init__(
         self,
         spins: tuple[bool, bool],
-        limits: tuple[int, int, int],
-        grids: tuple[int, int, int],
+        limits: tuple[int, ...],
+        grids: tuple[int, ...],
         groups: Sequence[int],
         /,
     ) -> None: ...
     def algorithm(self, collective: int, nbytes: int, captured: bool, /) -> int: ...
     def blocks(self, algorithm: int, nbytes: int, /) -> int: ...
+    def fuses(self, rows: int, row_bytes: int, captured: bool, /) -> bool: ...
     def move_grid(self, nbytes: int, /) -> int: ...
 
 class GpuQueue:
@@ -378,6 +382,14 @@ class GpuQueue:
     def leave(self, stream: int, /) -> None: ...
     def find_call(self, tag: int, /) -> builtins.bytes | None: ...
     def waits_for_a_peer(self) -> bool: ...
+
+class Norm:
+    """`calls/norm.h` describes it."""
+
+    residual: object
+    producers: list[int]
+    def run_on_host(self) -> None: ...
+    def queue(self, streams: Streams, kernel: int, strided: int, stream: int, /) -> None: ...
 
 class P2pOp: ...
 

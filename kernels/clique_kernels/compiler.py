@@ -64,6 +64,11 @@ def reduction(dtype: DType, op: Op) -> Program:
     )
 
 
+def norm(dtype: DType) -> Program:
+    defines = (f"CLIQUE_DTYPE=DType::{dtype.name}", "CLIQUE_OP=Op::SUM")
+    return Program(("norm.cu",), ("push_norm", "norm_rows"), defines)
+
+
 def cubin_path(program: Program, architecture: int) -> str:
     """A file with the program's cubin. It is in memory if no cache directory can be written."""
     key = repr((program, _options(program, architecture), _sources_digest()))
@@ -132,6 +137,7 @@ def _options(program: Program, architecture: int) -> list[str]:
         "--ftz=false",
         "--fmad=false",
         "--prec-div=true",
+        "--prec-sqrt=true",
         *(f"-D{define}" for define in program.defines),
     ]
 

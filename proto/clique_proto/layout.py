@@ -43,6 +43,7 @@ class Collective(enum.IntEnum):
     DISPATCH = 17
     COMBINE = 18
     GROW = 19
+    ALL_REDUCE_NORM = 20
 
 
 class Device(enum.IntEnum):

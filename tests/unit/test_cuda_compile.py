@@ -19,6 +19,7 @@ def test_every_kernel_compiles_for_every_type_and_op():
     jobs = [(program, 90) for program in {compiler.COMMON, COPY, *programs}]
     jobs += [(program, arch) for program in (compiler.COMMON, COPY) for arch in (75, 100)]
     own = (compiler.MESSAGES, compiler.ENCODED_ALL_REDUCE, compiler.EXPERTS)
+    own += tuple(map(compiler.norm, (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)))
     jobs += [(program, arch) for program in own for arch in (75, 90)]
     with ThreadPoolExecutor(2) as pool:
         cubins = list(pool.map(lambda job: compiler.compile_program(*job), jobs))

@@ -56,7 +56,7 @@ def test_spinning_grids_hold_the_message_and_leave_room(size, shared, multiproce
         assert 1 <= blocks <= shapes.MAX_BLOCKS
         assert blocks == 1 or 2 * blocks * (size if shared else 1) <= multiprocessors
     if algorithm is Algorithm.PUSH:
-        assert blocks <= place.push_blocks and blocks * shapes.PUSH_BLOCK_BYTES >= nbytes
+        assert blocks <= place.push_blocks and blocks * shapes.MOST_THREADS * 16 >= nbytes
     if algorithm is Algorithm.ONE_SHOT:
         assert blocks * shapes.TILE_BYTES >= nbytes
     assert shapes.WORKSPACE_BYTES + shapes.inbox_bytes(place.push_blocks, size) < 8 << 20

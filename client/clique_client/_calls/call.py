@@ -38,7 +38,7 @@ class Call:
     device: int | None = None  # the CUDA device's number, or None for the host
     dtype: DType = DType.NONE
     op: Op = Op.NONE
-    root: int = 0  # or the peer; of a dispatch, whether it is in fp8
+    root: int = 0  # or the peer; of a dispatch or a norm, whether it is in fp8
     count: int = 0
     digest: int = 0
     row: int = 0  # its shape, where a call splits or joins rows; or what the experts' call follows
@@ -54,6 +54,9 @@ class Call:
     # What to run instead of the engine's own algorithms. `on_host` is given the call's number.
     on_host: Callable[[int], None] | None = None
     on_gpu: Procedure | None = None
+    # Of an all_reduce_norm. `then` is given the stream, once the sum is in the target.
+    residual: View | None = None
+    then: Callable[[int], None] | None = None
 
     @classmethod
     def signed(cls, signature: bytes) -> "Call":

@@ -1,5 +1,6 @@
 """Turns the control block's failure report into the exception that every rank raises."""
 
+import struct
 from collections.abc import Callable, Sequence
 
 from clique_client._calls import codec_options
@@ -38,7 +39,11 @@ def describe(call: Signature) -> str:
     if call.dtype:
         kind = "another type" if call.dtype == DType.OTHER else DType(call.dtype).name.lower()
         details.append(kind if name == "all_to_all" else f"{call.count} x {kind}")
-    if call.row and name not in ("send", "recv", "dispatch", "combine"):
+    if name == "all_reduce_norm":
+        eps, offset = struct.unpack("2f", call.digest.to_bytes(8, "little"))
+        details += [f"hidden {call.row}", f"eps {eps:.7g}", f"weight_offset {offset:.7g}"]
+        details += ["fp8"] * call.root
+    elif call.row and name not in ("send", "recv", "dispatch", "combine"):
         details.append(f"rows of {_row_shape(call.row)}")
     if call.op:
         details.append(Op(call.op).name.lower())
@@ -57,7 +62,7 @@ def describe(call: Signature) -> str:
         if call.row:
             whose = "exchange" if name == "dispatch" else "dispatch"
             details.append(f"the {whose} of call {call.row % SEQ_BIT}")
-    elif call.digest and not call.codec:
+    elif call.digest and not call.codec and name != "all_reduce_norm":
         details.append(f"uneven counts or a type with digest {call.digest:016x}")
     if call.codec:
         details.append(codec_options.describe(call.codec))

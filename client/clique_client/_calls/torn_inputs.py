@@ -24,12 +24,15 @@ def _read_host(address: int, nbytes: int) -> bytes:
 
 
 def check(call: Call, async_op: bool, read: Read = _read_host) -> None:
-    if source := call.source:
+    for name, source in (("x", call.source), ("residual", call.residual)):
+        if not source:
+            continue
         low, high = source.extent()
         for start, end, origin, mark in _host.find_torn(low, high):
             if _has_mark(source, read(low, high - low), mark, origin, end - start):
                 raise ValueError(
-                    "x was partly overwritten by a call that failed, and has not been filled again"
+                    f"{name} was partly overwritten by a call that failed, "
+                    "and has not been filled again"
                 )
             if source.strides is None or (low, high) == (start, end):
                 _host.forget_torn(origin, low, high)

@@ -10,6 +10,7 @@ from clique_client._calls import checks, codec_options
 from clique_client._calls.call import Call, digest
 from clique_client._core import dtypes
 from clique_client._core.errors import UnsupportedError
+from clique_client._engine import norm
 from clique_client._gpu import encoded_all_reduce
 from clique_kernels import _host
 from clique_proto.layout import ANY_RANK, Collective, DType
@@ -21,6 +22,7 @@ default_stream = _arrays.default_stream
 stream_handle = _arrays.stream_handle
 writable = checks.writable
 axes = checks.axes
+fp8_result = norm.fp8_result
 
 
 def fields(array: object) -> tuple[Any, ...]:
@@ -78,12 +80,20 @@ def call(
     sends: tuple[int, ...],
     receives: tuple[int, ...],
     result: object,
+    epilogue: _host.Norm | None,
 ) -> Call:
     made = Call.signed(signature)
-    made.root, made.device, made.result = root, None if device == _HOST else device, result
+    made.root, made.device, made.result = (
+        root or made.root,
+        None if device == _HOST else device,
+        result,
+    )
     made.source, made.target, made.sends, made.receives = source, target, sends, receives
     if made.codec and source and target:
         made.on_gpu = encoded_all_reduce.procedure(source, target, made.op, made.codec)
+    if epilogue:
+        made.residual = _arrays.view(epilogue.residual)
+        made.then = norm.after_the_sum(epilogue, made.device, made.dtype)
     return made
 
 

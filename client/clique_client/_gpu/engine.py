@@ -29,6 +29,7 @@ from clique_client._gpu.sharing import Sharing
 from clique_client._runtime.base import Capture, Runtime
 from clique_client._runtime.host import address_of
 from clique_client._shm.engine import HostEngine
+from clique_kernels import compiler
 from clique_kernels._host import GpuQueue, Halted, Marker, awake_seconds, seq
 from clique_proto.layout import Collective, DType, Op, Signature
 
@@ -99,8 +100,11 @@ class GpuEngine:
         session.usage.gpu[:] = runtime.uuid
 
     def load(self, dtype: int, op: int) -> dict[str, int]:
-        """This and the next five are for `gpu/gpu_queue.cpp`, which queues most collectives."""
+        """This and the next six are for `gpu/gpu_queue.cpp`, which queues most collectives."""
         return self._runtime.kernels(DType(dtype), Op(op)).functions
+
+    def load_norm(self, dtype: int) -> tuple[int, ...]:
+        return tuple(self._runtime.load(compiler.norm(DType(dtype))).functions.values())
 
     def set_up(self) -> Executor:
         if self._executor is None:

@@ -134,6 +134,11 @@ class Executor:
                 f"; {algorithm.value} (push is for up to {limits.push} B, "
                 f"one-shot {limits.one_shot} B, and two-shot in one kernel {limits.two_shot} B)"
             )
+        if collective is Collective.ALL_REDUCE_NORM and view.nbytes and view.shape:
+            rows = view.count // view.shape[-1]
+            if self._placement.table.fuses(rows, view.nbytes // rows, False):
+                return f"{text}; a push and the norm in one kernel"
+            text += "; an all-reduce, and then the norm in a kernel of its own"
         if self.fallback:
             return f"{text}; staged through host memory ({self.fallback})"
         if algorithm in (Algorithm.TWO_SHOT, Algorithm.MOVE) and view.nbytes:

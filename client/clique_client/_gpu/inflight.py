@@ -15,8 +15,8 @@ from clique_kernels import _host
 from clique_kernels._host import InflightOps
 from clique_proto.layout import RankBlock, rank_offset
 
-# A call's sequence number and signature, what it holds, and the rest of any `InPlace`.
-InflightOp = tuple[int, bytes, list[object], tuple[Any, ...] | None]
+# A call's sequence number and signature, what it holds, and the rest of each `InPlace`.
+InflightOp = tuple[int, bytes, list[object], list[tuple[Any, ...]]]
 
 
 @dataclass(slots=True, eq=False)
@@ -31,7 +31,7 @@ class Entry:
     def add(self, op: InflightOp) -> "Entry":
         seq, signature, held, overwritten = op
         self.calls[seq] = signature
-        self.held += [*held, InPlace(seq, *overwritten)] if overwritten else held
+        self.held += [*held, *(InPlace(seq, *each) for each in overwritten)]
         return self
 
 

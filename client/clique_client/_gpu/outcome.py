@@ -23,7 +23,7 @@ class InPlace(NamedTuple):
     address: int  # where it was then
     axes: list[tuple[int, int]]  # only with a storage
     in_rounds: bool
-    copied_back: bool  # from staging that never held it, whatever has happened
+    copied_back: bool  # a kernel writes it whatever has happened, as one that copies from staging
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import enum
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 
 from clique_client._core.errors import UnsupportedError
@@ -19,6 +19,8 @@ ROUND_BYTES = 256 * MIB
 # Between GPUs the link is the limit, and a larger grid would only keep the job's own kernels from
 # overlapping. This is vLLM's figure for NVLink, and was not measured here.
 LINK_BLOCKS = 36
+_PUSH_BLOCK_BYTES = 2 * KIB
+_INBOXES_BYTES = 3840 * KIB  # with the rest of the workspace, three pages of the GPU's
 
 
 class Barrier(enum.Enum):
@@ -53,6 +55,7 @@ class Limits:
     push: int
     one_shot: int
     two_shot: int
+    fused: int  # a push and a norm in one kernel
 
 
 @dataclass(frozen=True)
@@ -80,21 +83,31 @@ class Placement:
 
     @cached_property
     def push_blocks(self) -> int:
-        return self.limits.push // shapes.PUSH_BLOCK_BYTES
+        room = _INBOXES_BYTES // max(shapes.inbox_bytes(1, len(self.gpus)), 1)
+        return max(min(room, self.spin_blocks), 1)
 
     @cached_property
     def limits(self) -> Limits:
         size = len(self.gpus)
         if self.one_gpu:
-            # The last two were timed against other choices on an H200 under MPS, in a graph.
-            push, one_shot, two_shot = 128 * KIB // size, 1 * MIB // size, 4 * MIB
+            # Timed against other choices on an H200 under MPS, in a graph.
+            push, one_shot, two_shot, fused = (
+                2 * MIB // size**2,
+                MIB // size,
+                4 * MIB,
+                2 * MIB // size,
+            )
         else:
             # Published crossovers for NVLink, not measured here. At 2 ranks one-shot is said to
             # win always, and goes as far as its pads do.
-            push, one_shot, two_shot = 64 * KIB // size, 2 * MIB // size, 8 * MIB
-        push_blocks = max(min(push // shapes.PUSH_BLOCK_BYTES, self.spin_blocks), 1)
-        one_shot = min(one_shot, self.spin_blocks * shapes.TILE_BYTES)
-        return Limits(push_blocks * shapes.PUSH_BLOCK_BYTES, one_shot, two_shot)
+            push, one_shot, two_shot, fused = (
+                128 * KIB // size,
+                2 * MIB // size,
+                8 * MIB,
+                2 * MIB // size,
+            )
+        push = min(push, self.push_blocks * shapes.MOST_THREADS * shapes.PACK_BYTES)
+        return Limits(push, min(one_shot, self.spin_blocks * shapes.TILE_BYTES), two_shot, fused)
 
     @cached_property
     def _sharers(self) -> Counter[bytes]:
@@ -132,8 +145,8 @@ class Placement:
         masks = {rank: sum(1 << peer for peer in group) for group in self.groups for rank in group}
         return GpuPlan(
             (eager, captured),
-            (self.limits.push, self.limits.one_shot, self.limits.two_shot),
-            (self.spin_blocks, *moves),
+            astuple(self.limits),
+            (self.push_blocks, _PUSH_BLOCK_BYTES, self.spin_blocks, *moves),
             [masks[rank] for rank in range(len(self.gpus))],
         )
 

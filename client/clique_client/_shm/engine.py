@@ -39,6 +39,8 @@ class HostEngine:
         arrays = _Contiguous(call)
         self._member.run(arrays.source, arrays.target, call.sends, call.receives, arrays.scratch)
         arrays.unpack()
+        if call.then:
+            call.then(0)
 
     def transfer(self, call: Call) -> None:
         arrays = _Contiguous(call)

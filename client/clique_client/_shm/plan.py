@@ -38,7 +38,7 @@ class HostPlan:
         chunks = f"in chunks of up to {self.size * self.slice_bytes} B through shared memory"
         if collective in (Collective.SEND, Collective.RECV):
             return f"streamed through a ring of {self.ring_bytes} B that the two ranks share"
-        if collective not in (Collective.ALL_REDUCE, Collective.REDUCE):
+        if collective not in (Collective.ALL_REDUCE, Collective.ALL_REDUCE_NORM, Collective.REDUCE):
             return f"each piece goes straight to the ranks that want it, {chunks}"
         if symmetric and nbytes > INLINE_BYTES:
             return "two-shot on the array itself, because it is in symmetric memory"

@@ -30,6 +30,23 @@ struct LocalArguments {
   u64 serial;  // see completion.cuh
 };
 
+// Contiguous rows that are added to a residual and normalised: see `norm.cuh`.
+struct NormRows {
+  const u8* source;
+  u8 *target, *residual;
+  const u8* weight;
+  u8 *values, *scales;  // E4M3 and float32; or null
+  u64 rows, hidden;
+  float eps, weight_offset;
+};
+
+template <class Comm>
+struct NormArguments {
+  Comm comm;
+  NormRows norm;
+  u64 serial;  // see completion.cuh
+};
+
 template <class Comm>
 struct BarrierArguments {
   Comm comm;

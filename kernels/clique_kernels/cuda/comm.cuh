@@ -27,7 +27,7 @@ struct Workspace {
   Pack locators[MAX_BLOCKS][kMaxRanks];  // a reader clears them
   ArrayTable tables[kMaxRanks];
   Pack pads[2][MAX_BLOCKS][PACKS][THREADS];
-  // Then the inboxes: see push.cu.
+  // Then the inboxes: see inbox.cuh.
 };
 static_assert(sizeof(Workspace) == WORKSPACE_BYTES);
 

@@ -92,6 +92,9 @@ __device__ inline void store_data(void* to, Pack pack) {
                : "memory");
 }
 
+// For a later plain load, and with no register to hold the data meanwhile.
+__device__ inline void prefetch(const void* from) { asm volatile("prefetch.global.L1 [%0];" : : "l"(from) : "memory"); }
+
 // With dependent launch, a kernel starts while the one before it is ending. So it calls this before
 // it touches global memory.
 __device__ inline void await_previous_kernel() {

@@ -118,10 +118,12 @@ CLIQUE_SHARED typename L::Words to_bfloat16(typename L::Floats value) {
 
 // What a group is divided by to fit E4M3. `L` is one number.
 template <class L>
-CLIQUE_SHARED float e4m3_scale(u32 meta) {
-  const float amax = L::floats(meta << 16 & ~kSign);
+CLIQUE_SHARED float e4m3_scale_of(float amax) {
   return amax == amax ? (amax < 1e-4f ? 1e-4f : amax) / 448 : L::floats(kQuietNan);
 }
+
+template <class L>
+CLIQUE_SHARED float e4m3_scale(u32 meta) { return e4m3_scale_of<L>(L::floats(meta << 16 & ~kSign)); }
 
 // Rounds to nearest even. `value` must be under 464 in magnitude, or NaN.
 template <class L>

@@ -78,13 +78,18 @@ __device__ inline double canonical(double value) {
 template <class E, u8 op>
 class Accumulator {
  public:
+  __device__ Accumulator() {
+#pragma unroll
+    for (Wide& total : totals_) total = kAddsFloats ? Wide(-0.0) : Wide();  // which changes nothing that is added to it
+  }
+
   // Packs must be added in rank order.
   __device__ void add(Pack pack, bool first) {
     Lanes lanes{pack};
 #pragma unroll
     for (int lane = 0; lane < kLanes; ++lane) {
       const Wide value = E::widen(lanes.values[lane]);
-      totals_[lane] = first ? value : combine(totals_[lane], value);
+      totals_[lane] = first && !kAddsFloats ? value : combine(totals_[lane], value);
     }
   }
 
@@ -106,6 +111,7 @@ class Accumulator {
  private:
   using Wide = typename E::Wide;
   static constexpr int kLanes = sizeof(Pack) / sizeof(typename E::Stored);
+  static constexpr bool kAddsFloats = E::kFloat && (op == Op::SUM || op == Op::AVG);
   union Lanes {
     Pack pack;
     typename E::Stored values[kLanes];
@@ -124,7 +130,7 @@ class Accumulator {
     else return a ^ b;
   }
 
-  Wide totals_[kLanes] = {};
+  Wide totals_[kLanes];
 };
 
 using Total = Accumulator<Element<CLIQUE_DTYPE>, CLIQUE_OP>;

@@ -4,6 +4,7 @@
 
 #include <system_error>
 
+#include "calls/norm.h"
 #include "core/torn.h"
 
 namespace clique {
@@ -11,6 +12,13 @@ namespace {
 
 u8* data(const Array* array) { return reinterpret_cast<u8*>(array ? array->address : 0); }
 nb::object keeper(const Array* array) { return array ? nb::borrow(array->keeper()) : nb::none(); }
+
+void normalize(const Norm* norm) {
+  if (!norm) return;
+  LazyGilRelease gil;
+  if (norm->operands[Norm::kTarget].bytes > kLongWorkBytes) gil.before_blocking();
+  norm->run_on_host();
+}
 
 }  // namespace
 
@@ -63,7 +71,10 @@ bool Engine::is_pythons(const CallDesc& call, const Arguments& given, bool async
 void Engine::run_on_host(const CallDesc& call) {
   if (call.is_message())
     return or_abort([&] { member_->transfer({call.signature, data(call.any_array()), call.any_array()->bytes()}); });
-  in_turn(call.signature, [&](const Signature&) { member_->run({data(call.source), data(call.target), call.sends, call.receives}); });
+  in_turn(call.signature, [&](const Signature&) {
+    member_->run({data(call.source), data(call.target), call.sends, call.receives});
+    normalize(call.norm.get());
+  });
 }
 
 nb::object Engine::queue_on_gpu(CallDesc& call, nb::handle given_stream, bool async_op) {
@@ -103,6 +114,7 @@ nb::object Engine::queue_message(const CallDesc& call, u64 stream, nb::handle fi
 }
 
 void Engine::check_torn(const CallDesc& call, nb::handle stream, bool async_op) const {
+  if (call.norm) return void(owner_.attr("check_call")(call.to_python(), stream, async_op));
   for (const Array* array : {call.source, async_op ? call.target : nullptr})
     if (array && (!array->packed || !TornArrays::find(array->address, array->address + array->bytes()).empty()))
       return void(owner_.attr("check_call")(call.to_python(), stream, async_op));
@@ -137,12 +149,13 @@ HostCall::HostCall(nb::object member, const CallDesc& call)
       member_(nb::cast<Member&>(member)), signature_(call.signature),
       sends_(member_.block.size, [&](u32 rank) { return call.sends.bytes(rank); }),
       receives_(member_.block.size, [&](u32 rank) { return call.receives.bytes(rank); }),
-      arrays_{data(call.source), data(call.target), sends_, receives_} {}
+      arrays_{data(call.source), data(call.target), sends_, receives_}, norm_(call.norm) {}
 
 void HostCall::run(u64 number) {
   signature_.call = number;
   member_.begin(signature_);
   member_.run(arrays_);
+  normalize(norm_.get());
 }
 
 u64 JobQueue::push(nb::object job) {

@@ -50,6 +50,7 @@ class HostCall {
   Signature signature_;
   const Partition sends_, receives_;
   const Arrays arrays_;
+  const std::shared_ptr<Norm> norm_;
 };
 
 // Python functions that one thread runs in order. Threads wait here without the GIL, and are woken

@@ -3,6 +3,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "calls/norm.h"
 #include "gpu/gpu_queue.h"
 #include "gpu/markers.h"
 #include "gpu/work.h"
@@ -50,12 +51,13 @@ void bind_inflight(nb::module_& module) {
 void bind_plan(nb::module_& module) {
   nb::class_<GpuPlan>(module, "GpuPlan")
       .def("__init__",
-           [](GpuPlan* self, std::pair<bool, bool> spins, std::tuple<u64, u64, u64> limits,
-              std::tuple<u32, u32, u32> grids, Words groups) {
-             const auto [push, one_shot, two_shot] = limits;
-             const auto [spin, move, long_move] = grids;
-             new (self) GpuPlan{{spins.first, spins.second}, push, one_shot, two_shot, spin, move, long_move, groups};
+           [](GpuPlan* self, std::pair<bool, bool> spins, std::tuple<u64, u64, u64, u64> limits,
+              std::tuple<u32, u32, u32, u32, u32> grids, Words groups) {
+             const auto [push, one_shot, two_shot, fused] = limits;
+             const auto [pushing, block_bytes, spin, move, long_move] = grids;
+             new (self) GpuPlan{{spins.first, spins.second}, push, one_shot, two_shot, fused, pushing, block_bytes, spin, move, long_move, groups};
            })
+      .def("fuses", &GpuPlan::fuses)
       .def("algorithm", [](const GpuPlan& self, u8 collective, u64 bytes, bool captured) {
         return int(self.algorithm(collective, bytes, captured));
       })
@@ -99,6 +101,14 @@ void barrier(GpuQueue& self, u64 stream) {
 
 void bind_gpu(nb::module_& module) {
   bind_inflight(module), bind_plan(module);
+  nb::class_<Norm>(module, "Norm")
+      .def("run_on_host", &Norm::run_on_host, nb::call_guard<WithoutGil>())
+      .def("queue",
+           [](const Norm& self, const Streams& streams, u64 kernel, u64 strided, u64 stream) {
+             without_gil([&] { self.queue(streams.api, kernel, strided, stream, false); });
+           })
+      .def_prop_ro("residual", [](const Norm& self) { return self.operands[Norm::kResidual].array; })
+      .def_ro("producers", &Norm::producers);
   module.def("seq", seq_of);
   module.def("tag", [](nb::bytes call) { return tag_of(unpack<Signature>(call)); });
   module.def("add_reasons_to_wait", [](int count) { GpuQueue::reasons_to_wait += count; });

@@ -65,6 +65,10 @@ NB_MODULE(_host, module) {
   bind_experts(module);
   module.def("row_code", [](Lengths lengths) { return row_code<size_t>(lengths); });
   module.def("reduce_with", reduce_with);
+  module.def("normalize_with", [](const std::string& name, u8 dtype, nb::bytes rows) {
+    for (const InstructionSet& set : instruction_sets())
+      if (set.name == name) set.normalize(dtype, unpack<NormRows>(rows));
+  });
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const InstructionSet& set : instruction_sets()) names.push_back(set.name);

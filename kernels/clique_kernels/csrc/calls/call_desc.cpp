@@ -1,8 +1,11 @@
 #include "calls/call_desc.h"
 
+#include <nanobind/stl/shared_ptr.h>
+
 #include "calls/arguments.h"
-#include "shm/member.h"
+#include "calls/norm.h"
 #include "calls/rows.h"
+#include "shm/member.h"
 
 namespace clique {
 namespace {
@@ -14,6 +17,7 @@ constexpr Traits kCollectives[] = {
     {Collective::BARRIER, kNone, kNone, kKept, false},
     {Collective::GROW, kNone, kNone, kKept, false},
     {Collective::ALL_REDUCE, kAll, kAll, kKept, true},
+    {Collective::ALL_REDUCE_NORM, kAll, kAll, kKept, true},
     {Collective::REDUCE, kAll, Ranks::kRoot, kKept, true},
     {Collective::BROADCAST, Ranks::kRoot, kOthers, kKept, false},
     {Collective::ALL_GATHER, kAll, kAll, kJoined, false},
@@ -56,6 +60,8 @@ CallDesc::CallDesc(const Traits& traits, u32 rank, u32 size, const Arguments& gi
 
   if (traits.collective == Collective::BARRIER) {
     if (!given[kDevice].is_none()) device = nb::cast<int>(glue("device")(given[kDevice]));
+  } else if (traits.collective == Collective::ALL_REDUCE_NORM) {
+    read_norm(given);
   } else if (traits.rows == kSplit) {
     split_rows(given, gives);
   } else {
@@ -78,6 +84,17 @@ void CallDesc::read_x(nb::handle array, nb::handle op) {
   x_.read(array);
   device = x_.device, signature.dtype = x_.dtype, signature.digest = x_.digest;
   if (traits.reduces && !find_loop(x_.dtype, signature.op = find_op(op))) glue("refuse_reduction")(x_.view(), op);
+}
+
+void CallDesc::read_norm(const Arguments& given) {
+  x_.read(given[kX]);
+  device = x_.device, signature.dtype = x_.dtype, signature.op = Op::SUM, source = &x_;
+  Arguments plain = given;
+  if (PyTuple_Check(given[kOut].ptr())) plain[kOut] = Py_None;  // it is for the FP8 result
+  keep_rows(plain, true);
+  norm = std::make_shared<Norm>(x_, *target, given);
+  norm->sign(signature);
+  if (norm->pair.is_valid()) result = norm->pair;
 }
 
 void CallDesc::keep_rows(const Arguments& given, bool takes) {
@@ -211,7 +228,7 @@ nb::object CallDesc::to_python() const {
   const u32 cuts = traits.rows == kSplit || traits.rows == kExchanged ? size_ : whole;
   const u32 joins = traits.rows == kJoined || traits.rows == kExchanged ? size_ : 0;
   return glue("call")(nb::bytes(&signature, sizeof signature), root, device, view(in_place() ? target : source),
-                      view(target), lengths_of(sends, cuts), lengths_of(receives, joins), result);
+                      view(target), lengths_of(sends, cuts), lengths_of(receives, joins), result, norm);
 }
 
 }  // namespace clique

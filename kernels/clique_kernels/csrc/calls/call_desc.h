@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <memory>
 
 #include "calls/arrays.h"
 #include "shm/collectives.h"
@@ -9,9 +10,13 @@
 namespace clique {
 
 // The parts that a method's parameters can play, by their names.
-enum Role { kX, kOut, kOp, kRoot, kPeer, kTag, kCounts, kSendCounts, kRecvCounts, kCodec, kDevice, kStream, kAsyncOp, kRoles };
-constexpr const char* kRoleNames[kRoles] = {"x",           "out",   "op",     "root",   "peer",    "tag", "counts", "send_counts",
-                                            "recv_counts", "codec", "device", "stream", "async_op"};
+enum Role {
+  kX, kOut, kOp, kRoot, kPeer, kTag, kCounts, kSendCounts, kRecvCounts, kCodec, kDevice, kStream, kAsyncOp,
+  kResidual, kWeight, kEps, kWeightOffset, kFp8, kRoles
+};
+constexpr const char* kRoleNames[kRoles] = {
+    "x", "out", "op", "root", "peer", "tag", "counts", "send_counts", "recv_counts", "codec", "device", "stream", "async_op",
+    "residual", "weight", "eps", "weight_offset", "fp8"};
 using Arguments = std::array<nb::handle, kRoles>;  // None for a part that the method lacks
 
 enum class Ranks { kNone, kAll, kRoot, kOthers };  // of which the last are all but the root
@@ -27,6 +32,8 @@ struct Traits {
 };
 
 const Traits& traits_of(u8 collective);
+
+class Norm;
 
 class CallDesc {
  public:
@@ -54,9 +61,11 @@ class CallDesc {
   // neither has its one length in `sends`.
   Partition sends, receives;
   nb::handle result = nb::none();
+  std::shared_ptr<Norm> norm;  // what follows the all-reduce of an all_reduce_norm
 
  private:
   void read_x(nb::handle array, nb::handle op);
+  void read_norm(const Arguments& given);
   void keep_rows(const Arguments& given, bool takes);
   void join_rows(const Arguments& given, bool takes);
   void split_rows(const Arguments& given, bool gives);

@@ -1,7 +1,9 @@
 #include "gpu/gpu_queue.h"
 
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 
+#include "calls/norm.h"
 #include "gpu/work.h"
 
 namespace clique {
@@ -72,6 +74,8 @@ void GpuCall::run(const Signature& signature) {
     queue_.kernels[kind] = {kernel("push"), kernel("one_shot"), kernel("two_shot"), kernel("move")};
   }
   kernels_ = &queue_.kernels[kind];
+  if (call_.norm && !queue_.norm_kernels.contains(signature.dtype))
+    queue_.norm_kernels[signature.dtype] = nb::cast<std::pair<u64, u64>>(engine_.attr("load_norm")(signature.dtype));
   if (!queue_.setup) engine_.attr("set_up")();
 
   op_.seq = seq_of(signature.call), op_.signature = signature;
@@ -87,6 +91,7 @@ void GpuCall::run(const Signature& signature) {
     if (queue_.holds_arrays) hold_arrays();
     for (const Array* array : own_)
       if (array && !captured && array->producer.value_or(stream_) != stream_) engine_.attr("follow")(stream_, *array->producer);
+    if (call_.norm) prepare_norm();
     serial_ = queue_.inflight.added() + 1;
     queue_kernels();
   } catch (const Halted&) {
@@ -110,12 +115,25 @@ void GpuCall::hold_arrays() {
 }
 
 void GpuCall::note_overwritten() {
-  const Array* const input = call_.overwritten();
-  if (!input) return;
-  op_.address = input->address;
-  if (queue_.holds_arrays) return void(op_.overwritten = nb::borrow(input->object));
-  op_.overwritten = nb::weakref(input->object.attr("untyped_storage")());
-  op_.axes = input->packed ? Axes{{input->bytes(), 1}} : axes_[1];
+  const auto noted = [&](nb::object array, u64 address, u64 bytes, const Axes& axes) -> Overwritten {
+    if (queue_.holds_arrays) return {array, address, {}};
+    return {nb::weakref(array.attr("untyped_storage")()), address, axes.empty() ? Axes{{bytes, 1}} : axes};
+  };
+  if (const Array* const input = call_.overwritten())
+    op_.overwritten[0] = noted(input->object, input->address, input->bytes(), input->packed ? Axes{} : axes_[1]);
+  if (!call_.norm) return;
+  const Operand& residual = call_.norm->operands[Norm::kResidual];
+  op_.overwritten[1] = noted(residual.array, residual.address, residual.bytes, residual.axes);
+  op_.copied_back = true;
+}
+
+void GpuCall::prepare_norm() {
+  for (const Operand& operand : call_.norm->operands) {
+    if (operand.keeper.is_valid() && queue_.holds_arrays) op_.held.push_back(operand.keeper);
+    if (operand.copy_keeper.is_valid()) op_.held.push_back(operand.copy_keeper);
+  }
+  for (const u64 producer : call_.norm->producers)
+    if (!captured && producer != stream_) engine_.attr("follow")(stream_, producer);
 }
 
 void GpuCall::queue_kernels() {
@@ -141,8 +159,14 @@ void GpuCall::queue_kernels() {
   }
   note_overwritten();
   const Algorithm algorithm = setup.plan.algorithm(traits.collective, bytes, captured);
+  const Norm* const norm = call_.norm.get();
+  if (norm && setup.plan.fuses(norm->rows.rows, norm->row_bytes(), captured)) return run_local(Algorithm::kPushNorm);
+  is_followed_ = norm;
   if (algorithm == Algorithm::kPush || algorithm == Algorithm::kOneShot) run_local(algorithm);
   else run_direct(algorithm, bytes);
+  if (!norm) return;
+  const u64 kernel = queue_.norm_kernels[op_.signature.dtype].second;
+  without_gil([&] { norm->queue(queue_.api, kernel, setup.strided, stream_, setup.launches_early); });
 }
 
 // The data travels through the workspaces, so no peer needs to reach these arrays.
@@ -150,17 +174,27 @@ void GpuCall::run_local(Algorithm algorithm) {
   const GpuSetup& setup = *queue_.setup;
   const u64 bytes = call_.source->bytes();
   queue_.staged_calls += !call_.all_packed();
+  const Norm* const norm = algorithm == Algorithm::kPushNorm ? call_.norm.get() : nullptr;
+  const u64 kernel = norm ? queue_.norm_kernels[op_.signature.dtype].first : algorithm == Algorithm::kPush ? kernels_->push : kernels_->one_shot;
+  is_followed_ |= !call_.target->packed || (norm && std::ranges::any_of(norm->operands, [](const Operand& each) { return !each.axes.empty(); }));
   queue_.log(op_.signature);
   LazyGilRelease gil;
   gil.before_blocking();
   const DeviceBarrier barrier(setup, queue_.api, queue_.member, gil, op_.signature, stream_);
   const auto place = [&](const Array* array) { return reinterpret_cast<u8*>(array->packed ? array->address : setup.staging); };
-  LocalArguments<DeviceComm> arguments{barrier.comm, place(call_.source), place(call_.target), bytes,
-                                       call_.target->packed ? take_serial(barrier) : 0};
+  const auto launch = [&](u32 blocks, u32 threads, auto arguments) { queue_.api.launch(kernel, blocks, threads, &arguments, stream_, setup.launches_early); };
   if (!call_.source->packed) copy(0, 0, bytes, setup.staging);
-  const bool pushes = algorithm == Algorithm::kPush;
-  queue_.api.launch(pushes ? kernels_->push : kernels_->one_shot, setup.plan.blocks(algorithm, bytes),
-                    pushes ? PUSH_THREADS : THREADS, &arguments, stream_, setup.launches_early);
+  if (norm) {
+    NormArguments<DeviceComm> arguments{barrier.comm, norm->rows, take_serial(barrier)};
+    arguments.norm.source = place(call_.source), arguments.norm.target = place(call_.target);
+    norm->around_kernel(queue_.api, setup.strided, stream_, false, [&] {
+      launch(std::min<u64>(norm->rows.rows, setup.plan.push_blocks), row_threads(norm->row_bytes()), arguments);
+    });
+  } else {
+    const u32 blocks = setup.plan.blocks(algorithm, bytes);
+    launch(blocks, algorithm == Algorithm::kPush ? row_threads(divide_up(bytes, blocks)) : THREADS,
+           LocalArguments<DeviceComm>{barrier.comm, place(call_.source), place(call_.target), bytes, take_serial(barrier)});
+  }
   if (!call_.target->packed) copy(1, 0, bytes, setup.staging);
 }
 
@@ -193,7 +227,7 @@ void GpuCall::declare_arrays(u64 round_bytes) {
   // A call that keeps its rows works in place.
   const u64 target_start = rows == Rows::kKept ? 0 : divide_up(lengths[0], 256) * 256;
   const u64 needed = std::max(lengths[0], target_start + lengths[1]);
-  op_.copied_back = staged_[1] && (rows != Rows::kKept || !staged_[0]);
+  op_.copied_back |= staged_[1] && (rows != Rows::kKept || !staged_[0]);
   u64 staging = setup.staging;
   if (needed > setup.staging_bytes) {
     const auto [address, keep] = nb::cast<std::tuple<u64, nb::object>>(engine_.attr("staging")(needed));
@@ -274,7 +308,7 @@ void GpuCall::copy(u32 side, u64 start, u64 bytes, u64 staging) const {
 
 // For the call's last kernel, in the place of an event, which would cost the host as much again.
 u64 GpuCall::take_serial(const DeviceBarrier& barrier) {
-  announced_ = barrier.spins && !captured && queue_.setup->announces;
+  announced_ = !is_followed_ && barrier.spins && !captured && queue_.setup->announces;
   return announced_ ? serial_ : 0;
 }
 

@@ -41,6 +41,7 @@ struct GpuQueue {
   const u64 own_process;    // its ranks, as a bit mask
   std::optional<GpuSetup> setup;
   std::map<std::pair<u8, u8>, CollectiveKernels> kernels;  // by type and op
+  std::map<u8, std::pair<u64, u64>> norm_kernels;          // by type: with a push, and alone
   u64 calls = 0, captured_calls = 0, staged_calls = 0, symmetric_calls = 0, bytes = 0;
   u64 unswept_calls = 0, unswept_bytes = 0;
   u64 eager_calls = 0, eager_calls_end = 0;  // that are logged, and 1 + the number of the last
@@ -58,6 +59,7 @@ class GpuCall {
   const bool captured;
 
  private:
+  void prepare_norm();
   void queue_kernels();
   void hold_arrays();
   void note_overwritten();
@@ -82,6 +84,7 @@ class GpuCall {
   InflightOp op_;
   u64 serial_ = 0;  // with which a kernel may announce the call's end
   bool announced_ = false;
+  bool is_followed_ = false;  // by a kernel of the call's that cannot announce
   BufferDesc buffers_[2];  // what peers work on: the arrays, or their staging
   bool staged_[2] = {};
 };

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -15,12 +16,20 @@
 
 namespace clique {
 
+// An input that a call writes over.
+struct Overwritten {
+  nb::object array;  // or a weak reference to a tensor's storage
+  u64 address;       // where it was
+  Axes axes;         // only with a storage
+};
+
 struct InflightOp {
   // As `InflightOps.sweep` gives it in `_host.pyi`.
   nb::tuple to_python() const {
-    nb::list all;
+    nb::list all, in_place;
     for (const nb::object& each : held) all.append(each);
-    const nb::object in_place = overwritten.is_valid() ? nb::object(nb::make_tuple(overwritten, address, axes, in_rounds, copied_back)) : nb::none();
+    for (const auto& each : overwritten)
+      if (each) in_place.append(nb::make_tuple(each->array, each->address, each->axes, in_rounds, copied_back));
     return nb::make_tuple(seq, nb::bytes(&signature, sizeof signature), all, in_place);
   }
 
@@ -28,11 +37,9 @@ struct InflightOp {
   Signature signature{};
   std::vector<nb::object> held{}; // what the call uses
   u64 event = 0;                 // recorded after it, unless its last kernel announces its end
-  nb::object overwritten{};  // an input, or a weak reference to a tensor's storage
-  u64 address = 0;           // where it was
-  Axes axes{};               // only with a storage
+  std::optional<Overwritten> overwritten[2]{};  // x, and a norm's residual
   bool in_rounds = false;
-  bool copied_back = false;  // from staging that never held it, whatever has happened
+  bool copied_back = false;  // a kernel writes them whatever has happened
 };
 
 // Call n, counted from 1, announces its end by storing n in a word of pinned memory.

@@ -110,6 +110,7 @@ void Member::run_job(const Job& job, const Arrays& arrays) {
   if (call_.codec) return all_reduce_encoded(job, call_.count, tally);
   switch (call_.collective) {
     case Collective::ALL_REDUCE:
+    case Collective::ALL_REDUCE_NORM:
     case Collective::REDUCE:
       // Regions come and go in collective calls, so all ranks agree on whether there are any.
       if (whole > kInlineBytes && !regions.empty() && reduce_symmetric(job, regions, whole))

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <span>
 
-#include "layout.h"
+#include "cuda/arguments.cuh"
 
 namespace clique {
 
@@ -16,6 +16,7 @@ using Loop = void (*)(const u8* const* sources, u32 source_count, u8* const* tar
 struct InstructionSet {
   const char* name;
   Loop (*find)(u8 dtype, u8 op);  // null if the type does not take the op
+  void (*normalize)(u8 dtype, const NormRows& norm);
 };
 
 // The instruction sets that this CPU runs, fastest first.
