@@ -66,7 +66,7 @@ def reduction(dtype: DType, op: Op) -> Program:
 
 def norm(dtype: DType) -> Program:
     defines = (f"CLIQUE_DTYPE=DType::{dtype.name}", "CLIQUE_OP=Op::SUM")
-    return Program(("norm.cu",), ("push_norm", "norm_rows"), defines)
+    return Program(("push_norm.cu", "norm.cu"), ("push_norm", "norm_rows"), defines)
 
 
 def cubin_path(program: Program, architecture: int) -> str:

@@ -10,8 +10,8 @@ THREADS = 512
 PACKS = 2  # that a thread has in flight from each source
 TILE_BYTES = THREADS * PACKS * PACK_BYTES
 TRANSFER_TILE_BYTES = 2 * TILE_BYTES
-MOST_THREADS = 1024  # in a block of a push or a norm
-INBOX_PACKS = 2 * MOST_THREADS  # that such a block can push to each peer in one call
+MOST_THREADS = 1024  # in a block of a push
+NORM_PACKS = 2  # for each thread of a norm that is a kernel of its own
 BARRIER_THREADS = 2 * MAX_RANKS  # one for each rank, and spare warps to read the failure record
 MAX_BLOCKS = 64  # of a kernel that spins
 EXPORT_ROWS = 256  # for a rank's arrays
@@ -35,7 +35,7 @@ WORKSPACE_BYTES = WORDS_BYTES + _TABLES_BYTES + 2 * MAX_BLOCKS * (16 * MAX_RANKS
 
 def inbox_bytes(push_blocks: int, size: int) -> int:
     """What follows `Workspace`: for each block, two of every peer's `Inbox` (inbox.cuh)."""
-    return push_blocks * 2 * (size - 1) * (INBOX_PACKS + INBOX_PACKS // 32) * PACK_BYTES
+    return push_blocks * 2 * (size - 1) * (MOST_THREADS + MOST_THREADS // 32) * PACK_BYTES
 
 
 def c_header() -> str:

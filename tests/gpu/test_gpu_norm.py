@@ -20,7 +20,7 @@ def test_any_shape_type_layout_and_form_gives_the_models_bits(ranks):
     ranks.run(rank, timeout=60)
 
 
-@pytest.mark.parametrize("rows", [1, 24, 600])
+@pytest.mark.parametrize("rows", [1, 13, 600])
 def test_replays_mix_with_eager_calls(ranks, rows):
     def rank(comm):
         with gpu.new_stream():

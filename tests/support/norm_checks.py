@@ -63,6 +63,8 @@ def check_call(comm, memory, shape, dtype, seed, layouts=("plain",)):
     eps, offset, fp8 = shared.choice([1e-6, 1e-5, 0]), shared.choice([0, 1]), shared.random() < 0.4
     want_residual, want = norm_model.all_reduce_norm(xs, residual, weight, eps, offset)
     want_pair = norm_model.to_fp8(want) if fp8 else ()
+    if fp8 and memory is not OnHost:
+        want_pair = want_pair[0].view("uint8"), want_pair[1]
 
     def place(values):
         return Placed(memory, values, own.choice(layouts))

@@ -7,11 +7,17 @@ import numpy as np
 
 from clique_client import _arrays
 from clique_client._arrays.view import View
-from clique_client._core.dtypes import name_of
+from clique_client._core.dtypes import name_of, to_dtype
 
 
 def is_tensor(view: View) -> bool:
     return isinstance(view.owner, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def e4m3_type(model: View) -> np.dtype[Any]:
+    """For an array that `blank` makes. CuPy has no such type."""
+    in_cupy = model.device is not None and not is_tensor(model)
+    return to_dtype("uint8" if in_cupy else "float8_e4m3fn")
 
 
 def blank(model: View, shape: tuple[int, ...], dtype: np.dtype[Any]) -> View:

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 
-import ml_dtypes
 import numpy as np
 
 from clique_client import _arrays
 from clique_client._arrays import View
-from clique_client._arrays.blank import blank
+from clique_client._arrays.blank import blank, e4m3_type
 from clique_client._calls import checks
 from clique_client._gpu.markers import follow_producer
 from clique_client._runtime import cuda_driver
@@ -15,12 +14,10 @@ from clique_kernels import compiler
 from clique_kernels._host import Norm
 from clique_proto.layout import DType
 
-_E4M3, _FLOAT32 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(np.float32)
-
 
 def fp8_result(x: View, out: object) -> tuple[object, ...]:
     """The values and the scales: those that `out` has, or else new ones."""
-    wanted = ((x.shape, _E4M3), ((*x.shape[:-1], 1), _FLOAT32))
+    wanted = ((x.shape, e4m3_type(x)), ((*x.shape[:-1], 1), np.dtype(np.float32)))
     if not isinstance(out, tuple):
         return tuple(blank(x, *each).owner for each in wanted)
     if len(out) != 2:

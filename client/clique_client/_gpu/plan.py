@@ -20,6 +20,7 @@ ROUND_BYTES = 256 * MIB
 # overlapping. This is vLLM's figure for NVLink, and was not measured here.
 LINK_BLOCKS = 36
 _PUSH_BLOCK_BYTES = 2 * KIB
+_CLUSTER_BLOCKS = 8  # the most that every GPU with clusters allows
 _INBOXES_BYTES = 3840 * KIB  # with the rest of the workspace, three pages of the GPU's
 
 
@@ -142,11 +143,13 @@ class Placement:
         # evens out the first's ends.
         share = max(min(2 * s.multiprocessors // self._sharers[s.gpu] for s in self.gpus), 1)
         moves = (share, 2 * share) if self.one_gpu else (min(share, LINK_BLOCKS),) * 2
+        has_clusters = all(Capability.DEPENDENT_LAUNCH in each.capabilities for each in self.gpus)
+        cluster = _CLUSTER_BLOCKS if has_clusters else 1
         masks = {rank: sum(1 << peer for peer in group) for group in self.groups for rank in group}
         return GpuPlan(
             (eager, captured),
             astuple(self.limits),
-            (self.push_blocks, _PUSH_BLOCK_BYTES, self.spin_blocks, *moves),
+            (self.push_blocks, _PUSH_BLOCK_BYTES, cluster, self.spin_blocks, *moves),
             [masks[rank] for rank in range(len(self.gpus))],
         )
 

@@ -45,6 +45,7 @@ struct NormArguments {
   Comm comm;
   NormRows norm;
   u64 serial;  // see completion.cuh
+  u32 split;   // a row takes a cluster of 2^split blocks
 };
 
 template <class Comm>

@@ -92,8 +92,26 @@ __device__ inline void store_data(void* to, Pack pack) {
                : "memory");
 }
 
-// For a later plain load, and with no register to hold the data meanwhile.
-__device__ inline void prefetch(const void* from) { asm volatile("prefetch.global.L1 [%0];" : : "l"(from) : "memory"); }
+// The blocks of a cluster run together, and can write each other's shared memory. Before Hopper, and
+// in a launch without clusters, each block is one by itself.
+__device__ inline void store_in_block(u32 block, u32* shared, u32 value) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("{ .reg .u32 to; mapa.shared::cluster.u32 to, %0, %1; st.relaxed.cluster.shared::cluster.u32 [to], %2; }"
+               :
+               : "r"(u32(__cvta_generic_to_shared(shared))), "r"(block), "r"(value)
+               : "memory");
+#else
+  store_relaxed(shared, value);
+#endif
+}
+
+// After a __syncthreads: all the cluster's blocks have passed theirs. A release would wait for
+// stores to global memory too.
+__device__ inline void meet_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+#endif
+}
 
 // With dependent launch, a kernel starts while the one before it is ending. So it calls this before
 // it touches global memory.
@@ -121,6 +139,19 @@ __device__ inline float half_to_float(u16 half) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
   return value;
 }
+
+// Pairs of sums, rounded to nearest even: the same as through float32, which has over twice the digits.
+__device__ inline u32 add_halves(u32 a, u32 b) {
+  asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+#if __CUDA_ARCH__ >= 900
+__device__ inline u32 add_bfloat16s(u32 a, u32 b) {
+  asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+#endif
 
 // These two round a pair to nearest even. Every NaN becomes 0x7fff.
 __device__ inline u32 floats_to_halves(float low, float high) {

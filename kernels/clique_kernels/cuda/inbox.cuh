@@ -13,8 +13,8 @@ namespace clique {
 constexpr u32 kTeamLanes = 16;  // that share a header
 
 struct Inbox {
-  Pack packs[INBOX_PACKS];
-  u64 headers[INBOX_PACKS / kTeamLanes];  // the tag, the lanes whose low half is zero, and those whose high half is
+  Pack packs[MOST_THREADS];
+  u64 headers[MOST_THREADS / kTeamLanes];  // the tag, the lanes whose low half is zero, and those whose high half is
 };
 
 // A thread's view of one peer's inbox.
@@ -22,40 +22,40 @@ struct Arrival {
   Pack pack;
   u64 header;
 
-  __device__ void look(const Inbox& inbox, u32 slot) {
-    pack = load_relaxed(&inbox.packs[slot]), header = load_relaxed(&inbox.headers[slot / kTeamLanes]);
+  __device__ void look(const Inbox& inbox) {
+    pack = load_relaxed(&inbox.packs[threadIdx.x]), header = load_relaxed(&inbox.headers[threadIdx.x / kTeamLanes]);
   }
-  __device__ bool is_whole(u32 slot, u32 tag) const {
-    const u32 zeros = header >> 32, low = 1u << slot % kTeamLanes, high = low << kTeamLanes;
+  __device__ bool is_whole(u32 tag) const {
+    const u32 zeros = header >> 32, low = 1u << threadIdx.x % kTeamLanes, high = low << kTeamLanes;
     return (u32(header) == tag) & ((pack.words[0] | pack.words[1] | (zeros & low)) != 0) & ((pack.words[2] | pack.words[3] | (zeros & high)) != 0);
   }
 };
 
 // For a wait that has turned out to be long. `inboxes` are all the peers', in rank order.
-__device__ __noinline__ bool await_arrivals(const Comm& comm, const Inbox* inboxes, u32 slot, u32 epoch) {
+__device__ __noinline__ bool await_arrivals(const Comm& comm, const Inbox* inboxes, u32 epoch) {
   const u32& barriers = comm.space(comm.rank).barrier_epochs[blockIdx.x];
   SpinTimeout timeout;
 #pragma unroll 1
   for (u32 index = 0; index + 1 < comm.size; ++index)
-    for (Arrival arrival; arrival.look(inboxes[index], slot), !arrival.is_whole(slot, comm.tag);)
+    for (Arrival arrival; arrival.look(inboxes[index]), !arrival.is_whole(comm.tag);)
       if (timeout.exhausted(comm, index + (index >= comm.rank), epoch, barriers)) return false;
   return true;
 }
 
-// A block's part in one call. Whole warps call the methods, with consecutive slots.
+// A block's part in one call. Whole warps call the methods, and each thread has one pack.
 class Push {
  public:
   __device__ explicit Push(const Comm& comm) : comm_(comm), epoch_(comm.space(comm.rank).push_epochs[blockIdx.x] + 1) {}
 
-  __device__ void send(u32 slot, Pack own) const {
+  __device__ void send(Pack own) const {
     const u32 low = __ballot_sync(kWholeWarp, !half_of(own, 0)), high = __ballot_sync(kWholeWarp, !half_of(own, 1));
-    const u64 header = comm_.tag | u64(__byte_perm(low, high, slot & kTeamLanes ? 0x7632 : 0x5410)) << 32;
+    const u64 header = comm_.tag | u64(__byte_perm(low, high, threadIdx.x & kTeamLanes ? 0x7632 : 0x5410)) << 32;
 #pragma unroll 1
     for (u32 index = 0; index + 1 < comm_.size; ++index) {
       const bool is_later = index >= comm_.rank;
       Inbox& theirs = inboxes(index + is_later)[comm_.rank - !is_later];
-      store_relaxed(&theirs.packs[slot], own);
-      if (slot % kTeamLanes == 0) store_relaxed(&theirs.headers[slot / kTeamLanes], header);
+      store_relaxed(&theirs.packs[threadIdx.x], own);
+      if (threadIdx.x % kTeamLanes == 0) store_relaxed(&theirs.headers[threadIdx.x / kTeamLanes], header);
     }
   }
 
@@ -66,23 +66,29 @@ class Push {
   }
 
   // Replaces this rank's pack with all ranks' result. False if the clique has failed. A long wait
-  // needs the registers, so after one the pack is read again, by `reload`.
+  // needs the registers, so after one `reload` must read again whatever the caller had loaded.
   template <class Reload>
-  __device__ bool receive(u32 slot, Pack& own, Reload reload) const {
+  __device__ bool receive(Pack& own, Reload reload) const {
     Inbox* const from = inboxes(comm_.rank);
     bool sound = true;
 #pragma unroll 1
-    while (sound && !add_all(from, slot, own)) {
-      sound = __all_sync(kWholeWarp, await_arrivals(comm_, from, slot, epoch_));
-      own = reload();
+    while (sound && !add_all(from, own)) {
+      sound = __all_sync(kWholeWarp, await_arrivals(comm_, from, epoch_));
+      reload();
     }
+    start_next_kernel();
+    if (threadIdx.x % kWarp == 0) sound ? comm_.begin() : comm_.abandon();
+    return sound;
+  }
+
+  // After `receive`, when nothing is waiting for this thread any more.
+  __device__ void clear() const {
+    Inbox* const from = inboxes(comm_.rank);
 #pragma unroll 1
     for (u32 index = 0; index + 1 < comm_.size; ++index) {
-      store_relaxed(&from[index].packs[slot], Pack{});
-      if (slot % kTeamLanes == 0) store_relaxed(&from[index].headers[slot / kTeamLanes], 0ull);
+      store_relaxed(&from[index].packs[threadIdx.x], Pack{});
+      if (threadIdx.x % kTeamLanes == 0) store_relaxed(&from[index].headers[threadIdx.x / kTeamLanes], 0ull);
     }
-    if (slot % kWarp == 0) sound ? comm_.begin() : comm_.abandon();
-    return sound;
   }
 
  private:
@@ -91,32 +97,32 @@ class Push {
   }
 
   // False if some peer is more than about 0.1 ms late.
-  __device__ bool add_all(const Inbox* from, u32 slot, Pack& own) const {
+  __device__ bool add_all(const Inbox* from, Pack& own) const {
     Total total;
     u32 first = 0;
     if (comm_.rank == 0) total.add(own, true);
 #pragma unroll 1
     for (; first + 3 < comm_.size; first += 3)
-      if (!add_peers<3>(from, slot, first, own, total)) return false;
+      if (!add_peers<3>(from, first, own, total)) return false;
 #pragma unroll 1
     for (; first + 1 < comm_.size; ++first)
-      if (!add_peers<1>(from, slot, first, own, total)) return false;
+      if (!add_peers<1>(from, first, own, total)) return false;
     own = total.finish(comm_.size);
     return true;
   }
 
   // All of a block's warps run this loop at once, so its length is part of the latency.
   template <u32 kCount>
-  __device__ bool add_peers(const Inbox* from, u32 slot, u32 first, Pack own, Total& total) const {
+  __device__ bool add_peers(const Inbox* from, u32 first, Pack own, Total& total) const {
     constexpr u32 kQuickLooks = 256;
     Arrival arrivals[kCount];
 #pragma unroll 1
     for (u32 looks = 0;; ++looks) {
       bool whole = true;
 #pragma unroll
-      for (u32 index = 0; index < kCount; ++index) arrivals[index].look(from[first + index], slot);
+      for (u32 index = 0; index < kCount; ++index) arrivals[index].look(from[first + index]);
 #pragma unroll
-      for (u32 index = 0; index < kCount; ++index) whole &= arrivals[index].is_whole(slot, comm_.tag);
+      for (u32 index = 0; index < kCount; ++index) whole &= arrivals[index].is_whole(comm_.tag);
       if (__all_sync(kWholeWarp, whole)) break;
       if (looks == kQuickLooks) return false;
     }

@@ -1,76 +1,93 @@
-// all_reduce_norm: in one kernel with a push, or as a kernel that follows any other all-reduce.
-#include "completion.cuh"
-#include "inbox.cuh"
+// The norm of rows that some other kernel has all-reduced. A block takes a row at a time, in passes
+// of NORM_PACKS packs for each thread. A row of several passes needs a power of two of threads.
 #include "norm.cuh"
 
 namespace clique {
 
-// What a block does with several rows, with long ones or with unaligned ones.
-__device__ __noinline__ void push_rows(const NormArguments<Comm>& call) {
-  const NormRows& norm = call.norm;
-  RowNorm<false> row_norm(norm);
-  const Push push(call.comm);
-  u32 slot = threadIdx.x;
-#pragma unroll 1
-  for (u32 row = blockIdx.x; row < norm.rows; row += gridDim.x)
-#pragma unroll 1
-    for (u32 pass = 0; pass < row_norm.passes; ++pass, slot += blockDim.x) push.send(slot, row_norm.load(norm.source, row, pass));
-  push.end_epoch();
-  slot = threadIdx.x;
-#pragma unroll 1
-  for (u32 row = blockIdx.x; row < norm.rows; row += gridDim.x)
-    row_norm.run(row, [&](u32 pass) {
-      const auto load = [&] { return row_norm.load(norm.source, row, pass); };
-      Pack x = load();
-      push.receive(slot, x, load);
-      slot += blockDim.x;
-      return x;
-    });
+class BlockTotal {
+ public:
+  // `values` are a warp's neighbouring runs of packs.
+  template <class Combine>
+  __device__ u32 combine(u32 (&values)[NORM_PACKS], Combine with) {
+    static_assert(NORM_PACKS == 2);
+    __shared__ u32 of_warps[2][kWarp];  // in turn, so that one barrier is enough
+    const u32 lane = threadIdx.x % kWarp;
+    // Even lanes take the first run and odd ones the second, so both go through one tree.
+    u32 value = with(lane % 2 ? values[1] : values[0], __shfl_xor_sync(kWholeWarp, lane % 2 ? values[0] : values[1], 1));
+#pragma unroll
+    for (u32 step = 2; step < kWarp; step *= 2) value = with(value, __shfl_xor_sync(kWholeWarp, value, step));
+    if (lane < NORM_PACKS) of_warps[turn_][threadIdx.x / kWarp * NORM_PACKS + lane] = value;
+    __syncthreads();
+    value = lane < blockDim.x / kWarp * NORM_PACKS ? of_warps[turn_][lane] : 0;
+    turn_ ^= 1;
+    return across_warp(value, with);
+  }
+
+ private:
+  u32 turn_ = 0;
+};
+
+// Lane l of `levels` has the sum of 2^l earlier passes, if that is a bit of `pass`. After the last
+// pass, the result is the row's.
+__device__ inline u32 add_pass(u32 pass, bool is_last, u32 sum, u32& levels) {
+  u32 level = 0;
+  for (; is_last ? pass >> level : pass >> level & 1; ++level)
+    if (pass >> level & 1) sum = Sum{}(sum, __shfl_sync(kWholeWarp, levels, level));
+  if (threadIdx.x % kWarp == level) levels = sum;
+  return sum;
 }
 
-// And with one or two plain ones.
-__device__ inline void push_plain_rows(const NormArguments<Comm>& call, bool has_two) {
-  RowNorm<true> row_norm(call.norm);
-  const Push push(call.comm);
-  const auto load = [&](u32 turn) { return row_norm.load(call.norm.source, blockIdx.x + turn * gridDim.x, 0); };
-  Pack x = load(0);
-  if (has_two) push.send(blockDim.x + threadIdx.x, load(1)), row_norm.prefetch_row(blockIdx.x + gridDim.x);
-  push.send(threadIdx.x, x);
-  row_norm.prefetch_row(blockIdx.x);
-  push.end_epoch();
-  const auto finish = [&](u32 turn) {
-    push.receive(turn * blockDim.x + threadIdx.x, x, [&] { return load(turn); });
-    if (turn == has_two) start_next_kernel();
-    row_norm.run(blockIdx.x + turn * gridDim.x, [&](u32) { return x; });
-  };
-  finish(0);
-  if (has_two) x = load(1), finish(1);
-}
-
+// Each loop over the passes starts with the one that is still in registers.
 template <bool kPlain>
-__device__ inline void own_rows(const NormRows& call) {
-  RowNorm<kPlain> row_norm(call);
+__device__ inline void normalize(const NormRows& norm, u64 row, BlockTotal& total) {
+  const u32 passes = kPlain ? 1 : (norm.hidden - 1) / (MOST_THREADS * kPackLanes) + 1;
+  const auto each_pack = [&](u32 pass, auto visit) {
+    const u64 first = u64(pass) * MOST_THREADS + threadIdx.x / kWarp * kWarp * NORM_PACKS + threadIdx.x % kWarp;
+#pragma unroll
+    for (u32 pack = 0; pack < NORM_PACKS; ++pack) visit(pack, Place<kPlain>(norm, row, first + pack * kWarp));
+  };
+  Pack values[NORM_PACKS], weights[NORM_PACKS], residuals[NORM_PACKS];
+  u32 parts[NORM_PACKS], squares = 0, levels = 0;
+#pragma unroll 1
+  for (u32 pass = 0; pass < passes; ++pass) {
+    each_pack(pass, [&](u32 pack, auto place) {
+      values[pack] = place.load(norm.source), residuals[pack] = place.load(norm.residual), weights[pack] = place.weight();
+    });
+    each_pack(pass, [&](u32 pack, auto place) {
+      place.store(norm.residual, values[pack] = add(values[pack], residuals[pack]));
+      parts[pack] = sum_of_squares(values[pack]);
+    });
+    squares = total.combine(parts, Sum{});
+    if (passes > 1) squares = add_pass(pass, pass + 1 == passes, squares, levels);
+  }
+  const float factor = factor_of(norm, squares);
+  parts[0] = parts[1] = 0;
+#pragma unroll 1
+  for (u32 pass = passes; pass--;)
+    each_pack(pass, [&](u32 pack, auto place) {
+      if (pass + 1 < passes) values[pack] = place.load(norm.residual), weights[pack] = place.weight();
+      place.store(norm.target, values[pack] = scaled(norm, values[pack], factor, weights[pack]));
+      if (norm.values) parts[pack] = max(parts[pack], place.largest(values[pack]));
+    });
+  if (!norm.values) return;
+  const u32 largest = total.combine(parts, Largest{});
+#pragma unroll 1
+  for (u32 pass = 0; pass < passes; ++pass)
+    each_pack(pass, [&](u32 pack, auto place) { place.store_fp8(pass ? place.load(norm.target) : values[pack], largest); });
+}
+
+__device__ __noinline__ void normalize_any(const NormRows& norm) {
+  BlockTotal total;
+  for (u64 row = blockIdx.x; row < norm.rows; row += gridDim.x) normalize<false>(norm, row, total);
+}
+
+extern "C" __global__ void __launch_bounds__(MOST_THREADS / NORM_PACKS, 2)
+norm_rows(const __grid_constant__ NormRows norm) {
+  const bool plain = is_aligned(norm) && norm.hidden <= MOST_THREADS * kPackLanes && norm.rows == gridDim.x;
   await_previous_kernel();
   start_next_kernel();
-#pragma unroll 1
-  for (u64 row = blockIdx.x; row < call.rows; row += gridDim.x)
-    row_norm.run(row, [&](u32 pass) { return row_norm.load(call.source, row, pass); });
-}
-
-// After a failure these write what they have, and the host marks the arrays as torn.
-extern "C" __global__ void __launch_bounds__(MOST_THREADS)
-push_norm(const __grid_constant__ NormArguments<Comm> call) {
-  const u32 rows = call.norm.rows - blockIdx.x;
-  const bool plain = is_plain(call.norm) && rows <= 2 * gridDim.x;
-  await_previous_kernel();
-  if (plain) push_plain_rows(call, rows > gridDim.x);
-  else push_rows(call);
-  complete(call.comm, call.serial);
-}
-
-extern "C" __global__ void __launch_bounds__(MOST_THREADS)
-norm_rows(const __grid_constant__ NormRows call) {
-  is_plain(call) ? own_rows<true>(call) : own_rows<false>(call);
+  if (BlockTotal total; plain) normalize<true>(norm, blockIdx.x, total);
+  else normalize_any(norm);
 }
 
 }  // namespace clique

@@ -11,13 +11,15 @@ push(const __grid_constant__ LocalCall call) {
   const bool has_pack = offset < call.bytes, takes_part = offset - threadIdx.x % kWarp * sizeof(Pack) < call.bytes;
   await_previous_kernel();
   const Push push(call.comm);
-  const auto load = [&] { return has_pack ? load_partial(call.source + offset, call.bytes - offset) : Pack{}; };
-  Pack pack = load();
-  if (takes_part) push.send(threadIdx.x, pack);
+  Pack pack;
+  const auto load = [&] { pack = has_pack ? load_partial(call.source + offset, call.bytes - offset) : Pack{}; };
+  load();
+  if (takes_part) push.send(pack);
   push.end_epoch();
-  const bool sound = takes_part && push.receive(threadIdx.x, pack, load);
-  start_next_kernel();
-  if (sound && has_pack) store_partial(call.target + offset, call.bytes - offset, pack);
+  if (takes_part) {
+    if (push.receive(pack, load) && has_pack) store_partial(call.target + offset, call.bytes - offset, pack);
+    push.clear();
+  }
   complete(call.comm, call.serial);
 }
 

@@ -52,10 +52,10 @@ void bind_plan(nb::module_& module) {
   nb::class_<GpuPlan>(module, "GpuPlan")
       .def("__init__",
            [](GpuPlan* self, std::pair<bool, bool> spins, std::tuple<u64, u64, u64, u64> limits,
-              std::tuple<u32, u32, u32, u32, u32> grids, Words groups) {
+              std::tuple<u32, u32, u32, u32, u32, u32> grids, Words groups) {
              const auto [push, one_shot, two_shot, fused] = limits;
-             const auto [pushing, block_bytes, spin, move, long_move] = grids;
-             new (self) GpuPlan{{spins.first, spins.second}, push, one_shot, two_shot, fused, pushing, block_bytes, spin, move, long_move, groups};
+             const auto [pushing, block_bytes, cluster, spin, move, long_move] = grids;
+             new (self) GpuPlan{{spins.first, spins.second}, push, one_shot, two_shot, fused, pushing, block_bytes, cluster, spin, move, long_move, groups};
            })
       .def("fuses", &GpuPlan::fuses)
       .def("algorithm", [](const GpuPlan& self, u8 collective, u64 bytes, bool captured) {

@@ -97,7 +97,7 @@ void Norm::queue(const DeviceApi& api, u64 kernel, u64 strided, u64 stream, bool
   NormRows argument = rows;
   if (rows.rows)
     around_kernel(api, strided, stream, true, [&] {
-      api.launch(kernel, std::min<u64>(rows.rows, 1 << 16), row_threads(row_bytes()), &argument, stream, early);
+      api.launch(kernel, std::min<u64>(rows.rows, INT_MAX), std::min<u32>(row_threads(divide_up(row_bytes(), NORM_PACKS)), MOST_THREADS / NORM_PACKS), &argument, stream, early);
     });
 }
 

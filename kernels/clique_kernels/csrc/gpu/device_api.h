@@ -75,10 +75,10 @@ class DeviceApi {
   void wait(u64 stream, u64 event) const {
     check(driver_.wait(stream, event, 0), "waiting for an event");
   }
-  // `early` is dependent launch, for a kernel that calls `await_previous_kernel`.
-  void launch(u64 function, u32 blocks, u32 threads, void* argument, u64 stream, bool early = false) const {
-    static constexpr LaunchAttribute kDependentLaunch{6, {1}};
-    const LaunchConfig config{{blocks, 1, 1}, {threads, 1, 1}, 0, stream, &kDependentLaunch, early};
+  // `early` is dependent launch, for a kernel that calls `await_previous_kernel`. Clusters come with it.
+  void launch(u64 function, u32 blocks, u32 threads, void* argument, u64 stream, bool early = false, u32 cluster = 1) const {
+    const LaunchAttribute attributes[] = {{kDependentLaunch, {1}}, {kClusterSize, {cluster | 1ull << 32, 1}}};
+    const LaunchConfig config{{blocks, 1, 1}, {threads, 1, 1}, 0, stream, attributes, u32(early) + (cluster > 1)};
     check(driver_.launch(&config, function, &argument, nullptr), "launching a kernel");
   }
   void write_word(u64 stream, u64 address, u32 value) const {
@@ -155,6 +155,7 @@ class DeviceApi {
 
  private:
   enum { kNoTiming = 2, kAtLeast = 0, kAnyBit = 2, kRelaxed = 2, kBufferId = 7, kNotReady = 600, kLazyPeerAccess = 1 };
+  enum : u64 { kClusterSize = 4, kDependentLaunch = 6 };
 
   friend class Selection;
 

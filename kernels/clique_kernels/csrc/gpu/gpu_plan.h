@@ -40,10 +40,16 @@ struct GpuPlan {
     return std::clamp<u64>(divide_up(bytes, TILE_BYTES), 1, most);
   }
 
-  // Whether an all_reduce_norm is one kernel, whose blocks take rows in turn.
+  // Whether an all_reduce_norm is one kernel. Blocks that took several rows in turn were slower than two.
   bool fuses(u64 rows, u64 row_bytes, bool captured) const {
-    const u64 threads = row_threads(row_bytes), slots = divide_up(row_bytes, threads * PACK_BYTES) * threads;
-    return spins[captured] && rows * row_bytes <= fused_bytes && divide_up(rows, push_blocks) * slots <= INBOX_PACKS;
+    return spins[captured] && rows <= push_blocks && row_bytes <= MOST_THREADS * PACK_BYTES && rows * row_bytes <= fused_bytes;
+  }
+
+  // Each of its rows then takes a cluster of 2^split blocks.
+  u32 split(u64 rows, u64 row_bytes) const {
+    u32 split = 0;
+    while (2u << split <= cluster_blocks && rows << split <= push_blocks / 2 && row_bytes >> split > push_block_bytes) ++split;
+    return split;
   }
 
   // The grid of a move whose last block meets the peers.
@@ -55,6 +61,7 @@ struct GpuPlan {
   bool spins[2];  // eagerly, and in a graph. Otherwise rank 0 works for all
   u64 push_bytes, one_shot_bytes, two_shot_bytes, fused_bytes;  // the most for each
   u32 push_blocks, push_block_bytes;  // a push has the most blocks before it has longer ones
+  u32 cluster_blocks;                 // the most
   u32 spin_blocks, move_blocks, long_move_blocks;
   std::vector<u64> groups;  // for each rank, those in its CUDA context, as a bit mask
 };

@@ -182,13 +182,16 @@ void GpuCall::run_local(Algorithm algorithm) {
   gil.before_blocking();
   const DeviceBarrier barrier(setup, queue_.api, queue_.member, gil, op_.signature, stream_);
   const auto place = [&](const Array* array) { return reinterpret_cast<u8*>(array->packed ? array->address : setup.staging); };
-  const auto launch = [&](u32 blocks, u32 threads, auto arguments) { queue_.api.launch(kernel, blocks, threads, &arguments, stream_, setup.launches_early); };
+  const auto launch = [&](u32 blocks, u32 threads, auto arguments, u32 cluster = 1) {
+    queue_.api.launch(kernel, blocks, threads, &arguments, stream_, setup.launches_early, cluster);
+  };
   if (!call_.source->packed) copy(0, 0, bytes, setup.staging);
   if (norm) {
-    NormArguments<DeviceComm> arguments{barrier.comm, norm->rows, take_serial(barrier)};
+    const u32 split = setup.plan.split(norm->rows.rows, norm->row_bytes());
+    NormArguments<DeviceComm> arguments{barrier.comm, norm->rows, take_serial(barrier), split};
     arguments.norm.source = place(call_.source), arguments.norm.target = place(call_.target);
     norm->around_kernel(queue_.api, setup.strided, stream_, false, [&] {
-      launch(std::min<u64>(norm->rows.rows, setup.plan.push_blocks), row_threads(norm->row_bytes()), arguments);
+      launch(norm->rows.rows << split, row_threads(divide_up(norm->row_bytes(), 1 << split)), arguments, 1 << split);
     });
   } else {
     const u32 blocks = setup.plan.blocks(algorithm, bytes);
