@@ -21,6 +21,7 @@ from clique_client._core.errors import (
     UnsupportedError,
 )
 from clique_client._core.work import Work
+from clique_client._for_torch import from_process_group, torch_ops
 from clique_client._init import init, unique_id
 from clique_client._ops.experts import Dispatched, ExpertExchange
 
@@ -37,7 +38,9 @@ __all__ = [
     "ResourceError",
     "UnsupportedError",
     "Work",
+    "from_process_group",
     "init",
     "logfmt",
+    "torch_ops",
     "unique_id",
 ]
