@@ -60,3 +60,18 @@ def test_tensor_parallel_gives_the_logits_of_one_process():
     assert error < 1e-5 and agreement == 100 and perplexity < 100
     error, agreement, _ = found["logfmt10"]
     assert found["bfloat16"][0] < error < 0.05 and agreement > 90
+
+
+@pytest.mark.timeout(400)  # it may have to download the model
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_llama_gives_the_greedy_tokens_of_the_unsplit_model(device):
+    if not importlib.util.find_spec("transformers"):
+        pytest.skip("needs the extra examples")
+    launcher = [sys.executable, "-m", "clique_client", "run", "-n", "3", "--"]
+    example = [sys.executable, str(EXAMPLES / "llama.py"), "--tokens", "8", "--turns", "1"]
+    example += ["--device", "cuda", "--seeded"] * (device == "cuda")
+    result = subprocess.run([*launcher, *example], capture_output=True, text=True, timeout=350)
+    assert result.returncode == 0, result.stderr
+    assert device == "cuda" or "The capital of France is Paris" in result.stdout
+    pattern = r"(\w+): \S+ tokens a second; 24 of 24 tokens are the unsplit model's"
+    assert re.findall(pattern, result.stdout) == ["fused", "unfused"]
