@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from rig import flags, job, report
 from rig.groups import gloo_group, nccl_group
-from rig.timing import _captured, use_gpu
+from rig.timing import captured, use_gpu
 from rig.turns import Contender, take_turns
 
 import clique_client as clique
@@ -153,7 +153,7 @@ def _in_graphs(comm: clique.Communicator, ours: Contender, options: argparse.Nam
 
     def graphed(contender: Contender) -> Contender:
         made = []
-        replay = _captured(lambda: made.extend(contender.call() for _ in range(_BATCHES)))
+        replay = captured(lambda: made.extend(contender.call() for _ in range(_BATCHES)))
         return Contender(replay, lambda _: contender.is_right(made[-1]))
 
     contenders = {"clique": graphed(ours)}

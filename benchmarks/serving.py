@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from rig import flags, job, report, serving_peers
 from rig.serving_peers import Call, FlashInfer, Norm, Vllm
-from rig.timing import _captured, use_gpu
+from rig.timing import captured, use_gpu
 
 import clique_client as clique
 
@@ -236,7 +236,7 @@ def _measure(comm: clique.Communicator, table: str, cell: Cell, turns: int) -> r
         settle()
         way.burst()
         settle()
-        bursts[name] = _captured(way.burst) if graph else way.burst
+        bursts[name] = captured(way.burst) if graph else way.burst
 
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     times = np.zeros((len(bursts), turns + 1))

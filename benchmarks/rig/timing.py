@@ -109,7 +109,7 @@ class GpuBursts:
             for _ in range(calls):
                 call()
 
-        burst = _captured(eager) if self.graph else eager
+        burst = captured(eager) if self.graph else eager
 
         def sample(samples: int) -> Samples:
             spans = list(zip(_events(samples), _events(samples), strict=True))
@@ -162,7 +162,8 @@ def use_gpu(device: int = 0) -> str:
     return str(torch.cuda.get_device_name(device))
 
 
-def _captured(calls: Callable[[], None]) -> Callable[[], None]:
+def captured(calls: Callable[[], object]) -> Callable[[], None]:
+    """Replays what `calls` queues on the current stream."""
     import torch
 
     graph = torch.cuda.CUDAGraph()

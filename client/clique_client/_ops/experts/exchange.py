@@ -8,7 +8,7 @@ import numpy as np
 
 from clique_client import _arrays
 from clique_client._arrays import View
-from clique_client._arrays.blank import blank, is_tensor
+from clique_client._arrays.blank import blank, e4m3_type
 from clique_client._calls import checks, codec_options
 from clique_client._calls.call import Call, Procedure
 from clique_client._calls.refusals import collective
@@ -156,7 +156,8 @@ class ExpertExchange:
     def _outputs(self, x: View, ids: View, given: list[View], fp8: bool) -> Outputs:
         layout, taken = self._layout, [x, ids]
         rows = (layout.local_experts, layout.all_tokens)
-        wanted = [((*rows, layout.hidden), _e4m3(given[0] if given else x) if fp8 else x.dtype)]
+        kind = e4m3_type(given[0] if given else x) if fp8 else x.dtype
+        wanted = [((*rows, layout.hidden), kind)]
         wanted += [((*rows, layout.groups), np.dtype(np.float32))] * fp8
         names = ("out[0]", "out[1]") if len(given) == 2 else ("out",)
         for name, view, (shape, dtype) in zip(names, given, wanted, strict=False):
@@ -212,11 +213,6 @@ class ExpertExchange:
         call = Call(kind, view.device, DType.BFLOAT16, count=hidden, digest=self._digest)
         call.sends, call.result = (2 * tokens * hidden,), result
         return call
-
-
-def _e4m3(model: View) -> np.dtype[Any]:
-    in_cupy = model.device is not None and not is_tensor(model)  # which has no such type
-    return dtypes.to_dtype("uint8" if in_cupy else "float8_e4m3fn")
 
 
 def _count(name: str, value: object) -> int:
