@@ -7,6 +7,7 @@ import argparse
 import os
 
 from rig import flags, job, targets
+from rig.collectives import ALL_REDUCES
 from rig.compare import comparison
 from rig.data import host_data
 from rig.timing import HostCalls
@@ -24,6 +25,12 @@ def _options() -> argparse.Namespace:
     return options
 
 
+def across_nodes(collective: str, size: int, ranks: int) -> targets.Target:
+    if collective not in ALL_REDUCES:
+        return targets.Target()
+    return targets.Target(1.4 if size >= 64 * targets.MIB else 1.1 if size >= targets.MIB else 0.9)
+
+
 def _driver() -> int:
     options = _options()
     with job.own_daemon(options.nodes):
@@ -34,7 +41,7 @@ def _rank() -> int:
     options = _options()
     title, aims = f"torch.distributed, {len(os.sched_getaffinity(0))} cores", targets.backend
     if options.nodes > 1:
-        title, aims = f"{title}, {options.nodes} nodes on loopback", targets.ahead
+        title, aims = f"{title}, {options.nodes} nodes on loopback", across_nodes
     # The rig's own barriers stay on one daemon, so that they disturb neither contender.
     with clique.init() as comm:
         os.environ["CLIQUE_DIR"] = str(job.node_directory(comm.rank * options.nodes // comm.size))

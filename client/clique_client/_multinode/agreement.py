@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from clique_client._communicator import Communicator
 from clique_client._multinode.failure_detector import FailureDetector
@@ -27,13 +28,13 @@ class Agreement:
             for n, s in zip(topology.node_of, topology.local_rank_of, strict=True)
         ]
         self._speakers = [ranks[-1] for ranks in topology.nodes]
-        self._signed, self._near, self._far = (
-            bytearray(SIGNED_BYTES * count) for count in (1, local.size, len(topology.nodes))
+        self._own, self._near, self._far = (
+            np.zeros((count, SIGNED_BYTES), np.uint8)
+            for count in (1, local.size, len(topology.nodes))
         )
-        own, far = (torch.frombuffer(x, dtype=torch.uint8) for x in (self._signed, self._far))
-        self._receives = list(zip(self._speakers, far.split(SIGNED_BYTES), strict=True))
+        self._receives = list(zip(self._speakers, torch.from_numpy(self._far), strict=True))
         del self._receives[self._node]
-        self._sends = [(peer, own) for peer, _ in self._receives]
+        self._sends = [(peer, torch.from_numpy(self._own)) for peer, _ in self._receives]
 
     def share(self, message: bytes) -> list[bytes]:
         """All ranks' messages, which must be of one length. Each node's first rank carries them."""
@@ -56,15 +57,14 @@ class Agreement:
         Each node's last rank speaks for it, since the first has the most data of a small call.
         """
         local, ranks = self._local, self._topology.nodes[self._node]
-        self._signed[:] = signed
-        self._require_alike(ranks, local.all_gather(self._signed, out=self._near))
+        self._own[0] = self._far[self._node] = np.frombuffer(signed, np.uint8)
+        self._require_alike(ranks, local.all_gather(self._own, out=self._near))
         if local.rank != local.size - 1:
             return local.barrier
         wait = self._link.start(self._sends, self._receives, SIGNATURE_TAG)
 
         def confirm() -> None:
             wait()
-            self._far[self._node * SIGNED_BYTES : (self._node + 1) * SIGNED_BYTES] = signed
             self._require_alike(self._speakers, self._far)
             local.barrier()
 
@@ -92,11 +92,8 @@ class Agreement:
             return ""
         return next(filter(None, map(bytes.strip, self.share(encoded.ljust(longest))))).decode()
 
-    def _require_alike(self, ranks: Sequence[int], calls: bytearray) -> None:
-        if calls != self._signed * len(ranks):
-            rows = (
-                bytes(calls[at : at + SIGNED_BYTES]) for at in range(0, len(calls), SIGNED_BYTES)
-            )
-            by_rank = dict(zip(ranks, rows, strict=True))
-            odd = next(rank for rank in ranks if by_rank[rank] != by_rank[ranks[0]])
-            self._detector.mismatch(difference(ranks[0], by_rank[ranks[0]], odd, by_rank[odd]))
+    def _require_alike(self, ranks: Sequence[int], calls: NDArray[np.uint8]) -> None:
+        if calls.tobytes() != self._own.tobytes() * len(ranks):
+            odd = np.flatnonzero((calls != calls[0]).any(axis=1))[0]
+            first, other = calls[0].tobytes(), calls[odd].tobytes()
+            self._detector.mismatch(difference(ranks[0], first, ranks[odd], other))

@@ -6,6 +6,7 @@ all-gather, unless every node combines every piece for itself, which gives the s
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -30,6 +31,7 @@ _ONE_TRIP_BYTES = 256 << 10
 _REAL = {DType.COMPLEX64: DType.FLOAT32, DType.COMPLEX128: DType.FLOAT64}
 _JOINING = (Collective.ALL_GATHER, Collective.GATHER, Collective.SCATTER)
 _BFLOAT16_NAN = 0x7FC0
+_OP_NAMES = {op: op.name.lower() for op in Op}
 _HALVES = (DType.FLOAT16, DType.BFLOAT16)
 
 
@@ -72,7 +74,8 @@ class Algorithms:
                 x = memory.read(call.source) if call.source else out[:0]
             if call.op:
                 element = _torch_type(_REAL.get(call.dtype, call.dtype))
-                x, out = x.view(element), out.view(element)
+                is_in_place, out = x is out, out.view(element)
+                x = out if is_in_place else x.view(element)
             size, root = self._topology.size, call.root
 
             def only_root(length: int) -> list[int]:
@@ -137,7 +140,8 @@ class Algorithms:
         unfinished: list[Callable[[], None]] = []
         for index, start in enumerate(range(0, x.numel(), width)):
             part = slice(start, start + width)
-            unfinished.append(self._start_one_trip(x[part], out[part], index % 2))
+            parts = (x[part], out[part]) if x.numel() > width else (x, out)
+            unfinished.append(self._start_one_trip(*parts, index % 2))
             if index:
                 unfinished.pop(0)()
         for finish in unfinished:
@@ -152,7 +156,7 @@ class Algorithms:
         partial = self._memory.scratch(f"partial {buffer}", counts[local_rank], wide)
         if wide != x.dtype:
             x = self._joined(x, [Piece(0, 0, len(x))], wide)
-        self._local.reduce_scatter(x, self._op.name.lower(), out=partial, counts=uneven)
+        self._local.reduce_scatter(x, _OP_NAMES[self._op], out=partial, counts=uneven)
         theirs = self._room_for_others(partial, buffer)
         wait = self._memory.start([(agent, partial) for agent, _ in theirs], theirs)
 
@@ -176,7 +180,7 @@ class Algorithms:
         counts, mine = _lengths(handled), handled[self._local.rank]
         partial = self._memory.scratch("partial", counts[self._local.rank], wide)
         source = self._joined(x, list(itertools.chain(*handled)), wide)
-        self._local.reduce_scatter(source, self._op.name.lower(), out=partial, counts=counts)
+        self._local.reduce_scatter(source, _OP_NAMES[self._op], out=partial, counts=counts)
         parts = _by_owner(partial, mine)
         own = parts.pop(self._rank, partial[:0])
         theirs = self._room_for_others(own)
@@ -289,5 +293,6 @@ def _by_owner(joined: Tensor, pieces: Sequence[Piece]) -> dict[int, Tensor]:
     return {piece.owner: part for piece, part in zip(pieces, parts, strict=True)}
 
 
+@functools.cache
 def _torch_type(dtype: DType) -> Any:
     return getattr(torch, dtype.name.lower())

@@ -17,6 +17,8 @@ from clique_client._multinode.gloo import Link, Parts
 from clique_kernels import _host
 from clique_proto.layout import DType, Op
 
+_FASTEST = _host.instruction_sets()[0]
+
 
 class HostMemory:
     device = torch.device("cpu")
@@ -30,10 +32,9 @@ class HostMemory:
         """In the caller's thread. The function waits until the call's arrays are ready."""
         return lambda: None
 
-    @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
+    def working(self) -> contextlib.AbstractContextManager[None]:
         """The work that is started in the block has ended after it."""
-        yield
+        return contextlib.nullcontext()
 
     def prepare(self) -> None:
         """Part of every collective on this memory."""
@@ -48,7 +49,7 @@ class HostMemory:
     def scratch(self, purpose: str, count: int, dtype: Any) -> Tensor:
         """Good until the next request for this purpose. New pages would each cost a fault."""
         nbytes = count * dtype.itemsize
-        if purpose not in self._scratch or len(self._scratch[purpose]) < nbytes:
+        if purpose not in self._scratch or self._scratch[purpose].numel() < nbytes:
             self._scratch[purpose] = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
         return self._scratch[purpose][:nbytes].view(dtype)
 
@@ -82,8 +83,8 @@ class HostMemory:
 
     def combine(self, sources: Sequence[Tensor], target: Tensor, dtype: DType, op: Op) -> None:
         """In their order, with the loops of a node's own calls."""
-        addresses, fastest = [each.data_ptr() for each in sources], _host.instruction_sets()[0]
-        _host.reduce_with(fastest, dtype, op, addresses, target.data_ptr(), target.nbytes)
+        addresses = [each.data_ptr() for each in sources]
+        _host.reduce_with(_FASTEST, dtype, op, addresses, target.data_ptr(), target.nbytes)
 
     def fill(self, view: View, pattern: bytes) -> None:
         """A contiguous array, with the pattern again and again."""
