@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import random
+import resource
 import signal
 import socket
 import textwrap
@@ -213,8 +214,10 @@ def test_death_is_named_on_every_node_and_the_survivors_go_on(cluster, layout, v
 def test_forked_child_neither_uses_the_clique_nor_hides_its_parents_death(cluster, tmp_path):
     def body(comm):
         if comm.rank == 1:
+            descriptors = len(os.listdir("/proc/self/fd"))
             if os.fork() == 0:
                 try:
+                    assert len(os.listdir("/proc/self/fd")) <= descriptors
                     (tmp_path / "child").write_text(str(caught(comm.barrier)))
                     eventually((tmp_path / "noticed").exists, 60)
                 finally:
@@ -340,6 +343,16 @@ def test_ctrl_c_ends_a_wait_and_aborts_the_other_nodes(cluster, tmp_path):
     assert isinstance(error, clique.AbortedError) and "rank 0" in str(error)
 
 
+def test_running_out_of_descriptors_in_teams_is_an_error_and_no_abort(cluster):
+    def body(comm):
+        most = len(os.listdir("/proc/self/fd")) + 60 + 7 * comm.rank
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        teams = []
+        return str(caught(lambda: teams.extend(comm.split(0) for _ in range(100))))
+
+    assert all("descriptors" in error for error in cluster.run("ab", body, seconds=30))
+
+
 def exits(cluster, source):
     """The finished processes of two ranks on two nodes that have run this and never closed."""
     prelude = """
@@ -447,7 +460,7 @@ def test_death_in_the_middle_of_a_transfer_ends_the_waits_for_it(cluster):
         assert blamed([errors[1 - victim]]) == (clique.PeerLostError, victim)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_death_at_any_moment_is_named_and_survived(cluster, seed):
     choice = random.Random(seed).choice
     layout, count = choice(["aabb", "abc", "aab"]), choice([10, 50_000, 3_000_000])

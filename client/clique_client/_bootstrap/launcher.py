@@ -1,5 +1,6 @@
 """Who this rank is, from the arguments of `init` and the launcher's variables."""
 
+import errno
 import hashlib
 import importlib.util
 import re
@@ -43,6 +44,10 @@ class Place:
 
 
 _ID_WITH_ADDRESS = re.compile(r"(?P<id>clique-[0-9a-f]{32})@(?P<host>.+):(?P<port>\d{1,5})")
+
+# The port must be free again whenever a place is vacant. Linux gives none of these to a socket
+# that names no port, and neither torch nor Kubernetes takes one by default.
+_PORTS, _PORTS_TRIED = range(16384, 29000), 100
 
 # Counted for each rank, because threads of one process may be different ranks.
 _unnamed_inits: Counter[int] = Counter()
@@ -104,13 +109,16 @@ def new_name(host: object) -> str:
         raise TypeError(f"host must be a string, got {host!r}")
     if host in ("", "0.0.0.0", "::"):
         raise ValueError(f"host must be an address that the other nodes can reach, got {host!r}")
-    try:
-        with listen(host, 0) as probe:
-            return f"{name}@{host}:{probe.getsockname()[1]}"
-    except OSError as error:
-        raise ValueError(
-            f"host must be an address of this machine, got {host!r}: {error}"
-        ) from None
+    for port in secrets.SystemRandom().sample(_PORTS, _PORTS_TRIED):
+        try:
+            listen(host, port).close()
+        except OSError as error:
+            cause = str(error)
+            if error.errno != errno.EADDRINUSE:
+                break
+        else:
+            return f"{name}@{host}:{port}"
+    raise ValueError(f"host must be an address of this machine, got {host!r}: {cause}")
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -124,7 +124,8 @@ class _Meeting:
 
     def rejoin(self, at: StoreAddress) -> Communicator:
         """A newcomer whose clique fails as it forms asks again, once the survivors regroup."""
-        deadline, patience = awake_seconds() + self._timeout, _UNANSWERED_SECONDS
+        deadline = awake_seconds() + self._timeout
+        patience = min(_UNANSWERED_SECONDS, self._timeout / 2)
         self._door = (resolve(at.host), at.port)
         while True:
             with self._mesh(at.host) as mesh:

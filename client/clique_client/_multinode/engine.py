@@ -66,7 +66,7 @@ class MultinodeEngine(CommEngine):
     ) -> None:
         self._detector = detector = FailureDetector(mesh, roster, timeout)
         super().__init__(detector.rank, len(roster.members), None)
-        self.joined = roster.joined
+        self.joined, self._has_vacancy = roster.joined, self.size < roster.places
         self._door, self._daemon = door, daemon
         self._topology = Topology([member.node for member in roster.members])
         self._neighbours = self._topology.nodes[self._topology.node_of[self.rank]]
@@ -103,7 +103,7 @@ class MultinodeEngine(CommEngine):
     def start(self) -> None:
         def connect(_: int, confirm: Callable[[], None]) -> None:
             confirm()
-            if self._door and self.size < self._detector.roster.places:
+            if self._door and self._has_vacancy:
                 self._room = rejoin.WaitingRoom(self._detector, self._door)
 
         self._call(Call(Collective.INIT), connect, self._join_node)
@@ -208,7 +208,8 @@ class MultinodeEngine(CommEngine):
 
     def has_newcomers(self) -> bool:
         def ask(_: int) -> str:
-            return self._agreement.first_text(self._room.newcomers()) if self._room else ""
+            waiting = self._room.newcomers() if self._room else ""
+            return self._agreement.first_text(waiting) if self._has_vacancy else ""
 
         self._newcomers = self.control(Call(Collective.GROW), ask)
         return bool(self._newcomers)

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from clique_client._core import process_state
 from clique_client._core.errors import UnsupportedError
 from clique_client._core.threads import in_a_thread
 from clique_client._multinode.backoff import backoff
@@ -52,6 +53,7 @@ class Link:
         detector, gloo = self._detector, dist.ProcessGroupGloo
 
         def connect() -> Any:
+            process_state.ending.add(threading.current_thread())
             options = gloo._Options()
             options._threads, options._timeout = 1, _CONNECTING
             # Gloo's threads inherit this policy. Without it, they preempt the thread whose lock

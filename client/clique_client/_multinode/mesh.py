@@ -13,6 +13,7 @@ import json
 import math
 import os
 import socket
+import stat
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -25,6 +26,7 @@ from zmq.utils.monitor import recv_monitor_message
 from clique_client._bootstrap.connection import Descriptor
 from clique_client._core import process_state
 from clique_client._core.errors import UnsupportedError
+from clique_client._core.limits import require_room_for_grpc
 from clique_client._core.threads import start_thread
 from clique_kernels._host import awake_seconds
 
@@ -50,6 +52,7 @@ class Mesh:
         self._key = z85.encode(
             hashlib.sha256(f"mesh/{secret}".encode(errors="surrogatepass")).digest()
         )
+        require_room_for_grpc()  # ZeroMQ also aborts the process at a limit, and needs less
         self._context = zmq.Context()
         self._out = self.socket(zmq.XPUB, host, is_server=True)
         self._out.linger = round(1000 * _FLUSHING_SECONDS)
@@ -127,15 +130,16 @@ class Mesh:
 
     def disown(self) -> None:
         """In a forked child, whose copies of the sockets would hide its parent's death."""
-        self._bell = None
+        served, self.served, self._bell = self.served, set(), None
+        kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK  # so that Python leaves the mode alone
         with open(os.devnull, "rb") as nothing:
-            for fd in map(int, os.listdir("/proc/self/fd")):
-                # Called non-blocking, Python leaves the socket's mode alone.
-                kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
-                with contextlib.suppress(OSError), socket.fromfd(fd, socket.AF_INET6, kind) as copy:
-                    own = copy.getsockname()
-                    if isinstance(own, tuple) and endpoint(*own[:2]) in self.served:
-                        os.dup2(nothing.fileno(), fd, inheritable=False)
+            for fd in map(int, os.listdir("/proc/self/fd") if served else ()):
+                with contextlib.suppress(OSError):
+                    if stat.S_ISSOCK(os.fstat(fd).st_mode):
+                        with socket.fromfd(fd, socket.AF_INET6, kind) as copy:
+                            own = copy.getsockname()
+                        if isinstance(own, tuple) and endpoint(*own[:2]) in served:
+                            os.dup2(nothing.fileno(), fd, inheritable=False)
 
     def _run(self) -> None:
         process_state.ending.add(threading.current_thread())
