@@ -51,6 +51,7 @@ def _layers(calls, x, residual, weight):
 
 # These two would each take the C++ compiler several seconds.
 @torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False})
+@torch.compiler.config.patch(force_disable_caches=True)  # their keys leave out an operator's schema
 @torch.no_grad()
 def keep_every_call_in_order(comm, device):
     """Only rank 0 compiles, so a call that is dropped or moved is a mismatch."""
