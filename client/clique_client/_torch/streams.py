@@ -56,6 +56,7 @@ class SideStream:
                 cuda._cuda_maybeExchangeDevice(device)
 
 
+@untraced
 class InUse:
     """Tensors that a side stream works on. Once the caller's stream has waited for that one, torch
     may give their memory to others at once. If nobody waits, torch is told to wait itself."""

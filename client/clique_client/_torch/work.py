@@ -62,10 +62,14 @@ class Finished(dist.Work):  # type: ignore[misc]
         if self._is_held_by_cpp():
             if self._has_served:  # a CUDA graph's pool must know of every tensor that lives
                 self._let_tensors_go()
-            self._orphans.append(self)
-            for _ in range(2):
-                if self._orphans and (oldest := self._orphans.popleft())._is_held_by_cpp():
-                    self._orphans.append(oldest)
+            orphans = self._orphans
+            orphans.append(self)
+            try:
+                for _ in range(2):
+                    if (oldest := orphans.popleft())._is_held_by_cpp():
+                        orphans.append(oldest)
+            except IndexError:  # other threads have taken them
+                pass
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         self._wait(timeout)
