@@ -163,7 +163,7 @@ class ExpertExchange:
         for name, view, (shape, dtype) in zip(names, given, wanted, strict=False):
             if view.dtype != dtype:
                 raise TypeError(f"{name} must be {dtype}, got {view.dtype}")
-            _expect(name, view, {dtypes.code_of(dtype)}, str(dtype), shape, x)
+            _expect_place(name, view, shape, x)
             if checks.writable(view, name).strides is not None:
                 raise ValueError(f"{name} must be contiguous")
             if any(map(view.overlaps, taken)):
@@ -226,6 +226,10 @@ def _expect(
 ) -> None:
     if dtypes.code_of(view.dtype) not in types:
         raise TypeError(f"{name} must be {kind}, got {view.dtype}")
+    _expect_place(name, view, shape, beside)
+
+
+def _expect_place(name: str, view: View, shape: tuple[int, ...], beside: View) -> None:
     if view.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, got {view.shape}")
     if view.device != beside.device:
