@@ -1,5 +1,7 @@
 """GPU arrays on two nodes that share one GPU. NCCL runs there if each rank claims a host."""
 
+import contextlib
+
 import pytest
 
 import calls
@@ -7,6 +9,7 @@ import clique_client as clique
 import gpu_tools as gpu
 import harness
 import nodes
+import norm_checks
 from calls import blamed
 from harness import caught
 from torch_ranks import needs_torch
@@ -33,6 +36,8 @@ def test_mix_of_calls_has_the_bits_of_the_documented_order(cluster, carrier):
         nodes.check_special_values(comm, LAYOUT, gpu.OnGpu())
         assert f"between nodes: {name}" in comm.explain(gpu.mine(comm, 8))
         nodes.MixAcrossNodes(comm, LAYOUT, gpu.OnGpu(), LAYOUT).run(100)
+        with comm.split_strided(0, 1, 3) or contextlib.nullcontext() as team:  # in rank order
+            team and name == "Gloo" and norm_checks.check_mix(team, gpu, 6)
         return nodes.check_codec(comm, LAYOUT, gpu.OnGpu())
 
     assert len(set(cluster.run(LAYOUT, body, ranks=ranks(), timeout=30))) == 1

@@ -22,6 +22,7 @@ import calls
 import clique_client as clique
 import harness
 import nodes
+import norm_checks
 import reference
 import torch_ranks
 from calls import blamed
@@ -76,6 +77,10 @@ def test_bits_do_not_depend_on_the_size_and_only_pieces_cross(cluster):
         return comm.stats()["calls"] - before["calls"], comm.stats()["nodes"]
 
     assert cluster.run("aabb", body) == [(4, 2)] * 4
+
+
+def test_norm_follows_the_sum(cluster):
+    cluster.run("aab", lambda comm: norm_checks.check_mix(comm, norm_checks.OnHost, 30))
 
 
 def test_symmetric_memory_reaches_only_the_own_node(cluster):
@@ -172,6 +177,28 @@ def test_init_names_the_rank_that_never_comes(present):
         1, lambda _: caught(clique.init, name, rank=present, size=2, timeout=0.3)
     )
     assert blamed(errors) == (clique.CollectiveTimeoutError, 1 - present)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+def test_init_keeps_its_timeout_if_the_store_goes_just_as_it_is_reached(how, tmp_path):
+    name = nodes.unique_id()
+
+    def body(rank):
+        import torch.distributed as dist
+
+        if rank == 0:
+            (tmp_path / "pid").write_text(str(os.getpid()))
+            return clique.init(name, rank=0, size=2)
+        pid = int(
+            eventually(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
+        )
+        calls.before_next(dist, "TCPStore", lambda: os.kill(pid, how))
+        start, error = time.monotonic(), caught(clique.init, name, rank=1, size=2, timeout=1)
+        how == signal.SIGKILL or os.kill(pid, signal.SIGKILL)
+        return error, time.monotonic() - start
+
+    error, seconds = torch_ranks.run(2, body, deaths=[0])[1]
+    assert blamed([error]) == (clique.CollectiveTimeoutError, 0) and seconds < 15
 
 
 def test_node_without_a_daemon_fails_every_rank_with_the_cause(tmp_path):

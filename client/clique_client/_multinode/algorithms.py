@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from clique_client._arrays import View
 from clique_client._calls.call import Call
 from clique_client._communicator import Communicator
 from clique_client._multinode.encoded import Encoded
@@ -29,6 +30,7 @@ _OVERLAPPED_ROUND = 1 << 19  # 15 to 25 % quicker at 4 and 16 MiB than whole rou
 # Up to this many bytes from each node, a second trip costs more than sending to all nodes does.
 _ONE_TRIP_BYTES = 256 << 10
 _REAL = {DType.COMPLEX64: DType.FLOAT32, DType.COMPLEX128: DType.FLOAT64}
+_ALL_REDUCES = (Collective.ALL_REDUCE, Collective.ALL_REDUCE_NORM)
 _JOINING = (Collective.ALL_GATHER, Collective.GATHER, Collective.SCATTER)
 _BFLOAT16_NAN = 0x7FC0
 _OP_NAMES = {op: op.name.lower() for op in Op}
@@ -50,6 +52,7 @@ class Algorithms:
     ) -> None:
         """`confirm` waits until all ranks are known to make the call."""
         self.wrote = False  # whether the call's output may have been touched
+        self._residual: View | None = None  # once it may have been
         self._confirm = confirm
         self._topology = topology
         self._rank = rank
@@ -65,7 +68,7 @@ class Algorithms:
 
     def run(self) -> None:
         call, memory = self._call, self._memory
-        if not (call.collective is Collective.ALL_REDUCE and call.count and memory.overlaps):
+        if not (call.collective in _ALL_REDUCES and call.count and memory.overlaps):
             self._begin_writing()
         with memory.writing(call.target) as out:
             if call.source is call.target and call.source and memory.is_plain(call.source):
@@ -82,7 +85,7 @@ class Algorithms:
                 return [length * (rank == root) for rank in range(size)]
 
             match call.collective:
-                case Collective.ALL_REDUCE:
+                case Collective.ALL_REDUCE | Collective.ALL_REDUCE_NORM:
                     self._all_reduce(x, out)
                 case Collective.REDUCE:
                     self._reduce(x, [Piece(root, 0, len(x))], out)
@@ -102,20 +105,21 @@ class Algorithms:
                     self._deal(
                         x, call.sends if call.source else [0] * size, out, only_root(len(out))
                     )
+        if call.then:
+            self._residual = call.residual
+            call.then(memory.stream)
 
     def mark_if_torn(self) -> bool:
         """After a failure: see `core/torn.h`. A call that joins or scatters leaves the rank's own
         part as it was, and a strided array is written only at the end."""
         call, memory = self._call, self._memory
-        torn = call.target if call.collective is Collective.BROADCAST else call.source
-        if not (self.wrote and torn and call.target and call.collective not in _JOINING):
-            return False
-        if not (
-            memory.is_plain(torn) and memory.is_plain(call.target) and torn.overlaps(call.target)
-        ):
-            return False
-        memory.fill(torn, _host.add_torn(*torn.extent()))
-        return True
+        x = call.target if call.collective is Collective.BROADCAST else call.source
+        out = call.target if self.wrote and call.collective not in _JOINING else None
+        is_torn = x and out and memory.is_plain(out) and x.overlaps(out)
+        torn = [v for v in (x if is_torn else None, self._residual) if v and memory.is_plain(v)]
+        for view in torn:
+            memory.fill(view, _host.add_torn(*view.extent()))
+        return bool(torn)
 
     def _begin_writing(self) -> None:
         """An all-reduce starts its first exchanges before this, which saves a trip. They touch

@@ -45,7 +45,7 @@ from clique_kernels._host import awake_seconds
 from clique_proto.layout import MAX_RANKS
 from clique_proto.v1.clique_pb2 import JoinRequest
 
-_CONNECT_SECONDS = _GIVING_UP_SECONDS = 0.5
+_GIVING_UP_SECONDS, _CONNECT_SECONDS = 0.5, 2.0
 _RELEASE_SECONDS = 1.0  # for a port that a clique has just closed
 _STORE_TIMEOUT = datetime.timedelta(seconds=30)  # for one request: none waits for a key
 _UNANSWERED_SECONDS = 1.0  # before a newcomer asks its own daemon
@@ -72,13 +72,19 @@ class _Meeting:
         self._server: Any = None  # of the store, if this rank has it
         self._door: Address | None = None  # where newcomers will knock
         self._engine: MultinodeEngine | None = None
+        self._asked = math.inf  # when it last turned to the store, while it needs one
         self._is_given_up = False
 
     def hold(self, how: Callable[..., Communicator], *arguments: object) -> Communicator:
-        """On a thread of its own, since torch's store is deaf to Ctrl-C."""
+        """On a thread of its own, since torch's store heeds neither Ctrl-C nor the timeout."""
+
+        def check_store() -> None:
+            if awake_seconds() - self._asked > self._timeout + _CONNECT_SECONDS:
+                raise absent([0], self._timeout, "the store does not answer")
+
         task = Task[Communicator]()
         try:
-            return forming.sheltered(functools.partial(how, *arguments), task=task)
+            return forming.sheltered(functools.partial(how, *arguments), check_store, task)
         except BaseException:
             self._is_given_up = True
             if self._engine:
@@ -91,12 +97,11 @@ class _Meeting:
         try:
             if self._place.rank == 0:
                 self._serve(at, owner)
-            host = self._reach(at)
-            client = dist.TCPStore(host, at.port, timeout=_STORE_TIMEOUT)
+            client = self._reach(at)
             if client.check([_OWNER]) and client.get(_OWNER).decode() != owner:
                 raise MismatchError(f"the store at {at} belongs to another job or user")
             if not _may_be_shared(at) or client.check([_OWNER]):
-                self._door = (host, at.port)
+                self._door = (client.host, at.port)
             return self.in_store(dist.PrefixStore(_digest("store", self._secret), client))
         except dist.DistError as error:
             text = f"the clique did not form: rank 0's store at {at} has gone ({error})"
@@ -150,6 +155,7 @@ class _Meeting:
     def _tries(self, seconds: float | None = None) -> Iterator[None]:
         for _ in backoff(seconds or self._timeout):
             self._check()
+            self._asked = awake_seconds()
             yield
 
     def _on_one_node(self, mode: "JoinRequest.Mode") -> Communicator:
@@ -187,7 +193,7 @@ class _Meeting:
         store.set(f"done {self._place.rank}", "")
         if self._server:
             self._await_all(store, "done")
-            self._server = None
+        self._server, self._asked = None, math.inf
 
     def _serve(self, at: StoreAddress, owner: str) -> None:
         for _ in self._tries(_RELEASE_SECONDS):
@@ -212,16 +218,19 @@ class _Meeting:
             return
         raise UnsupportedError(f"rank 0 cannot listen at {at}: {cause}")
 
-    def _reach(self, at: StoreAddress) -> str:
-        """Waits for the store, which torch's client would do noisily. Returns its address."""
-        cause = ""
+    def _reach(self, at: StoreAddress) -> Any:
+        """Waits for the store, which torch's client would do noisily."""
+        cause, patience = "", datetime.timedelta(seconds=_CONNECT_SECONDS)
         for _ in self._tries():
             try:
                 host = resolve(at.host)
                 with socket.create_connection((host, at.port), _CONNECT_SECONDS) as probe:
-                    if probe.getsockname() != probe.getpeername():  # TCP can connect to itself
-                        return host
-            except OSError as error:
+                    if probe.getsockname() == probe.getpeername():  # TCP can connect to itself
+                        continue
+                client = dist.TCPStore(host, at.port, timeout=patience)
+                client.set_timeout(_STORE_TIMEOUT)
+                return client
+            except (OSError, dist.DistError) as error:
                 cause = str(error)
         raise absent([0], self._timeout, f"nothing answers at {at} ({cause})")
 

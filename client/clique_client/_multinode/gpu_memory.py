@@ -43,6 +43,7 @@ class GpuMemory(HostMemory):
         self._node = node
         self._runtime = cuda_driver().runtime(device)
         self._stream = torch.cuda.Stream(self.device, priority=-1)
+        self.stream = self._stream.cuda_stream
         self._nccl: nccl.Nccl | None = None
         self._words: Tensor | None = None
 
@@ -59,7 +60,7 @@ class GpuMemory(HostMemory):
             marker = self._runtime.native().mark(stream)
 
         def wait() -> None:
-            marker.hold(self._stream.cuda_stream)
+            marker.hold(self.stream)
             self._stream.synchronize()
 
         return wait
@@ -96,7 +97,7 @@ class GpuMemory(HostMemory):
     def exchange(self, sends: Parts, receives: Parts) -> None:
         if self._nccl:
             self._finish()
-            self._nccl.exchange(sends, receives, self._stream.cuda_stream)
+            self._nccl.exchange(sends, receives, self.stream)
             self._finish()
             return
         outgoing = {id(part): part for _, part in sends}  # a part may go to several nodes
@@ -126,7 +127,7 @@ class GpuMemory(HostMemory):
         blocks = min(-(-target.nbytes // shapes.TILE_BYTES), _MOST_BLOCKS)
         addresses = [each.data_ptr() for each in sources]
         while len(addresses) > 1:
-            part, stream = addresses[:_MOST_SOURCES], self._stream.cuda_stream
+            part, stream = addresses[:_MOST_SOURCES], self.stream
             kernels.move(blocks, comm, part, [target.data_ptr()], target.nbytes, stream)
             addresses[:_MOST_SOURCES] = [target.data_ptr()]
 
@@ -145,7 +146,7 @@ class GpuMemory(HostMemory):
 
     def _copy(self, view: View, packed: Tensor, unpack: bool) -> None:
         arguments = (view.address, view.axes(), 0, view.nbytes, packed.data_ptr(), unpack)
-        self._runtime.common_kernels().strided(*arguments, self._stream.cuda_stream)
+        self._runtime.common_kernels().strided(*arguments, self.stream)
 
 
 def _pinned(like: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ _FASTEST = _host.instruction_sets()[0]
 
 class HostMemory:
     device = torch.device("cpu")
+    stream = 0
     overlaps = True  # whether `start` returns before the data has moved
 
     def __init__(self, link: Link) -> None:
