@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 
 import clique_client as clique
-from harness import caught, eventually, run
+import harness
+from harness import caught, eventually
 from reference import assert_same_bits, data
 
 
 @pytest.mark.parametrize("count", [0, 5, 300_001])
 @pytest.mark.parametrize("late", ["senders", "receiver"])
-def test_each_message_arrives_once_and_in_its_senders_order(count, late):
+def test_each_message_arrives_once_and_in_its_senders_order(run, count, late):
     def rank(comm):
         time.sleep(0.1 * ((late == "receiver") == (comm.rank == 0)))
         if comm.rank:
@@ -32,21 +33,21 @@ def test_each_message_arrives_once_and_in_its_senders_order(count, late):
 
 
 @pytest.mark.parametrize("any_first", [False, True])
-def test_the_recv_that_was_posted_first_gets_the_first_message(any_first):
+def test_the_recv_that_was_posted_first_gets_the_first_message(run, any_first):
     def rank(comm):
         if comm.rank:
             comm.barrier()
-            return [comm.send(np.array([number]), 0) for number in (1, 2)]
+            return comm.rank == 1 and [comm.send(np.array([number]), 0) for number in (1, 2)]
         first, second = np.zeros(1, int), np.zeros(1, int)
         posts = [lambda x: comm.recv(x, 1, async_op=True), lambda x: comm._recv_from_any(x, 0)]
         works = [posts[any_first](first), posts[not any_first](second)]
         comm.barrier(), [work.wait() for work in works]
         return first[0], second[0]
 
-    assert run(2, rank)[0] == (1, 2)
+    assert run(2, rank)[0] == run(3, rank)[0] == (1, 2)
 
 
-def test_it_fails_when_all_peers_have_left_and_not_before():
+def test_it_fails_when_all_peers_have_left_and_not_before(run):
     def rank(comm):
         if comm.rank == 2:
             time.sleep(0.2), comm.send(np.ones(1), 0)
@@ -59,11 +60,11 @@ def test_it_fails_when_all_peers_have_left_and_not_before():
 
 
 @pytest.mark.parametrize("error", [clique.CollectiveTimeoutError, clique.MismatchError])
-def test_it_names_a_peer_that_sends_nothing_or_something_else(error):
+def test_it_names_a_peer_that_sends_nothing_or_something_else(run, error):
     def rank(comm):
         if comm.rank:
-            error is clique.MismatchError and comm.send(np.ones(2), 0)
-            return eventually(comm._dispatcher.session.member.halted)
+            error is clique.MismatchError and comm.send(np.ones(2), 0, async_op=True)
+            return caught(eventually, comm.synchronize)
         comm.timeout = 0.3 if error is clique.CollectiveTimeoutError else 30
         with pytest.raises(error, match="rank 1"):
             comm._recv_from_any(np.zeros(1), 0).wait()
@@ -82,4 +83,4 @@ def test_a_probe_finds_a_message_and_leaves_it():
         assert_same_bits(comm.recv(np.empty(300_001, np.float32), 1, 3), data(1, 300_001))
         assert member.probe(4) == -1
 
-    run(2, rank)
+    harness.run(2, rank)

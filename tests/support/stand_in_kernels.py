@@ -69,7 +69,7 @@ class DeviceComm(
             report.kind, self.header().halt = kind, 1
 
 
-BarrierCall = struct(comm=DeviceComm, peers=c_uint64)
+BarrierCall = struct(comm=DeviceComm, peers=c_uint64, serial=c_uint64)
 Range = struct(first=c_uint16, count=c_uint16)
 Moves = struct(
     comm=DeviceComm,
@@ -148,6 +148,8 @@ def gate_release(call):
     comm.header().rounds = time.monotonic_ns()
     for rank in ranks_in(call.peers):
         comm.block(rank).release.passed = 1
+    if call.serial:
+        comm.block(comm.rank).completed = call.serial
 
 
 def move(dtype, op, call):

@@ -51,7 +51,8 @@ struct NormArguments {
 template <class Comm>
 struct BarrierArguments {
   Comm comm;
-  u64 peers;  // that come through gates, as a bit mask
+  u64 peers;   // that come through gates, as a bit mask
+  u64 serial;  // see completion.cuh
 };
 
 // A locator tells one rank where an array is. With kIsAddress it is that rank's address for it.

@@ -1,4 +1,5 @@
 // Kernels of one block that go before and after the ones that move data.
+#include "completion.cuh"
 #include "peer_arrays.cuh"
 
 namespace clique {
@@ -97,6 +98,7 @@ extern "C" __global__ void gate_release(const __grid_constant__ BarrierCall call
   // A failure forces the gates, so peers may have gone on before the work was done.
   if (rank == blockDim.x - 1 && !comm.halted())
     store_relaxed(&comm.space(comm.rank).completed, comm.seq);
+  complete(comm, call.serial);
 }
 
 }  // namespace clique

@@ -14,7 +14,7 @@ __device__ inline bool last_block(const Comm& comm) {
 }
 
 // For the last block, as its last act. This takes the place of an event after the kernel, which
-// would cost the host as much again as the launch.
+// would cost the host as much again as the launch, and whose waiters would keep their time slice.
 __device__ inline void announce(const Comm& comm, u64 serial) {
   if (serial && threadIdx.x == 0) store_release(&comm.block(comm.rank).completed, serial);
 }

@@ -91,10 +91,10 @@ void bind_plan(nb::module_& module) {
   });
 }
 
-template <void (DeviceBarrier::*half)() const>
-void barrier(GpuQueue& self, u64 stream) {
+void meet(GpuQueue& self, u64 stream, bool leaves) {
   WithoutGil released;
-  (DeviceBarrier(self.setup.value(), self.api, self.member, released.gil, self.member.call(), stream).*half)();
+  const DeviceBarrier barrier(self.setup.value(), self.api, self.member, released.gil, self.member.call(), stream);
+  leaves ? barrier.leave(0) : barrier.enter();
 }
 
 }  // namespace
@@ -131,8 +131,8 @@ void bind_gpu(nb::module_& module) {
              return nb::bytes(&*call, sizeof *call);
            })
       .def("waits_for_a_peer", &GpuQueue::waits_for_a_peer)
-      .def("enter", barrier<&DeviceBarrier::enter>)
-      .def("leave", barrier<&DeviceBarrier::leave>)
+      .def("enter", [](GpuQueue& self, u64 stream) { meet(self, stream, false); })
+      .def("leave", [](GpuQueue& self, u64 stream) { meet(self, stream, true); })
       .def_ro("eager_calls", &GpuQueue::eager_calls)
       .def_rw("calls", &GpuQueue::calls)
       .def_rw("captured_calls", &GpuQueue::captured_calls)

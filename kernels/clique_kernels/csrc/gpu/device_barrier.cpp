@@ -59,22 +59,24 @@ void DeviceBarrier::arrive(Operations& operations, Moves& moves) const {
   if (!comm.rank) api_.launch(setup_.gate_check, 1, BARRIER_THREADS, &moves, stream_);
 }
 
-void DeviceBarrier::leave() const {
+void DeviceBarrier::leave(u64 serial) const {
   if (spins) return launch(setup_.barrier, 0);
   const u64 group = group_of(comm.rank), followers = group & (group - 1);
   if (followers & bit(comm.rank)) return meet_on_host(), api_.wait(stream_, setup_.events[comm.rank]);
   if (comm.rank) {
     const u64 gate = block_of(comm.rank) + offsetof(RankBlock, release);
-    api_.queue(std::array{api_.any_bit_of(gate), WordOperation{WordOperation::kWrite32, gate, 0}}, stream_);
+    const WordOperation operations[] = {api_.any_bit_of(gate), {WordOperation::kWrite32, gate, 0},
+                                        {WordOperation::kWrite64, block_of(comm.rank) + offsetof(RankBlock, completed), serial}};
+    api_.queue(std::span(operations).first(serial ? 3 : 2), stream_);
   } else if (at_gates_) {
-    launch(setup_.gate_release, at_gates_);
+    launch(setup_.gate_release, at_gates_, serial);
   }
   for_each_rank(followers, [&](u32 rank) { api_.record(setup_.events[rank], stream_); });
   if (on_host_) meet_on_host();
 }
 
-void DeviceBarrier::launch(u64 kernel, u64 peers) const {
-  BarrierArguments<DeviceComm> arguments{comm, peers};
+void DeviceBarrier::launch(u64 kernel, u64 peers, u64 serial) const {
+  BarrierArguments<DeviceComm> arguments{comm, peers, serial};
   api_.launch(kernel, 1, BARRIER_THREADS, &arguments, stream_);
 }
 

@@ -33,7 +33,9 @@ class DeviceBarrier {
   // Before kernels that touch no peer's arrays, or before a `move` with these arguments.
   void enter() const;
   void enter(Moves& moves, const CallDesc& call) const;
-  void leave() const;
+  // With a serial number, it announces the call's end: see `cuda/completion.cuh`.
+  void leave(u64 serial) const;
+  bool can_announce() const { return spins || (at_gates_ && !on_host_); }
 
   DeviceComm comm;
   const bool spins;  // one block of each rank's does. Otherwise rank 0 works for all
@@ -42,7 +44,7 @@ class DeviceBarrier {
   using Operations = std::vector<WordOperation>;
 
   void arrive(Operations& operations, Moves& moves) const;
-  void launch(u64 kernel, u64 peers) const;
+  void launch(u64 kernel, u64 peers, u64 serial = 0) const;
   void meet_on_host() const { member_.step({}, waiter_); }
   u64 group_of(u32 rank) const { return on_host_ ? setup_.plan.groups[rank] : bit(rank); }
   u64 block_of(u32 rank) const;

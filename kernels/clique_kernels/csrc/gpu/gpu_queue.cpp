@@ -148,7 +148,7 @@ void GpuCall::queue_kernels() {
     gil.before_blocking();
     const DeviceBarrier barrier(setup, queue_.api, queue_.member, gil, op_.signature, stream_);
     barrier.enter();
-    if (!barrier.spins) barrier.leave();
+    if (!barrier.spins) barrier.leave(take_serial(barrier));
     return;
   }
   if (exchanges && call_.sends.bytes(rank_) != call_.receives.bytes(rank_)) {
@@ -278,7 +278,8 @@ void GpuCall::launch_moves(const DeviceBarrier& barrier, Algorithm algorithm, u6
                     rank_ % workers, workers, moves.table);
   moves.work = share.work, moves.answers = reinterpret_cast<const u64*>(setup.answers);
   moves.bytes = std::max<u64>(bytes, share.work.exchanges ? call_.sends.start(size_) : 0);
-  moves.spins = barrier.spins, moves.serial = last ? take_serial(barrier) : 0;
+  const u64 serial = last ? take_serial(barrier) : 0;
+  moves.spins = barrier.spins, moves.serial = barrier.spins ? serial : 0;
   for (u32 worker = 0; worker < workers; ++worker) {
     for (u32 side : {0, 1}) moves.table.rows[worker].arrays[side] = locator(side, worker) + (own_[side] && !staged_[side] ? start : 0);
     if (!share.work.exchanges || !barrier.spins) continue;
@@ -294,7 +295,7 @@ void GpuCall::launch_moves(const DeviceBarrier& barrier, Algorithm algorithm, u6
   // Rank 0 does not know how long the other ranks' pieces of an all_to_all are.
   const u32 blocks = share.work.exchanges ? setup.plan.move_blocks * size_ : setup.plan.blocks(algorithm, share.tiles * TILE_BYTES);
   if (!rank_) launch(kernels_->move, blocks);
-  barrier.leave();
+  barrier.leave(serial);
 }
 
 u64 GpuCall::locator(u32 side, u32 worker) const {
@@ -311,7 +312,7 @@ void GpuCall::copy(u32 side, u64 start, u64 bytes, u64 staging) const {
 
 // For the call's last kernel, in the place of an event, which would cost the host as much again.
 u64 GpuCall::take_serial(const DeviceBarrier& barrier) {
-  announced_ = !is_followed_ && barrier.spins && !captured && queue_.setup->announces;
+  announced_ = !is_followed_ && barrier.can_announce() && !captured && queue_.setup->announces;
   return announced_ ? serial_ : 0;
 }
 

@@ -9,6 +9,7 @@
 #include <memory>
 #include <mutex>
 #include <unordered_map>
+#include <vector>
 
 #include "gpu/device_api.h"
 #include "core/gil.h"
@@ -38,6 +39,7 @@ class Streams {
   }
 
   const DeviceApi api;
+  std::vector<u64> spare_events;  // recording one again does not disturb those that wait for it
 
  private:
   u64 words_ = 0;
@@ -50,15 +52,16 @@ class Marker {
   explicit Marker(nb::handle streams) : owner_(nb::borrow(streams)), streams_(nb::cast<Streams&>(streams)) {}
   Marker(const Marker&) = delete;
   ~Marker() {
-    if (event_ && getpid() == pid_) without_gil([&] { streams_.api.destroy_event(event_); });
+    if (event_) streams_.spare_events.push_back(event_);
   }
 
   void record(u64 stream) {
     const DeviceApi& api = streams_.api;
     const Selection selection(api);
     counter_ = streams_.counter(stream);
+    if (auto& spare = streams_.spare_events; !spare.empty()) event_ = spare.back(), spare.pop_back();
     without_gil([&] {
-      api.record(event_ = api.create_event(), stream);
+      api.record(event_ ? event_ : event_ = api.create_event(), stream);
       if (!counter_) return;
       const std::lock_guard lock(counter_->mutex);
       api.write_word(stream, counter_->word, count_ = ++counter_->count);
@@ -83,7 +86,6 @@ class Marker {
  private:
   nb::object owner_;
   Streams& streams_;
-  const pid_t pid_ = getpid();  // a forked child must not destroy its parent's events
   u64 event_ = 0;
   Streams::Counter* counter_ = nullptr;
   u32 count_ = 0;
