@@ -117,6 +117,24 @@ def test_backend_makes_every_call_and_trains_like_gloo(cluster):
     cluster.in_group("aabb", body)
 
 
+def test_group_that_replaces_gloo_still_crosses_nodes_on_the_real_one(cluster, tmp_path):
+    def body(rank):
+        import torch
+        import torch.distributed as dist
+
+        from _clique_autoload.replace import replace_backends
+
+        replace_backends("gloo")
+        dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=2)
+        dist.all_reduce(x := torch.ones(3))
+        link = dist.group.WORLD._comm._dispatcher._link
+        assert type(link._group) is dist.ProcessGroupGloo and link.bytes_sent > x.nbytes
+        dist.destroy_process_group()
+        return x.tolist()
+
+    assert torch_ranks.run(2, body, env=cluster.env("ab")) == [[2, 2, 2]] * 2
+
+
 @pytest.mark.parametrize("served", [False, True])
 def test_init_meets_where_the_launcher_says_again_and_again(cluster, served):
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -606,6 +624,25 @@ def test_ctrl_c_in_a_team_reaches_its_ranks_and_shrink_the_others(cluster):
 
     kinds = [KeyboardInterrupt, clique.AbortedError, clique.AbortedError]
     assert cluster.run("abb", body, timeout=600, seconds=20) == [(kind, 3) for kind in kinds]
+
+
+def test_array_is_the_programs_again_as_soon_as_ctrl_c_has_ended_its_call(cluster):
+    def body(comm):
+        from clique_client._multinode.algorithms import Algorithms
+
+        def press_and_dawdle():
+            os.kill(os.getpid(), signal.SIGINT), time.sleep(0.3)
+
+        if comm.rank == 0:
+            calls.before_next(Algorithms, "_combine_nodes", press_and_dawdle)
+        x = ones()
+        with contextlib.suppress(KeyboardInterrupt, clique.AbortedError):
+            comm.all_reduce(x)
+        x[:] = 5
+        with comm.shrink() as again:
+            return set(again.all_reduce(x))
+
+    assert cluster.run("ab", body) == [{10}, {10}]
 
 
 def test_ctrl_c_ends_init_and_frees_the_port(cluster):

@@ -143,6 +143,8 @@ class MultinodeEngine(CommEngine):
             return work if async_op else work.wait()
         except BaseException as error:
             self._give_up(error)
+            if self._detector.failing:
+                self.failure()  # so that nothing touches the arrays after an interrupt
             raise
 
     def recv_from_any(self, call: Call) -> Work[int]:
@@ -278,10 +280,7 @@ class MultinodeEngine(CommEngine):
 
     def failure(self) -> CliqueError:
         error = self._detector.failure()
-        self._await(self._last)
-        with self._p2p.remote.storing, self._lock:
-            if self._unfinished:
-                self._tore, self._unfinished = self._unfinished.mark_if_torn(), None
+        self._let_go_of_arrays()
         if self._detector.error:
             self.raised = self._detector.error
             self._note_told()
@@ -430,6 +429,8 @@ class MultinodeEngine(CommEngine):
             return result
         except BaseException as error:
             self._give_up(error)
+            if self._detector.failing:
+                self.failure()  # so that nothing touches the arrays after an interrupt
             raise
 
     def _perform(
@@ -475,6 +476,13 @@ class MultinodeEngine(CommEngine):
         if not self._link.outwait(ended, self._thread):
             self._lost_a_call |= not self._last_queued(0)
 
+    def _let_go_of_arrays(self) -> None:
+        """Once the failure detector has halted."""
+        self._await(self._last)
+        with self._p2p.remote.storing, self._lock:
+            if self._unfinished:
+                self._tore, self._unfinished = self._unfinished.mark_if_torn(), None
+
     def _telling(self, wait: Callable[..., T], *arguments: object) -> T:
         if os.getpid() != self._pid:
             raise CliqueError(FORKED)
@@ -496,7 +504,7 @@ class MultinodeEngine(CommEngine):
             detector.failure()
         self._note_unreported(lambda: detector.error)
         detector.close(self._successor).wait()
-        self._await(self._last)
+        self._let_go_of_arrays()
         if not was_joined:
             self._node.close(False)
         self._worker.stop()
