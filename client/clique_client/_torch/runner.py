@@ -18,7 +18,7 @@ from clique_client._gpu.plan import Barrier
 from clique_client._torch.streams import InUse, SideStream
 from clique_client._torch.untraced import untraced
 from clique_client._torch.work import Finished, InBackground, OnStream, timing_out_after
-from clique_kernels._host import Marker, count_submission
+from clique_kernels._host import count_submission
 
 HIGH_PRIORITY = -1  # peers wait for a side stream's work, so it goes ahead of the compute
 NO_TIMEOUT = datetime.timedelta(0)  # torch's own mark is -1 ms
@@ -43,7 +43,6 @@ class Runner:
         self._priority = priority
         self._backlog: Backlog = Backlog(self.abort)
         self._has_backlog = False
-        self._last_end: Marker | None = None
         self._told = False  # a failure has reached the program
 
     def run(
@@ -62,8 +61,6 @@ class Runner:
             return self._start(function, outputs, inputs, parameters)
         if self._has_backlog:
             self._backlog.drain()
-        if self._last_end:
-            self._follow_side_stream()
         try:
             function(self.comm, outputs, inputs, *parameters)
         except CliqueError:
@@ -127,16 +124,7 @@ class Runner:
         if is_first:
             path = comm.explain(torch.empty(0, device=tensors[0].device))
             side.is_time_sliced = Barrier.GATES.value in path
-        end = side.mark(side.handle)
-        if side.is_time_sliced:
-            self._last_end = None if torch.cuda.is_current_stream_capturing() else end
-        return OnStream(outputs, comm, in_use, end)
-
-    def _follow_side_stream(self) -> None:
-        """The communicator would order the next call after the last by an event alone."""
-        end, self._last_end = self._last_end, None
-        if end and self.side and not torch.cuda.is_current_stream_capturing():
-            self.side.hold_current(end)
+        return OnStream(outputs, comm, in_use, side.mark(side.handle))
 
     def _in_background(self, outputs: Sequence[Tensor], job: Callable[[], None]) -> Finished:
         def run() -> None:
