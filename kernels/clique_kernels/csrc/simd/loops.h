@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <span>
 
-#include "cuda/arguments.cuh"
+#include "layout.h"
 
 namespace clique {
 
@@ -12,6 +12,8 @@ namespace clique {
 // Any alignment will do, and a target may be exactly one of the sources.
 using Loop = void (*)(const u8* const* sources, u32 source_count, u8* const* targets,
                       u32 target_count, size_t bytes);
+
+struct NormRows;
 
 struct InstructionSet {
   const char* name;
