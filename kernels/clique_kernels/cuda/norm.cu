@@ -41,22 +41,23 @@ __device__ inline u32 add_pass(u32 pass, bool is_last, u32 sum, u32& levels) {
 template <bool kPlain>
 __device__ inline void normalize(const NormRows& norm, u64 row, BlockTotal& total) {
   const u32 passes = kPlain ? 1 : (norm.hidden - 1) / (MOST_THREADS * kPackLanes) + 1;
-  const auto each_pack = [&](u32 pass, auto visit) {
-    const u64 first = u64(pass) * MOST_THREADS + threadIdx.x / kWarp * kWarp * NORM_PACKS + threadIdx.x % kWarp;
-#pragma unroll
-    for (u32 pack = 0; pack < NORM_PACKS; ++pack) visit(pack, Place<kPlain>(norm, row, first + pack * kWarp));
+  const auto place = [&](u32 pass, u32 pack) {
+    return Place<kPlain>(norm, row, u64(pass) * MOST_THREADS + (threadIdx.x / kWarp * NORM_PACKS + pack) * kWarp + threadIdx.x % kWarp);
   };
   Pack values[NORM_PACKS], weights[NORM_PACKS], residuals[NORM_PACKS];
   u32 parts[NORM_PACKS], squares = 0, levels = 0;
 #pragma unroll 1
   for (u32 pass = 0; pass < passes; ++pass) {
-    each_pack(pass, [&](u32 pack, auto place) {
-      values[pack] = place.load(norm.source), residuals[pack] = place.load(norm.residual), weights[pack] = place.weight();
-    });
-    each_pack(pass, [&](u32 pack, auto place) {
-      place.store(norm.residual, values[pack] = add(values[pack], residuals[pack]));
+#pragma unroll
+    for (u32 pack = 0; pack < NORM_PACKS; ++pack) {
+      const Place<kPlain> at = place(pass, pack);
+      values[pack] = at.load(norm.source), residuals[pack] = at.load(norm.residual), weights[pack] = at.weight();
+    }
+#pragma unroll
+    for (u32 pack = 0; pack < NORM_PACKS; ++pack) {
+      place(pass, pack).store(norm.residual, values[pack] = add(values[pack], residuals[pack]));
       parts[pack] = sum_of_squares(values[pack]);
-    });
+    }
     squares = total.combine(parts, Sum{});
     if (passes > 1) squares = add_pass(pass, pass + 1 == passes, squares, levels);
   }
@@ -64,16 +65,22 @@ __device__ inline void normalize(const NormRows& norm, u64 row, BlockTotal& tota
   parts[0] = parts[1] = 0;
 #pragma unroll 1
   for (u32 pass = passes; pass--;)
-    each_pack(pass, [&](u32 pack, auto place) {
-      if (pass + 1 < passes) values[pack] = place.load(norm.residual), weights[pack] = place.weight();
-      place.store(norm.target, values[pack] = scaled(norm, values[pack], factor, weights[pack]));
-      if (norm.values) parts[pack] = max(parts[pack], place.largest(values[pack]));
-    });
+#pragma unroll
+    for (u32 pack = 0; pack < NORM_PACKS; ++pack) {
+      const Place<kPlain> at = place(pass, pack);
+      if (pass + 1 < passes) values[pack] = at.load(norm.residual), weights[pack] = at.weight();
+      at.store(norm.target, values[pack] = scaled(norm, values[pack], factor, weights[pack]));
+      if (norm.values) parts[pack] = max(parts[pack], at.largest(values[pack]));
+    }
   if (!norm.values) return;
   const u32 largest = total.combine(parts, Largest{});
 #pragma unroll 1
   for (u32 pass = 0; pass < passes; ++pass)
-    each_pack(pass, [&](u32 pack, auto place) { place.store_fp8(pass ? place.load(norm.target) : values[pack], largest); });
+#pragma unroll
+    for (u32 pack = 0; pack < NORM_PACKS; ++pack) {
+      const Place<kPlain> at = place(pass, pack);
+      at.store_fp8(pass ? at.load(norm.target) : values[pack], largest);
+    }
 }
 
 __device__ __noinline__ void normalize_any(const NormRows& norm) {
