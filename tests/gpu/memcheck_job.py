@@ -48,6 +48,7 @@ for spin in (False, True):
         for count in (2 * 333, 2 * 700_001):
             x = gpu.mine(comm, count, "uint16")
             comm.all_to_all(comm.all_gather(comm.reduce_scatter(comm.broadcast(x))))
+            comm.synchronize(), time.sleep(0.5 * comm.rank)  # until the staging is mapped
             comm.send(x[::-1], 1) if comm.rank == 0 else comm.recv(x, 0)
             comm.recv(x[1:], 1) if comm.rank == 0 else comm.send(x[1:], 0)
         assert ("kernels spin" in comm.explain(x)) == spin

@@ -110,7 +110,7 @@ def test_every_call_is_staged_in_rounds_where_memory_cannot_be_exported(ranks):
         check(comm, outs, count)
         return comm.stats()["staged_calls"]
 
-    assert ranks.run(rank)[1] == (0 if ranks.kind == "threads" else 8)
+    assert ranks.run(rank)[1] == (0 if ranks.kind == "threads" else 9)
 
 
 def test_torch_tensors_come_back_as_tensors_and_use_symmetric_memory(ranks):

@@ -84,3 +84,17 @@ def test_a_probe_finds_a_message_and_leaves_it():
         assert member.probe(4) == -1
 
     harness.run(2, rank)
+
+
+def test_a_sender_knows_that_its_message_is_matched_and_so_would_not_drop_it_at_exit():
+    def rank(comm):
+        x, seen = np.ones(1 << 27, "uint8"), []
+        work = comm._recv_from_any(x, 0) if comm.rank else None
+        comm.barrier()
+        work = work or comm.send(x, 1, async_op=True)
+        while comm.rank == 0 and not comm._dispatcher._p2p.idle():
+            seen.append(comm._dispatcher.member.matched(1)), time.sleep(0.001)
+        work.wait()
+        return any(seen)
+
+    assert harness.run(2, rank)[0]

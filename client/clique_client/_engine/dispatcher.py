@@ -38,7 +38,7 @@ from clique_client._runtime import cuda_driver
 from clique_client._shm.engine import HostEngine
 from clique_client._shm.p2p_progress import P2pProgress
 from clique_kernels import _host
-from clique_kernels._host import Halted, Member
+from clique_kernels._host import Finishing, Halted, Member
 from clique_proto.layout import Collective, Failure, Report, State
 
 if TYPE_CHECKING:
@@ -299,8 +299,12 @@ class Dispatcher(CommEngine):
         self._worker.drain()
         self._guard(self._p2p.drain)
         if self.gpu:
-            self.gpu.synchronize()
-        if not was_sound or self.has_failed_calls():
+            self.gpu.synchronize(Finishing.ALL)
+        if (
+            not was_sound
+            or self.has_failed_calls()
+            or (self.gpu and self.gpu.has_lost_any_message())
+        ):
             self.check()
 
     def raise_what_has_failed(self) -> None:

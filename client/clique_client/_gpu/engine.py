@@ -30,7 +30,7 @@ from clique_client._runtime.base import Capture, Runtime
 from clique_client._runtime.host import address_of
 from clique_client._shm.engine import HostEngine
 from clique_kernels import compiler
-from clique_kernels._host import GpuQueue, Halted, Marker, awake_seconds, seq
+from clique_kernels._host import Finishing, GpuQueue, Halted, Marker, awake_seconds, seq
 from clique_proto.layout import Collective, DType, Op, Signature
 
 _TICK_SECONDS = 0.2
@@ -179,12 +179,15 @@ class GpuEngine:
             )
             return self.p2p
 
-    def wait_for_messages(self) -> None:
+    def wait_for_messages(self, which: Finishing = Finishing.ALL) -> None:
         if p2p := self.p2p:
-            p2p.wait()
+            p2p.wait(which)
 
     def has_unmatched_messages(self) -> bool:
         return bool((p2p := self.p2p) and p2p.queue.unmatched())
+
+    def has_lost_any_message(self) -> bool:
+        return bool((p2p := self.p2p) and p2p.queue.has_lost_one(True))
 
     def has_failed_calls(self) -> bool:
         self.wait_for_messages()
@@ -204,10 +207,10 @@ class GpuEngine:
             self._sharing.add_region(number, base, stride, lifetime)
             return Region(number, runtime.device, base, stride, lifetime)
 
-    def synchronize(self) -> None:
+    def synchronize(self, messages: Finishing = Finishing.MATCHED) -> None:
         with self._runtime.selected():
             self._inflight.wait()
-        self.wait_for_messages()
+        self.wait_for_messages(messages)
         # Replays are on streams that only the caller knows. With other ranks in this context, a
         # wait for all of it could include their next replay, which waits for this rank's.
         if self._has_graphs() and not self._among_threads:
@@ -358,10 +361,13 @@ class GpuEngine:
     def _is_at_rest(self) -> bool:
         """Or has failed, so that its work ends by itself. Any thread may ask."""
         with self._runtime.selected():
-            return self._member.halted() or self._inflight.has_finished(self.queue.eager_calls)
+            return self._member.halted() or (
+                self._inflight.has_finished(self.queue.eager_calls)
+                and not (self.p2p and self.p2p.queue.holds_a_stream())
+            )
 
     def _has_lost_a_message(self) -> bool:
-        return self._lost_a_message or bool(self.p2p and self.p2p.queue.has_lost_one())
+        return self._lost_a_message or bool(self.p2p and self.p2p.queue.has_lost_one(False))
 
     def _all_are_reachable(self) -> bool:
         return bool(self._executor and self._sharing.exports.uses_ipc)
@@ -371,7 +377,7 @@ class GpuEngine:
         will_queue_no_more = self._member.halted() and self._member.idle()
         self._inflight.sweep()
         if p2p := self.p2p:
-            p2p.sweep(bool(self._on_closed))
+            p2p.queue.sweep(Finishing.ALL if self._on_closed else Finishing.NONE)
         if not will_queue_no_more or self._inflight.queued:
             return False
         self._member.acknowledge()

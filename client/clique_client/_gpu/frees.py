@@ -2,7 +2,7 @@
 
 A free waits for the GPU, and holds up the process's launches meanwhile. If the GPU is waiting for a
 peer, and that peer for one of those launches, none of them ends. So frees take place in the
-background, when no collective of the process is on the GPU.
+background, when no collective of the process is on the GPU and no stream waits for a message.
 """
 
 import contextlib

@@ -15,7 +15,7 @@ from clique_client._gpu.sharing import Sharing
 from clique_client._runtime.base import Runtime
 from clique_client._shm.plan import P2P_TABLE_BYTES
 from clique_kernels import _host, shapes
-from clique_kernels._host import GpuQueue, P2pQueue, awake_seconds
+from clique_kernels._host import Finishing, GpuQueue, P2pQueue, awake_seconds
 from clique_kernels.launch import DeviceComm
 
 
@@ -38,18 +38,18 @@ class GpuP2p:
         self._session = session
         self._runtime = runtime
         self._all_are_reachable = all_are_reachable
-        self._stream = runtime.create_stream()  # for what the program never waits for
-        cleanup.callback(runtime.destroy_stream, self._stream)
+        stream = runtime.create_stream()
+        cleanup.callback(runtime.destroy_stream, stream)
         on_device = runtime.pin(tables, session.size * P2P_TABLE_BYTES)
         cleanup.callback(runtime.unpin, tables)
         nbytes = shapes.WORDS_BYTES + _host.TRANSFER_SCRATCH_BYTES
         cleanup.callback(runtime.free, words := runtime.allocate(nbytes))
-        runtime.fill(words, 0, nbytes // 4, self._stream)
-        runtime.synchronize_stream(self._stream)
+        runtime.fill(words, 0, nbytes // 4, stream)
+        runtime.synchronize_stream(stream)
         self.queue = P2pQueue(
             queue,
             DeviceComm(control, words, 0, session.rank, session.size, 0).pack(),
-            (tables, on_device, sharing.answers(), words + shapes.WORDS_BYTES),
+            (tables, on_device, sharing.answers(), words + shapes.WORDS_BYTES, stream),
             runtime.common_kernels().functions,
         )
         probe = Probe(runtime, cleanup)
@@ -70,14 +70,13 @@ class GpuP2p:
         assert capture
         self._runtime.flag_when_destroyed(capture, address)
 
-    def sweep(self, finishing: bool) -> None:
-        self.queue.sweep(self._stream if finishing else None)
-
-    def wait(self) -> None:
+    def wait(self, finishing: Finishing) -> None:
         """For the eager messages made so far."""
-        last = self.queue.serial
+        queue, last = self.queue, self.queue.serial
         with self._runtime.selected():
-            poll_until(lambda: not self.queue.has_eager(last), lambda: self.sweep(True))
+            poll_until(
+                lambda: not queue.is_finishing(finishing, last), lambda: queue.sweep(finishing)
+            )
 
     def await_matches(self) -> bool:
         """Before the rank closes, after which no peer could match them. Returns whether exit has
@@ -85,13 +84,13 @@ class GpuP2p:
         member, dropped = self._session.member, False
         first, since = 0, 0.0
         while unmatched := self.queue.unmatched():
-            if unmatched[0] != first:
-                first, since = unmatched[0], awake_seconds()
+            if unmatched != first:
+                first, since = unmatched, awake_seconds()
             waited_ns = round((awake_seconds() - since) * 1e9)
-            member.check_wait(unmatched[1], waited_ns)
+            self.queue.check_unmatched(waited_ns)
             time.sleep(1e-3)
             with self._runtime.selected():
-                self.sweep(False)
+                self.queue.sweep(Finishing.NONE)
                 if member.exit_grace_is_over(waited_ns):
                     dropped |= self.queue.drop_unmatched()
         return dropped

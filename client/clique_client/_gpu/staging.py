@@ -25,6 +25,7 @@ class _Buffer:
     address: int
     nbytes: int
     on_host: bool
+    is_overflow: bool  # it was wanted on the GPU
     lifetime: frees.Lifetime
     leases: "weakref.WeakSet[Lease]" = field(default_factory=weakref.WeakSet)
 
@@ -57,10 +58,14 @@ class _Buffers:
         self._buffers = weakref.WeakSet[_Buffer]()
         self._kept: list[_Buffer] = []
         self._used = 0.0
-        self._lock = threading.Lock()
+        self._listing, self._leasing = threading.Lock(), threading.Lock()
 
     def nbytes(self, on_host: bool) -> int:
-        return sum(each.nbytes for each in tuple(self._buffers) if each.on_host == on_host)
+        return sum(each.nbytes for each in self._alive() if each.on_host == on_host)
+
+    def _alive(self) -> list[_Buffer]:
+        with self._listing:
+            return list(self._buffers)
 
     def sweep(self) -> None:
         if time.monotonic() - self._used > _IDLE_SECONDS:
@@ -76,12 +81,13 @@ class _Buffers:
             if not on_host:
                 with contextlib.suppress(DeviceError):  # with no room, host memory will do
                     address = self._on_device(nbytes, cleanup)
-            on_host = not address
+            is_overflow, on_host = not (address or on_host), not address
             address = address or self._on_host(nbytes, cleanup)
             cleanup.callback(self._exports.retire_at, address)
             lifetime = frees.Lifetime(self._runtime, cleanup.pop_all())
-            self._buffers.add(buffer := _Buffer(address, nbytes, on_host, lifetime))
-            return buffer
+        with self._listing:
+            self._buffers.add(buffer := _Buffer(address, nbytes, on_host, is_overflow, lifetime))
+        return buffer
 
     def _on_device(self, nbytes: int, cleanup: contextlib.ExitStack) -> int:
         runtime = self._runtime
@@ -113,7 +119,7 @@ class Staging(_Buffers):
     def take(self, nbytes: int, on_host: bool) -> tuple[int, object]:
         """Its address, and what keeps it."""
         self._used = time.monotonic()
-        buffer = max(self._buffers, key=lambda each: each.nbytes, default=None)
+        buffer = max(self._alive(), key=lambda each: each.nbytes, default=None)
         if buffer is None or buffer.nbytes < nbytes:
             buffer = self._allocate(max(nbytes, buffer.nbytes * 3 // 2 if buffer else 0), on_host)
         self._kept = [buffer]
@@ -127,16 +133,20 @@ class MessageStaging(_Buffers):
     def lease(self, nbytes: int, on_host: bool, stream_id: int) -> Lease:
         """`stream_id` is 0 in a capture."""
         nbytes = -(-nbytes // _LEASE_GRAIN) * _LEASE_GRAIN
-        with self._lock:
+        with self._leasing:
             self._used = time.monotonic()
-            buffers = [each for each in self._buffers if each.on_host == on_host]
+            # Those on the GPU first, and then those that a full GPU has left on the host.
+            usable = (each for each in self._alive() if each.on_host == on_host or each.is_overflow)
+            buffers = sorted(usable, key=lambda each: each.on_host)
             for lease in (each for buffer in buffers for each in buffer.leases):
                 if stream_id and lease.passed_to == stream_id and lease.nbytes >= nbytes:
                     lease.passed_to = 0
                     return lease
             buffer = next((each for each in buffers if each.first_gap(nbytes) is not None), None)
             # They grow by half, so that few are needed: each takes a row of the export table.
-            buffer = buffer or self._allocate(max(nbytes, self.nbytes(on_host) // 2), on_host)
+            buffer = buffer or self._allocate(
+                max(nbytes, sum(each.nbytes for each in buffers) // 2), on_host
+            )
             self._kept = [*{*self._kept, buffer}]
             offset, by_descriptor = (
                 buffer.first_gap(nbytes),

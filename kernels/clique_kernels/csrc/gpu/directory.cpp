@@ -41,6 +41,7 @@ std::optional<BufferDesc> Directory::declare(nb::handle exports, u64 address, u6
 
 // An allocator may unmap any piece, and later map other memory at its address.
 bool Directory::covers(const Entry& entry, u64 address, u64 bytes) const {
+  if (address < entry.base) return false;
   if (entry.buffers.size() == 1) return address - entry.base + bytes <= entry.piece_bytes;
   const u64 last = (address + bytes - 1 - entry.base) / entry.piece_bytes;
   if (last >= entry.buffers.size()) return false;

@@ -46,6 +46,9 @@ P2pQueue::Op P2pQueue::post(nb::handle owner, const CallDesc& call, u64 stream, 
   op->signature.captured = captured;
   if (const unsigned long thread = PyThread_get_thread_ident(); thread != std::exchange(last_thread_, thread))
     has_threads_ |= nb::cast<bool>(owner.attr("is_on_a_thread")());
+  starting.push_back(op);  // another thread may close the rank meanwhile, and must wait
+  const auto forget = [this](P2pOp* started) { std::erase_if(starting, [&](const Op& each) { return each.get() == started; }); };
+  const std::unique_ptr<P2pOp, decltype(forget)> is_starting(op.get(), forget);
   op->is_checked = queue_.member.p2p->post_signature(op->signature);
   const Route route = route_to(owner, op->signature, blocking);
   op->index = take_slot(op->signature);
@@ -84,6 +87,7 @@ P2pQueue::Op P2pQueue::post(nb::handle owner, const CallDesc& call, u64 stream, 
   }
   store_release(own.launched, 2 * op->serial + waits_on_host());
   wake(block_.ranks[peer].listening);
+  forget(op.get());
   if (blocking) finish(op, stream);
   if (++unswept_ >= std::max<u64>(kSweepMessages, live.size() / 4) || unswept_bytes_ >= kSweepBytes) sweep();
   return op;
@@ -154,7 +158,7 @@ BufferDesc P2pQueue::declare(nb::handle owner, P2pOp& op, const Array& array, co
 u32 P2pQueue::take_slot(const Signature& call) {
   u64& used = table(block_.rank).used;
   if (free_.empty() && used < kP2pSlots) return store_release(used, used + 1), used - 1;
-  if (free_.empty()) poll_until(call, [&] { return sweep(), !free_.empty(); });
+  if (free_.empty()) poll_until(call, [&] { return sweep(Finishing::kMatched), !free_.empty(); });
   const u32 index = free_.back();
   free_.pop_back();
   return index;
@@ -216,11 +220,12 @@ void P2pQueue::finish(const Op& shared, u64 stream) {
   // The gate would hold up a launch of another thread's that shares the stream or its hardware queue.
   // So first the peer's kernel must be sure to run.
   const auto cannot_block = [&] {
-    if (load_acquire(slot(op).done) >= op.serial || load_acquire(op.is_retired)) return true;
+    if (load_acquire(slot(op).done) >= op.serial || load_acquire(op.is_retired) || !waits_on_host()) return true;
     if (!peer_has_launched(op)) return false;
     return op.signature.captured || !has_threads_ || load_acquire(partner(op)->launched) % 2 || load_acquire(partner(op)->state) % 4;
   };
   if (waits_on_host()) await_peer(op.signature, cannot_block);
+  while (GpuQueue::freeing) without_gil([] { usleep(50); });  // see `_gpu/frees.py`
   if (op.is_retired) return;
   const bool is_first = !op.is_waited;
   queue_gate(op, stream);
@@ -251,38 +256,38 @@ bool P2pQueue::has_failed(const P2pOp& op) const {
   return block_.halted() && !(load_acquire(slot(op).done) == op.serial && load_acquire(*op.is_checked));
 }
 
-bool P2pQueue::is_through(P2pOp& op, std::optional<u64> stream) {
+bool P2pQueue::is_through(P2pOp& op, bool finishes) {
   P2pSlot& own = slot(op);
   const bool halted = block_.halted();
   if (op.is_reason_to_wait && (halted || peer_has_launched(op))) op.is_reason_to_wait = false, --GpuQueue::reasons_to_wait;
   const bool is_checked = halted || load_acquire(*op.is_checked);
   if (op.signature.captured) return load_acquire(*op.graph_is_gone) && (halted || (is_checked && partner(op)));
   const u64 done = load_acquire(own.done);
-  if (done < op.serial && stream && !std::exchange(op.is_timed, true)) store_release(own.awaited, op.serial);
+  if (done < op.serial && finishes && !std::exchange(op.is_timed, true)) store_release(own.awaited, op.serial);
   if (done < op.serial || load_acquire(own.ended) != op.serial || !is_checked) return false;
   if (op.unpack && !op.is_waited && done != kForced) {
-    if (!stream) return false;
-    queue_gate(op, *stream);
+    if (!finishes) return false;
+    queue_gate(op, setup_.stream);
   }
   // No stream may write the slot once another message has it.
   return (!op.is_timed || (load_acquire(own.awaited) & ~kSeen) == op.serial) &&
          (!op.unpack || !op.is_waited || load_acquire(own.unpacked) == op.serial);
 }
 
-void P2pQueue::sweep(std::optional<u64> stream) {
+void P2pQueue::sweep(Finishing finishing) {
   unswept_ = unswept_bytes_ = 0;
   if (live.empty()) return;
   if (!block_.over() && std::ranges::any_of(live, [](const Op& op) { return !load_acquire(*op->is_checked); })) try {
       without_gil([&] { queue_.member.p2p->poll(); });
     } catch (const Halted&) {
     }
-  const bool broken = stream && queue_.inflight.broken();  // no kernel will run any more
+  const bool broken = finishing != Finishing::kNone && queue_.inflight.broken();  // no kernel will run any more
   // Other threads get the GIL on the way, and letting go of an array can run any Python code.
   Held released;
   for (const Op& op : std::vector(live)) {
-    if (op->is_retired || !(is_through(*op, stream) || broken) || op->is_retired) continue;
+    if (op->is_retired || !(is_through(*op, block_.halted() || is_finished_by(finishing, *op)) || broken) || op->is_retired) continue;
     op->is_delivered = !has_failed(*op);
-    lost_one |= !op->is_delivered && (op->sends() || op->is_waited);
+    lost_any |= !op->is_delivered, lost_one |= !op->is_delivered && (op->sends() || op->is_waited);
     store_release(op->is_retired, true);
     GpuQueue::reasons_to_wait -= std::exchange(op->is_reason_to_wait, false);
     graphs -= op->signature.captured;
@@ -294,7 +299,28 @@ void P2pQueue::sweep(std::optional<u64> stream) {
   std::erase_if(live, [](const Op& op) { return op->is_retired; });
 }
 
+bool P2pQueue::is_finishing(Finishing finishing, u64 last_serial) const {
+  return std::ranges::any_of(live, [&](const Op& op) {
+    return op->serial <= last_serial && !op->signature.captured && (op->is_waited || is_finished_by(finishing, *op));
+  });
+}
+
+bool P2pQueue::holds_a_stream() const {
+  return std::ranges::any_of(live, [&](const Op& op) {
+    return op->signature.captured ? load_acquire(slot(*op).state) % 4 : op->is_waited && load_acquire(slot(*op).done) < op->serial;
+  });
+}
+
+void P2pQueue::check_unmatched(u64 waited_ns) {
+  const P2pOp* const op = unmatched();
+  if (!op) return;
+  const Signature call = op->signature;
+  const bool gone = load_acquire(block_.ranks[call.root].state) != State::ACTIVE && op->serial && !partner(*op);
+  without_gil([&] { check_peer(call, waited_ns, gone); });
+}
+
 const P2pOp* P2pQueue::unmatched() const {
+  if (!starting.empty() && !block_.halted()) return starting.front().get();
   const auto found = std::ranges::find_if(live, [&](const Op& op) { return !partner(*op) || !load_acquire(*op->is_checked); });
   return found == live.end() || block_.halted() ? nullptr : found->get();
 }

@@ -36,8 +36,12 @@ struct Route {
 struct P2pSetup {
   DeviceComm comm;
   u64 tables, tables_on_device, answers, scratch;
+  u64 stream;             // for what the program never waits for
   u64 transfer, strided;  // kernels
 };
+
+// Which of the messages that the program has not waited for a sweep finishes, and starts the timeouts of.
+enum class Finishing { kNone, kMatched, kAll };
 
 // Every method is called with the GIL, which guards the members, and with the device selected.
 class P2pQueue {
@@ -53,11 +57,16 @@ class P2pQueue {
   void finish(const Op& op, u64 stream);
   bool has_failed(const P2pOp& op) const;
 
-  // Lets go of the messages that are through. With a stream, it finishes on that one those that the
-  // program has not waited for, and starts their timeouts.
-  void sweep(std::optional<u64> stream = {});
+  // Lets go of the messages that are through.
+  void sweep(Finishing finishing = Finishing::kNone);
+  // Whether such sweeps have yet to finish an eager message up to this one.
+  bool is_finishing(Finishing finishing, u64 last_serial) const;
+  // Whether any stream may be waiting at a gate.
+  bool holds_a_stream() const;
   // The first message that the peer has yet to match, or to check.
   const P2pOp* unmatched() const;
+  // Call often while waiting for it. Past the timeout, or if the peer can no longer, it fails the clique.
+  void check_unmatched(u64 waited_ns);
   // Withdraws the unmatched messages that nothing waits for. Returns whether any was a send.
   bool drop_unmatched();
   bool may_be_linked_later(u64 region) const;
@@ -65,9 +74,9 @@ class P2pQueue {
   P2pTable& table(u32 rank) const { return reinterpret_cast<P2pTable*>(setup_.tables)[rank]; }
   const DeviceApi& api() const { return queue_.api; }
 
-  std::vector<Op> live;  // oldest first
+  std::vector<Op> live, starting;  // oldest first; and those that `post` has yet to link
   u64 serial = 0, graphs = 0;  // of the last message; and how many are in graphs
-  bool lost_one = false;       // that was a send, or was waited for
+  bool lost_any = false, lost_one = false;  // the second, of those that were sends or were waited for
 
  private:
   P2pSlot& slot(const P2pOp& op) const { return table(block_.rank).slots[op.index]; }
@@ -88,7 +97,10 @@ class P2pQueue {
   bool waits_on_host() const { return has_threads_ || GpuQueue::reasons_to_wait; }
   bool peer_has_launched(const P2pOp& op) const;
   void queue_gate(P2pOp& op, u64 stream);
-  bool is_through(P2pOp& op, std::optional<u64> stream);
+  bool is_finished_by(Finishing finishing, const P2pOp& op) const {
+    return finishing == Finishing::kAll || (finishing == Finishing::kMatched && partner(op));
+  }
+  bool is_through(P2pOp& op, bool finishes);
 
   const nb::object queue_owner_;
   GpuQueue& queue_;

@@ -270,6 +270,7 @@ P2pRing::Shared P2pRing::match(u32 rank, const Message& sent) {
     const Shared request = is_named ? *named : *any;
     pair(*request, rank, sent.call);
     is_named ? peer.receives.erase(named) : from_any_.erase(any);
+    if (!is_named) store_release(ring(rank, block_.rank).wanted, 1);
     return request;
   }
   const auto aside = std::make_shared<Request>(Request{sent});

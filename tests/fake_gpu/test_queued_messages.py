@@ -185,7 +185,7 @@ def test_a_message_whose_peer_never_comes_ends_and_names_it(run, call, async_op,
         comm.timeout = 30 if fault is clique.PeerLostError else 0.3
         with pytest.raises(fault, match=call) as raised:
             getattr(comm, call)(mine(comm, stream), 1, async_op=async_op)
-            comm.synchronize(), comm.synchronize()
+            comm.synchronize()
         gpu.synchronize_stream(stream)
         return raised.value.ranks
 
