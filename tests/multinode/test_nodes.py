@@ -612,6 +612,28 @@ def test_death_while_gloo_connects_is_named_at_once(cluster, call):
         assert results[1] == sorted({0, 1, 2} - {victim})
 
 
+def test_rank_that_wakes_to_the_others_first_votes_does_not_go_on_alone(cluster, tmp_path):
+    def body(comm):
+        from clique_client._multinode import engine
+
+        def decide_on_old_votes(detector):
+            engine.find_survivors = find_survivors
+            eventually((tmp_path / "shrunk").exists)
+            return detector.roster.derive("survivors", detector.roster.members)
+
+        comm.barrier()
+        if comm.rank == 1:
+            find_survivors, engine.find_survivors = engine.find_survivors, decide_on_old_votes
+            return caught(comm.shrink)
+        comm.timeout = 0.1
+        with comm.shrink() as alone:
+            (tmp_path / "shrunk").touch()
+            return alone.size
+
+    size, error = cluster.run("ab", body, timeout=600, seconds=20)
+    assert size == 1 and blamed([error]) == (clique.CollectiveTimeoutError, 1)
+
+
 def test_ctrl_c_in_a_team_reaches_its_ranks_and_shrink_the_others(cluster):
     def body(comm):
         with comm.split(0 if comm.rank < 2 else None) or contextlib.nullcontext() as team:

@@ -125,7 +125,7 @@ class _Meeting:
             self._await_all(store, "address")
             members = [Member(r, store.get(f"address {r}").decode(), nodes[r]) for r in range(size)]
             self._let_go_of(store)
-            return self._form(mesh, Roster(_digest("clique", name), members, size, []))
+            return self._form(mesh, Roster(_digest("clique", name), members, size, [], "init"))
 
     def rejoin(self, at: StoreAddress) -> Communicator:
         """A newcomer whose clique fails as it forms asks again, once the survivors regroup."""

@@ -170,7 +170,8 @@ class MultinodeEngine(CommEngine):
     def join_team(self, call: Call, number: int, members: list[int], own: Own[Owner]) -> Owner:
         detector, timeout = self._detector, self.timeout
         chosen = [detector.roster.members[rank] for rank in members]
-        roster = detector.roster.derive(f"team of call {number}", chosen)._replace(places=0)
+        roster = detector.roster.derive(f"team of call {number}", chosen)
+        roster = roster._replace(places=0, family=f"{roster.name}'s")
         try:
             if set(members) <= set(self._neighbours):
                 place = Place(roster.name.encode(), members.index(self.rank), len(members))

@@ -132,6 +132,15 @@ class FailureDetector:
         self.notes[key][self.rank] = value
         self.mesh.post(self.send, self._present(), "note", key, value)
 
+    def leave_out(self, ranks: Iterable[int]) -> None:
+        """They may have gone on to a successor that the others never open, so this has no clique's
+        name on it."""
+        for rank in ranks:
+            self.mesh.post(self.mesh.send, self.roster.members[rank].address, self.roster.family)
+
+    def is_left_out(self) -> bool:
+        return not self.mesh.senders_to(self.roster.family).isdisjoint(self._ranks)
+
     def close(self, successor: Roster | None) -> Task[None]:
         """The task ends when the peers have been told."""
 
@@ -173,6 +182,8 @@ class FailureDetector:
             job()
         if self._reports:
             return self._settle(now)
+        if self.is_left_out():
+            return self.fail(too_late(self.rank))
         for wait in self.waits.copy() if self.left else ():
             number = -1 if wait.number is None else wait.number
             if gone := sorted(rank for rank, (calls, _) in self.left.items() if calls <= number):
@@ -291,6 +302,12 @@ def find_culprits(waiter: int, answers: dict[int, Activity], ranks: set[int]) ->
 def died(ranks: list[int]) -> PeerLostError:
     text = f"{name_ranks(ranks)} died, exited without closing, or cannot be reached"
     return PeerLostError(text, ranks)
+
+
+def too_late(rank: int) -> CollectiveTimeoutError:
+    return CollectiveTimeoutError(
+        f"rank {rank} has been left out, because it came too late", [rank]
+    )
 
 
 def left_before(ranks: list[int], call: object) -> PeerLostError:

@@ -118,6 +118,10 @@ class Mesh:
             self._peers.add(address)
             self._in.connect(address)
 
+    def senders_to(self, name: str) -> set[str]:
+        """Of a name that is not open. Any thread may ask."""
+        return {sender for sender, *_ in self._early.get(name, ())}
+
     def reaches(self, address: str) -> bool:
         return address in self._peers
 

@@ -7,9 +7,9 @@ and a rank that still waits follows it, unless it has already left that one out.
 
 import math
 
-from clique_client._core.errors import CLOSED, CliqueError, CollectiveTimeoutError, PeerLostError
+from clique_client._core.errors import CLOSED, CliqueError, PeerLostError
 from clique_client._multinode.backoff import backoff
-from clique_client._multinode.failure_detector import ANSWERING, FailureDetector
+from clique_client._multinode.failure_detector import ANSWERING, FailureDetector, too_late
 from clique_client._multinode.topology import Roster
 from clique_kernels._host import awake_seconds
 
@@ -34,15 +34,15 @@ def find_survivors(detector: FailureDetector) -> Roster:
         for peer, theirs in votes.items():
             if peer not in out:
                 out.update(theirs)
-        if rank in out:
+        if rank in out or detector.is_left_out():
             break
         if vote != sorted(out):
             vote, voted = sorted(out), awake_seconds()
             detector.publish("out", vote)
         rest = [peer for peer in range(len(roster.members)) if peer not in out]
         if not (late := [peer for peer in rest if peer != rank and votes.get(peer) != vote]):
+            detector.leave_out(out)
             return roster.derive("survivors", [roster.members[peer] for peer in rest])
         if awake_seconds() - voted >= detector.timeout + ANSWERING:  # by which errors may lag
             out.update(late)
-    text = f"cannot shrink: rank {rank} has been left out, because it came too late"
-    raise CollectiveTimeoutError(text, [rank])
+    raise too_late(rank)

@@ -19,6 +19,7 @@ class Roster(NamedTuple):
     members: list[Member]
     places: int  # the size that was given to `init`; 0 for a team, which cannot be rejoined
     joined: list[int]  # the ranks that are newcomers
+    family: str  # its successors have it too
 
     @classmethod
     def load(cls, words: list[Any]) -> "Roster":
@@ -27,7 +28,7 @@ class Roster(NamedTuple):
     def derive(self, reason: str, members: list[Member]) -> "Roster":
         name = hashlib.sha256(repr((self.name, reason, members)).encode()).hexdigest()[:32]
         joined = [rank for rank, member in enumerate(members) if member not in self.members]
-        return Roster(f"clique-{name}", members, self.places, joined)
+        return Roster(f"clique-{name}", members, self.places, joined, self.family)
 
 
 class Piece(NamedTuple):
