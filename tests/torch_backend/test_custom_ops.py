@@ -32,11 +32,12 @@ def test_a_group_may_span_nodes():
         import torch
 
         with clique.from_process_group() as comm:
-            x = clique.torch_ops(comm).all_reduce(torch.full((2,), comm.rank + 1.0))
-            return comm.stats()["nodes"], x.tolist()
+            x, residual = torch.full((2, 4), comm.rank + 1.0), torch.ones(2, 4)
+            clique.torch_ops(comm).all_reduce_norm(x, residual, torch.full((4,), 3.0), 0.0)
+            return comm.stats()["nodes"], residual.unique().item(), x.unique().item()
 
     with nodes.started(2) as cluster:
-        assert cluster.in_group("ab", body) == [(2, [3, 3])] * 2
+        assert cluster.in_group("ab", body) == [(2, 4, 3)] * 2
 
 
 def test_a_rank_that_does_not_call_is_named_and_a_second_try_works():
