@@ -21,9 +21,9 @@ def operands(comm, device, tokens=3, round=0):
 
 
 def assert_same(got, want):
-    for ours, theirs in zip(got, want, strict=True):
+    for index, (ours, theirs) in enumerate(zip(got, want, strict=True)):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-        assert ours.view(torch.uint8).equal(theirs.view(torch.uint8))
+        assert ours.view(torch.uint8).equal(theirs.view(torch.uint8)), (index, ours, theirs)
 
 
 def pass_opcheck(comm, device):
@@ -39,14 +39,15 @@ def pass_opcheck(comm, device):
 
 
 def _layers(calls, x, residual, weight):
-    """For a communicator or for its operators. Every step but the calls is exact."""
-    x, residual = x * 2, -residual
+    """For a communicator or for its operators. Every step but the calls is exact, which negation
+    is not: Triton's gives 0 for -0."""
+    x, residual = x * 2, residual * 4
     calls.all_reduce(x[:, :8] * 4)  # nothing uses this one
     early = calls.all_reduce(x[:, :16] * 2, "max")  # and this one only at the end
     x = calls.all_reduce_norm(x, residual, weight, 1e-3, weight_offset=1.0)
-    twins = [calls.all_reduce(-x) for _ in range(2)]
+    twins = [calls.all_reduce(x * 4) for _ in range(2)]
     values, scales = calls.all_reduce_norm(x * 2, residual, weight, fp8=True)
-    return values, scales, residual, *twins, -early
+    return values, scales, residual, *twins, early * 2
 
 
 # These two would each take the C++ compiler several seconds.
