@@ -1,5 +1,6 @@
 """Checks of torch.distributed's calls, which every rank of the default group makes."""
 
+import contextlib
 import warnings
 import weakref
 from datetime import timedelta
@@ -204,6 +205,29 @@ def built_in_hooks(r):
             same(linear.weight.grad[0], r.stacked(2)[1:].sum(0))
 
 
+def half_buckets_are_pending_for_any_stream(r):
+    """As in DDP's mixed precision, a hook waits on another stream for a future that C++ has got."""
+
+    def hook(_, bucket):
+        if r.rank == 0:
+            future = model.reducer._run_allreduce_hook(bucket)
+            dist.barrier(others)  # which the others wait for, so the call cannot have ended
+        else:
+            dist.barrier(others)
+            future = model.reducer._run_allreduce_hook(bucket)
+        with torch.cuda.stream(torch.cuda.Stream()) if x.is_cuda else contextlib.nullcontext():
+            future.wait()
+            seen.append(bucket.buffer().cpu().clone())
+        return future.then(lambda done: done.value()[0])
+
+    x, seen, others = r.mine(2).half(), [], dist.new_group(backend="gloo")
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1, False).to(x))
+    model.register_comm_hook(None, hook)
+    model(x).backward()
+    same(seen, [r.stacked(2).sum(0).half().cpu()])
+    dist.destroy_process_group(others)
+
+
 def coalesced(r):
     r.call(dist.all_reduce_coalesced, xs := [r.mine(3, 2).T, r.mine(), r.mine(5)])
     same(xs, [r.stacked(3, 2).sum(0).T, r.stacked().sum(0), r.stacked(5).sum(0)])
@@ -338,4 +362,5 @@ def check_all(device):
     for async_op in (False, True):
         every([*collectives, lists_that_share_memory, coalesced, refusals], Ranks(device, async_op))
     others = [functional_collectives, messages, objects, futures, new_groups, short_forms]
-    every([*others, works_that_only_cpp_keeps, built_in_hooks], Ranks(device, False))
+    others += [works_that_only_cpp_keeps, built_in_hooks, half_buckets_are_pending_for_any_stream]
+    every(others, Ranks(device, False))

@@ -103,11 +103,14 @@ class Finished(dist.Work):  # type: ignore[misc]
 
     def get_future(self) -> Any:
         self._has_served = True
-        # DDP's built-in FP16 hook needs a list of C++'s own. `fork` alone makes such a future, and
-        # it knows nothing of streams.
-        if self.tensors and self.tensors[0].dtype is torch.float16 and self._is_held_by_cpp():
-            return torch._C.fork(self.result)
-        return self._future()
+        if not self._is_for_the_fp16_hook():
+            return self._future()
+        # That hook needs a list of C++'s own. Only `fork` makes such a future, which knows nothing
+        # of streams, so the call must have ended.
+        (tensor,) = self.result()
+        if tensor.is_cuda:
+            torch.cuda.current_stream(tensor.device).synchronize()
+        return torch._C.fork(lambda: [tensor])
 
     def register(self) -> None:
         """So that compiled code, which has only the tensors, can wait for it."""
@@ -142,6 +145,15 @@ class Finished(dist.Work):  # type: ignore[misc]
 
     def _let_tensors_go(self) -> None:
         self.tensors = ()
+
+    def _is_for_the_fp16_hook(self) -> bool:
+        """DDP's built-in one asks from C++, about a float16 copy. A bucket itself has views."""
+        if len(self.tensors) != 1 or (tensor := self.tensors[0]).dtype is not torch.float16:
+            return False
+        if tensor.is_sparse or not self._is_held_by_cpp():
+            return False
+        storage = tensor.untyped_storage()
+        return bool(torch._C._storage_Use_Count(storage._cdata) == 2)  # the tensor, and `storage`
 
     def _is_held_by_cpp(self) -> bool:
         """torch has no call for this. pybind11 puts the C++ object's address after the Python
