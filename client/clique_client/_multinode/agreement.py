@@ -61,10 +61,12 @@ class Agreement:
         self._require_alike(ranks, local.all_gather(self._own, out=self._near))
         if local.rank != local.size - 1:
             return local.barrier
-        wait = self._link.start(self._sends, self._receives, SIGNATURE_TAG)
+        received = self._link.start("recv", self._receives, SIGNATURE_TAG)
+        sent = self._link.start("send", self._sends, SIGNATURE_TAG)
 
         def confirm() -> None:
-            wait()
+            received()
+            sent()
             self._require_alike(self._speakers, self._far)
             local.barrier()
 

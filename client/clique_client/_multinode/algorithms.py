@@ -27,6 +27,7 @@ from clique_proto.layout import Collective, DType, Op
 # An all-reduce goes in rounds of this many elements, which bounds its scratch memory.
 _ROUND = 1 << 22
 _OVERLAPPED_ROUND = 1 << 19  # 15 to 25 % quicker at 4 and 16 MiB than whole rounds, on 16 cores
+_DEPTH = 3  # of such rounds under way at once
 # Up to this many bytes from each node, a second trip costs more than sending to all nodes does.
 _ONE_TRIP_BYTES = 256 << 10
 _REAL = {DType.COMPLEX64: DType.FLOAT32, DType.COMPLEX128: DType.FLOAT64}
@@ -139,30 +140,33 @@ class Algorithms:
             for source, target in zip(x.split(_ROUND), out.split(_ROUND), strict=True):
                 self._in_two_trips(source, target)
             return
-        # One round's data is on its way while the node works on the rounds before and after it.
+        # A round's data is on its way while the node works on the rounds before and after it.
         width = _OVERLAPPED_ROUND if self._memory.overlaps else _ROUND
         unfinished: list[Callable[[], None]] = []
         for index, start in enumerate(range(0, x.numel(), width)):
             part = slice(start, start + width)
             parts = (x[part], out[part]) if x.numel() > width else (x, out)
-            unfinished.append(self._start_one_trip(*parts, index % 2))
-            if index:
+            unfinished.append(self._start_one_trip(*parts, index % _DEPTH, x.numel() > width))
+            if len(unfinished) == _DEPTH:
                 unfinished.pop(0)()
         for finish in unfinished:
             finish()
 
-    def _start_one_trip(self, x: Tensor, out: Tensor, buffer: int) -> Callable[[], None]:
+    def _start_one_trip(
+        self, x: Tensor, out: Tensor, buffer: int, is_pipelined: bool
+    ) -> Callable[[], None]:
         """Returns the function that finishes it. Until then it uses this buffer's scratch."""
         counts, local_rank = self._topology.shares(x.numel(), self._node), self._local.rank
         uneven = counts if counts[0] != counts[-1] else None  # even calls take a quicker path
         start, wide = sum(counts[:local_rank]), _torch_type(self._dtype)
         own = out[start : start + counts[local_rank]]
         partial = self._memory.scratch(f"partial {buffer}", counts[local_rank], wide)
+        theirs = self._room_for_others(partial, buffer)
+        send = self._memory.expect(theirs, is_pipelined)  # early, so that peers know by their sends
         if wide != x.dtype:
             x = self._joined(x, [Piece(0, 0, len(x))], wide)
         self._local.reduce_scatter(x, _OP_NAMES[self._op], out=partial, counts=uneven)
-        theirs = self._room_for_others(partial, buffer)
-        wait = self._memory.start([(agent, partial) for agent, _ in theirs], theirs)
+        wait = send([(agent, partial) for agent, _ in theirs])
 
         def finish() -> None:
             self._begin_writing()

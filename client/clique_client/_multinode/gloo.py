@@ -14,7 +14,7 @@ from torch import Tensor
 
 from clique_client._core import process_state
 from clique_client._core.errors import UnsupportedError
-from clique_client._core.threads import in_a_thread
+from clique_client._core.threads import Worker, in_a_thread
 from clique_client._multinode.backoff import backoff
 from clique_client._multinode.failure_detector import FailureDetector, died
 from clique_kernels._host import Halted, awake_seconds
@@ -42,6 +42,7 @@ class Link:
         self.bytes_sent = 0
         self._detector = detector
         self._group: Any = None
+        self._sender = Worker("clique-sends")
         self._severed = math.inf
         self._waiting: set[int] = set()  # the threads that are inside Gloo
         # Gloo's thread may use an unfinished transfer's memory until the link is severed.
@@ -97,15 +98,14 @@ class Link:
         if self._detector.halted:  # the program may have been told that its arrays are free
             raise Halted
 
-    def start(self, sends: Parts, receives: Parts, tag: int | None = None) -> Callable[[], None]:
-        """Begins an exchange of a collective's, and returns the function that waits for it."""
+    def start(self, verb: str, parts: Parts, tag: int | None = None) -> Callable[[], None]:
+        """Begins a collective's sends or receives, and returns the function that waits for them."""
         started: list[tuple[int, Any]] = []
         self._unfinished[id(started)] = started
-        for verb, parts in (("recv", receives), ("send", sends)):
-            for peer, part in parts:
-                if nbytes := part.nbytes:
-                    own = _DATA_TAGS + nbytes % _RANGE if tag is None else tag
-                    started.append((peer, self.post(verb, peer, part, own)))
+        for peer, part in parts:
+            if nbytes := part.nbytes:
+                own = _DATA_TAGS + nbytes % _RANGE if tag is None else tag
+                started.append((peer, self.post(verb, peer, part, own)))
 
         def wait() -> None:
             for peer, work in started:
@@ -114,8 +114,15 @@ class Link:
 
         return wait
 
+    def send_aside(self, parts: Parts) -> Callable[[], None]:
+        """Like `start`. If the peer is ready, Gloo writes the data in the thread that posts it, and
+        here that is not the caller's."""
+        task = self._sender.submit(lambda: self.start("send", parts))
+        return lambda: task.result()()
+
     def exchange(self, sends: Parts, receives: Parts) -> None:
-        self.start(sends, receives)()
+        for wait in (self.start("recv", receives), self.start("send", sends)):
+            wait()
 
     def outwait(self, ended: Callable[[float], bool], thread: int | None) -> bool:
         """Waits for a job of that thread's. False if Gloo keeps the thread for good."""
@@ -125,6 +132,8 @@ class Link:
         return True
 
     def close(self) -> None:
+        self._sender.drain()
+        self._sender.stop()
         self._group = None
 
     def _sever(self) -> None:

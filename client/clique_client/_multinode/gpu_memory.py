@@ -110,9 +110,12 @@ class GpuMemory(HostMemory):
         for (_, part), (_, copy) in zip(receives, incoming, strict=True):
             part.copy_(copy, non_blocking=True)
 
-    def start(self, sends: Parts, receives: Parts) -> Callable[[], None]:
-        self.exchange(sends, receives)
-        return lambda: None
+    def expect(self, receives: Parts, is_pipelined: bool) -> Callable[[Parts], Callable[[], None]]:
+        def send(sends: Parts) -> Callable[[], None]:
+            self.exchange(sends, receives)
+            return lambda: None
+
+        return send
 
     def scratch(self, purpose: str, count: int, dtype: Any) -> Tensor:
         return torch.empty(count, dtype=dtype, device=self.device)

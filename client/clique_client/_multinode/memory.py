@@ -23,7 +23,7 @@ _FASTEST = _host.instruction_sets()[0]
 class HostMemory:
     device = torch.device("cpu")
     stream = 0
-    overlaps = True  # whether `start` returns before the data has moved
+    overlaps = True  # whether data moves while the caller does something else
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -43,9 +43,20 @@ class HostMemory:
     def exchange(self, sends: Parts, receives: Parts) -> None:
         self._link.exchange(sends, receives)
 
-    def start(self, sends: Parts, receives: Parts) -> Callable[[], None]:
-        """Begins an exchange, and returns the function that waits for it."""
-        return self._link.start(sends, receives)
+    def expect(self, receives: Parts, is_pipelined: bool) -> Callable[[Parts], Callable[[], None]]:
+        """An exchange in three steps. The result begins its sends, and theirs waits for it all."""
+        link, received = self._link, self._link.start("recv", receives)
+
+        def send(sends: Parts) -> Callable[[], None]:
+            sent = link.send_aside(sends) if is_pipelined else link.start("send", sends)
+
+            def wait() -> None:
+                received()
+                sent()
+
+            return wait
+
+        return send
 
     def scratch(self, purpose: str, count: int, dtype: Any) -> Tensor:
         """Good until the next request for this purpose. New pages would each cost a fault."""
