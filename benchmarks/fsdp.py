@@ -1,10 +1,13 @@
 """FSDP2 steps on one GPU, beside the same with torch's `fake` backend, which moves nothing."""
 
 import argparse
+import os
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -18,6 +21,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed import fake_pg  # noqa: F401  (it registers the backend)
 
 import clique_client as clique
+from clique_client._torch import events
 
 _LAYERS, _BATCH = 12, (8, 512)
 _WIDTHS = {"85 M": 768, "604 M": 2048}  # the host sets the pace of one, and the GPU of the other
@@ -35,6 +39,7 @@ def _options() -> argparse.Namespace:
 def _driver() -> int:
     options = _options()
     job.require_gpu()
+    os.environ["CLIQUE_REPLACE"] = "nccl"  # as under --share-gpus
     with job.own_daemon():
         return job.run_ranks(options.ranks, mps=options.mps)
 
@@ -60,7 +65,9 @@ def _trainer(width: int, group: Any, is_real: bool) -> Callable[[], torch.Tensor
     optimiser = torch.optim.SGD(model.parameters(), lr=1e-4)
 
     def step() -> torch.Tensor:
-        (loss := forward()).backward()
+        # The floor must not pay for Clique's markers in torch's events.
+        with nullcontext() if is_real else mock.patch.dict(events.markers, clear=True):
+            (loss := forward()).backward()
         optimiser.step()
         optimiser.zero_grad()
         return loss.detach()

@@ -1,5 +1,7 @@
 """The torch.distributed backend, with 4 ranks on one GPU."""
 
+import functools
+
 import pytest
 
 import clique_client as clique
@@ -126,3 +128,30 @@ def test_the_profiler_puts_no_later_kernel_under_a_call(ranks):
 
     found = in_group(4, body, ranks=ranks, timeout=20)
     assert found[0] == [True] and all(map(all, found))
+
+
+def test_torchs_events_are_changed_only_when_asked_and_still_order_streams(ranks):
+    def body(is_asked):
+        import torch
+        import torch.distributed as dist
+
+        side, x = torch.cuda.Stream(), torch.ones(1 << 20, device="cuda")
+        for round in range(1, 4):
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                torch.cuda._sleep(5_000_000 * dist.get_rank())
+                dist.all_reduce(x)
+                (event := torch.cuda.Event()).record()
+            event.wait()
+            assert x.eq(4**round).all()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            side.wait_stream(torch.cuda.current_stream())
+            x.neg_()
+            torch.cuda.current_stream().wait_stream(side)
+        graph.replay()
+        return x[0].item(), hasattr(event, "_marker") == (is_asked and kind == "processes")
+
+    kind = ranks.kind
+    for setting in ("", "nccl"):
+        options = {"ranks": ranks, "env": lambda _, setting=setting: {"CLIQUE_REPLACE": setting}}
+        assert in_group(4, functools.partial(body, bool(setting)), **options) == [(-64, True)] * 4

@@ -120,6 +120,7 @@ def _put_every_gpu_on(device):
 def _replace_gloo():
     from _clique_autoload.replace import replace_backends
 
+    os.environ["CLIQUE_REPLACE"] = "gloo"
     replace_backends("gloo")
 
 

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import datetime
 import functools
+import os
 from collections.abc import Callable, Sequence
 
 import torch
@@ -15,6 +16,7 @@ from clique_client._core import process_state
 from clique_client._core.backlog import Backlog
 from clique_client._core.errors import CLOSED, CliqueError
 from clique_client._gpu.plan import Barrier
+from clique_client._torch import events
 from clique_client._torch.streams import InUse, SideStream
 from clique_client._torch.untraced import untraced
 from clique_client._torch.work import Finished, InBackground, OnStream, timing_out_after
@@ -43,6 +45,7 @@ class Runner:
         self._priority = priority
         self._backlog: Backlog = Backlog(self.abort)
         self._has_backlog = False
+        self._is_time_sliced: bool | None = False if comm._spans_nodes else None  # until it knows
         self._told = False  # a failure has reached the program
 
     def run(
@@ -66,6 +69,8 @@ class Runner:
         except CliqueError:
             self._note_told()
             raise
+        if self._is_time_sliced is None and self.device is not None:
+            self._learn_placement((*outputs, *inputs))
         return _RETURNED
 
     def refuse(self, error: BaseException) -> None:
@@ -103,9 +108,8 @@ class Runner:
             return self._in_background(outputs, call)
 
         side = self.side
-        if is_first := side is None or side.device != device:
+        if side is None or side.device != device:
             side = self.side = SideStream(device, self._priority)
-        assert side
         ready = side.mark(caller := side.current(device))
         if comm._spans_nodes:  # where a call holds up its thread until the data has crossed
 
@@ -121,10 +125,18 @@ class Runner:
         in_use = InUse(tensors, side, caller)
         ready.hold(side.handle)
         side.run(call)
-        if is_first:
-            path = comm.explain(torch.empty(0, device=tensors[0].device))
-            side.is_time_sliced = Barrier.GATES.value in path
+        if self._is_time_sliced is None:
+            self._learn_placement(tensors)
+        side.is_time_sliced = bool(self._is_time_sliced)
         return OnStream(outputs, comm, in_use, side.mark(side.handle))
+
+    def _learn_placement(self, tensors: Sequence[Tensor]) -> None:
+        """After a call on them. The first on the GPU has found out where the ranks are."""
+        if tensors and (first := tensors[0]).is_cuda:
+            path = self.comm.explain(torch.empty(0, device=first.device))
+            self._is_time_sliced = Barrier.GATES.value in path
+            if self._is_time_sliced and os.environ.get("CLIQUE_REPLACE"):
+                events.yield_in_waits(first.get_device())
 
     def _in_background(self, outputs: Sequence[Tensor], job: Callable[[], None]) -> Finished:
         def run() -> None:
