@@ -84,10 +84,10 @@ def all_gather_single(comm: Communicator, outs: Tensors, xs: Tensors) -> None:
 def all_gather(comm: Communicator, outs: Tensors, xs: Tensors) -> None:
     counts = _counts(outs, x := xs[0], comm.size)
     _require_own(counts[comm.rank], x.numel())
-    require_memory(x)
     if _moves_in_rounds(comm):
         _pass_round(comm, outs, [_vector(x)] * comm.size)
     else:
+        _require_memory(outs)
         _deal(comm.all_gather(_vector(x), counts=counts), outs)
 
 
@@ -114,6 +114,7 @@ def gather(comm: Communicator, outs: Tensors, xs: Tensors, root: int) -> None:
     x = xs[0]
     if comm.rank == root:
         _require_equal(outs, x, comm.size)
+        _require_memory(outs)
     if (joined := comm.gather(_vector(x), root)) is not None:
         _deal(joined, outs)
 
@@ -155,8 +156,9 @@ def all_to_all(comm: Communicator, outs: Tensors, xs: Tensors) -> None:
     sent, received = _counts(xs, like, comm.size), _counts(outs, like, comm.size)
     _require_own(received[comm.rank], sent[comm.rank])
     if _moves_in_rounds(comm):
-        _pass_round(comm, outs, [_vector(x) for x in xs])
+        _pass_round(comm, outs, list(map(_vector, xs)))
     else:
+        _require_memory(outs)
         _deal(comm.all_to_all(_join(xs), send_counts=sent, recv_counts=received), outs)
 
 
@@ -180,8 +182,8 @@ def _moves_in_rounds(comm: Communicator) -> bool:
 def _pass_round(comm: Communicator, outs: Tensors, vectors: list[Tensor]) -> None:
     """In round k each rank gives a piece to the kth after it, so that every link is busy."""
     rank, size = comm.rank, comm.size
-    targets = [_target(out) for out in outs]
-    sources, written = _spans(vectors), _spans(targets)
+    targets = list(map(_target, outs))
+    sources, written = list(map(_span, vectors)), list(map(_span, targets))
     if is_in_place := sources[rank] == written[rank]:
         del written[rank]
     with torch._C._InferenceMode(True):
@@ -198,11 +200,17 @@ def _pass_round(comm: Communicator, outs: Tensors, vectors: list[Tensor]) -> Non
         sent[taker], received[giver] = vectors[taker].numel(), targets[giver].numel()
         comm.all_to_all(vectors[taker], out=targets[giver], send_counts=sent, recv_counts=received)
     for target, out in zip(targets, outs, strict=True):
-        _store(target, out)
+        if target is not out:
+            _store(target, out)
 
 
-def _spans(vectors: Tensors) -> list[tuple[int, int]]:
-    return [(start := vector.data_ptr(), start + vector.nbytes) for vector in vectors]
+def _span(vector: Tensor) -> tuple[int, int]:
+    """Where it lies. It also does `require_memory`'s work, which it has half done anyway."""
+    start, storage = vector.data_ptr(), vector.untyped_storage()
+    end, base = start + vector.nbytes, storage.data_ptr()
+    if not base or end > base + storage.nbytes():
+        require_memory(vector)
+    return start, end
 
 
 def _add_sparse(comm: Communicator, x: Tensor, op: Op) -> None:
@@ -257,8 +265,7 @@ def _store(target: Tensor, out: Tensor) -> None:
 
 
 def _join(xs: Tensors) -> Tensor:
-    for x in xs:
-        require_memory(x)
+    _require_memory(xs)
     with torch.inference_mode():
         return torch.cat([_vector(x) for x in xs])
 
@@ -276,12 +283,16 @@ def _counts(tensors: Tensors, like: Tensor, size: int) -> list[int]:
         )
     dtype, device = like.dtype, like.device
     for x in tensors:
-        require_memory(x)
         if x.dtype is not dtype:
             raise TypeError(f"the tensors differ in type: {x.dtype} and {dtype}")
         if x.device != device:
             raise ValueError(f"the tensors differ in device: {x.device} and {device}")
     return [x.numel() for x in tensors]
+
+
+def _require_memory(tensors: Tensors) -> None:
+    for x in tensors:
+        require_memory(x)
 
 
 def _require_own(taken: int, given: int) -> None:
