@@ -11,8 +11,8 @@ import pytest
 import harness
 import reference
 
-# One size for each algorithm, whatever the number of ranks, and none a multiple of 16 bytes.
-BYTES = {"push": 1000, "one-shot": 100_004, "two-shot": 1_500_004, "large": 5_000_004}
+# One size for each algorithm on 3 or 4 ranks, and none a multiple of 16 bytes.
+BYTES = {"push": 1000, "one-shot": 250_004, "two-shot": 1_500_004, "large": 5_000_004}
 COUNTS = [nbytes // 4 for nbytes in BYTES.values()]
 
 

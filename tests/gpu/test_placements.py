@@ -28,7 +28,8 @@ def test_ranks_meet_in_the_way_that_suits_their_placement(ranks):
         assert stats["device_bytes"] <= 64 << 20
         if ranks.kind == "mps":
             names = [path.split("; ")[1].split(" (")[0] for path in paths]
-            assert names == ["push", "one-shot", "two-shot", "two-shot between two barriers"]
+            medium = "push" if ranks.size == 2 else "one-shot"
+            assert names == ["push", medium, "two-shot", "two-shot between two barriers"]
 
 
 def test_a_mix_of_sizes_around_every_threshold_with_late_ranks_and_reused_buffers(ranks):

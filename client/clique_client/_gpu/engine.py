@@ -25,6 +25,7 @@ from clique_client._gpu.inflight import Inflight, InflightOp
 from clique_client._gpu.markers import follow_producer
 from clique_client._gpu.outcome import InPlace
 from clique_client._gpu.p2p import GpuP2p
+from clique_client._gpu.pinning import pin
 from clique_client._gpu.sharing import Sharing
 from clique_client._runtime.base import Capture, Runtime
 from clique_client._runtime.host import address_of
@@ -45,6 +46,18 @@ class GpuEngine:
         heap: SymmetricHeap,
         host: HostEngine,
     ) -> None:
+        self._cleanup = contextlib.ExitStack()
+        try:
+            self._start(session, runtime, heap, host)
+        except BaseException:
+            with runtime.selected():
+                self._cleanup.close()
+            raise
+        self._reclaimer = start_thread(self._tend, "clique-reclaimer")
+
+    def _start(
+        self, session: Session, runtime: Runtime, heap: SymmetricHeap, host: HostEngine
+    ) -> None:
         self._allows_peer_access = peer_access.is_allowed()
         self.device = runtime.device
         self._has_encoded = False
@@ -57,10 +70,10 @@ class GpuEngine:
         self.p2p: GpuP2p | None = None
         self._lost_a_message = False
         self._lock = threading.Lock()
-        self._cleanup = contextlib.ExitStack()
         with runtime.selected():
-            self._control = runtime.pin(address_of(session.control), len(session.control))
-        self._cleanup.callback(runtime.unpin, address_of(session.control))
+            self._control = pin(
+                runtime, address_of(session.control), len(session.control), self._cleanup
+            )
         self._inflight = Inflight(runtime, session, self._control)
         self._cleanup.callback(self._inflight.close)
         tables, sweep = host.ipc_tables, self._inflight.sweep_calls
@@ -95,7 +108,6 @@ class GpuEngine:
             lambda: me._executor,
             lambda: me._acknowledge(),
         )
-        self._reclaimer = start_thread(self._tend, "clique-reclaimer")
         session.member.watch_device()
         session.usage.gpu[:] = runtime.uuid
 

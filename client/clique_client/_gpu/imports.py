@@ -8,8 +8,8 @@ from clique_client._bootstrap.lease import Check
 from clique_client._bootstrap.session import Session
 from clique_client._core.errors import DaemonError
 from clique_client._gpu.export import HANDLES, PIECES_A_TURN, Kind
+from clique_client._gpu.pinning import pin_shared
 from clique_client._runtime.base import DeviceError, Runtime
-from clique_client._runtime.host import address_of, map_shared
 from clique_kernels._host import Importer, IpcTables
 
 
@@ -111,12 +111,3 @@ class Imports:
             mapping.pieces += 1
         is_whole = mapping.pieces == offer.pieces
         self._importer.answer(offer.owner, offer.name, mapping.base * is_whole, mapping.pieces)
-
-
-def pin_shared(runtime: Runtime, fd: int, nbytes: int, cleanup: contextlib.ExitStack) -> int:
-    """The device's address for a memfd's memory."""
-    memory = map_shared(fd, nbytes)
-    cleanup.callback(memory.close)
-    address = runtime.pin(address_of(memory), nbytes)
-    cleanup.callback(runtime.unpin, address_of(memory))
-    return address

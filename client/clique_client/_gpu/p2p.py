@@ -10,6 +10,7 @@ from clique_client._gpu import callers
 from clique_client._gpu.inflight import poll_until
 from clique_client._gpu.markers import follow_producer
 from clique_client._gpu.peer_access import Probe
+from clique_client._gpu.pinning import pin
 from clique_client._gpu.routes import Route, Routes
 from clique_client._gpu.sharing import Sharing
 from clique_client._runtime.base import Runtime
@@ -40,19 +41,23 @@ class GpuP2p:
         self._all_are_reachable = all_are_reachable
         stream = runtime.create_stream()
         cleanup.callback(runtime.destroy_stream, stream)
-        on_device = runtime.pin(tables, session.size * P2P_TABLE_BYTES)
-        cleanup.callback(runtime.unpin, tables)
         nbytes = shapes.WORDS_BYTES + _host.TRANSFER_SCRATCH_BYTES
         cleanup.callback(runtime.free, words := runtime.allocate(nbytes))
         runtime.fill(words, 0, nbytes // 4, stream)
         runtime.synchronize_stream(stream)
+        probe, answers, kernels = (
+            Probe(runtime, cleanup),
+            sharing.answers(),
+            runtime.common_kernels(),
+        )
+        # Last, since a call that fails above may be made again.
+        on_device = pin(runtime, tables, session.size * P2P_TABLE_BYTES, cleanup)
         self.queue = P2pQueue(
             queue,
             DeviceComm(control, words, 0, session.rank, session.size, 0).pack(),
-            (tables, on_device, sharing.answers(), words + shapes.WORDS_BYTES, stream),
-            runtime.common_kernels().functions,
+            (tables, on_device, answers, words + shapes.WORDS_BYTES, stream),
+            kernels.functions,
         )
-        probe = Probe(runtime, cleanup)
         self._routes = Routes(session, runtime, self.queue, probe, allows_peer_access)
 
     def route_to(self, peer: int, blocking: bool) -> Route | None:

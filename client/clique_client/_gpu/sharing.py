@@ -1,5 +1,6 @@
 """All the ways in which a rank's GPU memory gets to its peers, and theirs to it."""
 
+import contextlib
 import struct
 import threading
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from clique_client._bootstrap.symmetric_heap import SymmetricHeap
 from clique_client._gpu.counters import GpuCounters
 from clique_client._gpu.exports import Exports
 from clique_client._gpu.imports import Imports
+from clique_client._gpu.pinning import pin
 from clique_client._gpu.staging import MessageStaging, Staging
 from clique_client._runtime.base import Runtime
 from clique_client._shm.plan import ipc_bytes_per_rank
@@ -41,6 +43,7 @@ class Sharing:
         self._heap = heap
         self._runtime = runtime
         self._address, self._on_device = address, 0
+        self._pinned = contextlib.ExitStack()
         self._lock = threading.Lock()
         self._kept_for_messages: list[object] = []
 
@@ -48,7 +51,9 @@ class Sharing:
         """The device's address for the tables."""
         with self._lock:
             nbytes = self._session.size * ipc_bytes_per_rank(self._session.size)
-            self._on_device = self._on_device or self._runtime.pin(self._address, nbytes)
+            self._on_device = self._on_device or pin(
+                self._runtime, self._address, nbytes, self._pinned
+            )
             return self._on_device
 
     def add_region(self, region: int, base: int, stride: int, keep: object) -> None:
@@ -90,5 +95,4 @@ class Sharing:
         self.message_staging.close()
         self.regions.clear()
         self._kept_for_messages.clear()
-        if self._on_device:
-            self._runtime.unpin(self._address)
+        self._pinned.close()

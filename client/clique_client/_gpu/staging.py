@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from clique_client._gpu import frees
 from clique_client._gpu.export import Kind, Memory
 from clique_client._gpu.exports import Exports
-from clique_client._gpu.imports import pin_shared
+from clique_client._gpu.pinning import pin_shared
 from clique_client._runtime.base import DeviceError, Runtime
 from clique_client._runtime.host import sealed_memfd
 

@@ -6,6 +6,7 @@ import functools
 
 from clique_client._bootstrap.session import Session
 from clique_client._bootstrap.side_by_side import map_side_by_side
+from clique_client._gpu.pinning import pin
 from clique_client._gpu.plan import MIB, Placement
 from clique_client._runtime.base import Runtime
 from clique_client._runtime.host import address_of
@@ -67,8 +68,7 @@ class Workspaces:
         self.stride = self._signal_bytes + self.staging_bytes
         memory = session.share_memory(session.size * self.stride)
         self._cleanup.callback(memory.close)
-        self.base = self._runtime.pin(address_of(memory), len(memory))
-        self._cleanup.callback(self._runtime.unpin, address_of(memory))
+        self.base = pin(self._runtime, address_of(memory), len(memory), self._cleanup)
         self._clear(stream, self.base)
         session.exchange(b"")
 
