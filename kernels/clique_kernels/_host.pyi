@@ -360,6 +360,7 @@ class GpuQueue:
         directory: Directory,
         exports: object,
         holds_arrays: bool,
+        has_threads: bool,
         own_process: int,
         /,
     ) -> None: ...
@@ -426,6 +427,9 @@ class P2pQueue:
 
 def tag(signature: bytes, /) -> int: ...
 def add_reasons_to_wait(count: int, /) -> None: ...
+def set_frees_are_ordered(ordered: bool, /) -> None:
+    """While it is set, this thread's GPU collectives take torch tensors, and do not hold them."""
+
 def set_freeing(freeing: bool, /) -> None: ...
 
 class Engine:

@@ -14,6 +14,7 @@ pytestmark = [*on(("processes", 3), ("mps", 3)), needs_torch]
         "pass_opcheck",
         "keep_every_call_in_order",
         "use_their_own_communicator_and_write_their_inputs",
+        "hold_no_tensor",
         "replay_in_a_graph",
         "replay_in_the_compilers_graphs",
     ],

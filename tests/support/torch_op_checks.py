@@ -1,6 +1,7 @@
 """What `torch_ops` and `from_process_group` must do, on any device. The ranks have torch."""
 
 import re
+import weakref
 
 import pytest
 import torch
@@ -110,6 +111,16 @@ def replay_in_the_compilers_graphs(comm, device):
         inputs = operands(comm, device, round=round)
         assert_same(compiled(ops, *inputs), _layers(comm, *inputs))
     assert not counters["inductor"]["cudagraph_skips"]
+
+
+def hold_no_tensor(comm, device):
+    ops = clique.torch_ops(comm).to(device)
+    for tokens in (3, 50_000):
+        x, residual, weight = operands(comm, device, tokens)
+        ops.all_reduce_norm(ops.all_reduce(x), residual, weight)
+        storages = [weakref.ref(each.untyped_storage()) for each in (x, residual, weight)]
+        del x, residual, weight
+        assert not any(storage() is not None for storage in storages)
 
 
 @torch.no_grad()

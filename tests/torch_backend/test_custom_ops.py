@@ -16,6 +16,7 @@ pytestmark = needs_torch
         "pass_opcheck",
         "keep_every_call_in_order",
         "use_their_own_communicator_and_write_their_inputs",
+        "hold_no_tensor",
         "refuse_what_is_wrong",
     ],
 )

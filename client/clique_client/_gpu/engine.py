@@ -80,13 +80,14 @@ class GpuEngine:
         self._sharing = sharing = Sharing(session, runtime, heap, tables, self._counters, sweep)
         self._cleanup.callback(sharing.close)
         # A thread's call can end on the host while another thread's kernel has its arrays.
-        holds_arrays = session.holds_arrays or len(set(session.processes)) < session.size
+        has_threads = len(set(session.processes)) < session.size
         self.queue = GpuQueue(
             session.member,
             self._inflight.queued,
             sharing.directory,
             sharing.exports,
-            holds_arrays,
+            session.holds_arrays or has_threads,
+            has_threads,
             session.own_process,
         )
         self._among_threads = session.own_process.bit_count() > 1

@@ -14,6 +14,7 @@ import torch
 
 from clique_client._communicator import Communicator
 from clique_client._core.errors import CLOSED, CliqueError
+from clique_kernels._host import set_frees_are_ordered
 
 _LAST = "str comm, Tensor(c!) order"
 _NORM = f"Tensor(a!) x, Tensor(b!) residual, Tensor weight, float eps, float weight_offset, {_LAST}"
@@ -67,26 +68,32 @@ def _refuse_gradients(*tensors: Any) -> None:
         )
 
 
-def _find(name: str) -> Communicator:
+def _call(name: str, method: str, *arguments: Any, **options: Any) -> Any:
+    """Like any operator, it holds no tensor. That lets a graph use its memory again, and the
+    compiler's own graphs refuse anything else."""
     if (comm := _communicators.get(name)) is None:
         raise CliqueError(CLOSED)
-    return comm
+    try:
+        set_frees_are_ordered(not comm._spans_nodes)  # whose calls also use arrays of their own
+        return getattr(comm, method)(*arguments, **options)
+    finally:
+        set_frees_are_ordered(False)
 
 
 def _all_reduce(x: Any, op: str, comm: str, order: Any) -> None:
-    _find(comm).all_reduce(x, op)
+    _call(comm, "all_reduce", x, op)
 
 
 def _all_reduce_norm(
     x: Any, residual: Any, weight: Any, eps: float, offset: float, comm: str, order: Any
 ) -> None:
-    _find(comm).all_reduce_norm(x, residual, weight, eps, weight_offset=offset)
+    _call(comm, "all_reduce_norm", x, residual, weight, eps, weight_offset=offset)
 
 
 def _all_reduce_norm_fp8(
     x: Any, residual: Any, weight: Any, eps: float, offset: float, comm: str, order: Any
 ) -> Any:
-    return _find(comm).all_reduce_norm(x, residual, weight, eps, weight_offset=offset, fp8=True)
+    return _call(comm, "all_reduce_norm", x, residual, weight, eps, weight_offset=offset, fp8=True)
 
 
 def _no_result(*_: object) -> None:

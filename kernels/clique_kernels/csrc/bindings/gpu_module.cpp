@@ -113,8 +113,9 @@ void bind_gpu(nb::module_& module) {
   module.def("tag", [](nb::bytes call) { return tag_of(unpack<Signature>(call)); });
   module.def("add_reasons_to_wait", [](int count) { GpuQueue::reasons_to_wait += count; });
   module.def("set_freeing", [](bool freeing) { GpuQueue::freeing = freeing; });
+  module.def("set_frees_are_ordered", [](bool ordered) { GpuQueue::frees_are_ordered = ordered; });
   nb::class_<GpuQueue>(module, "GpuQueue")
-      .def(nb::init<nb::handle, nb::handle, nb::handle, nb::object, bool, u64>())
+      .def(nb::init<nb::handle, nb::handle, nb::handle, nb::object, bool, bool, u64>())
       .def("set_up",
            [](GpuQueue& self, const GpuPlan& plan, nb::bytes comm, u64 answers, std::tuple<u64, u64, u64> staging,
               bool through_host, bool announces, bool launches_early, Words events, nb::dict common) {

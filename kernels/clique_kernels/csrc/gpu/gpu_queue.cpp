@@ -15,10 +15,10 @@ constexpr u64 kSweepCalls = 16, kSweepBytes = 1 << 20;
 }  // namespace
 
 GpuQueue::GpuQueue(nb::handle member, nb::handle inflight, nb::handle directory, nb::object exports, bool holds_arrays,
-                   u64 own_process)
+                   bool has_threads, u64 own_process)
     : owners(nb::make_tuple(member, inflight, directory)), exports(exports), member(nb::cast<Member&>(member)),
       inflight(nb::cast<InflightOps&>(inflight)), directory(nb::cast<Directory&>(directory)), holds_arrays(holds_arrays),
-      own_process(own_process) {}
+      has_threads(has_threads), own_process(own_process) {}
 
 void GpuQueue::log(const Signature& call) {
   // The thread that frees is waiting for the end of a call that another thread has begun.
@@ -88,7 +88,7 @@ void GpuCall::run(const Signature& signature) {
     hold_arrays(), commit(graph);
   };
   try {
-    if (queue_.holds_arrays) hold_arrays();
+    if (holds_arrays_) hold_arrays();
     for (const Array* array : own_)
       if (array && !captured && array->producer.value_or(stream_) != stream_) engine_.attr("follow")(stream_, *array->producer);
     if (call_.norm) prepare_norm();
@@ -116,7 +116,7 @@ void GpuCall::hold_arrays() {
 
 void GpuCall::note_overwritten() {
   const auto noted = [&](nb::object array, u64 address, u64 bytes, const Axes& axes) -> Overwritten {
-    if (queue_.holds_arrays) return {array, address, {}};
+    if (holds_arrays_) return {array, address, {}};
     return {nb::weakref(array.attr("untyped_storage")()), address, axes.empty() ? Axes{{bytes, 1}} : axes};
   };
   if (const Array* const input = call_.overwritten())
@@ -129,8 +129,8 @@ void GpuCall::note_overwritten() {
 
 void GpuCall::prepare_norm() {
   for (const Operand& operand : call_.norm->operands) {
-    if (operand.keeper.is_valid() && queue_.holds_arrays) op_.held.push_back(operand.keeper);
-    if (operand.copy_keeper.is_valid()) op_.held.push_back(operand.copy_keeper);
+    if (operand.keeper.is_valid() && holds_arrays_) op_.held.push_back(operand.keeper);
+    if (operand.copy_keeper.is_valid() && holds_arrays_) op_.held.push_back(operand.copy_keeper);
   }
   for (const u64 producer : call_.norm->producers)
     if (!captured && producer != stream_) engine_.attr("follow")(stream_, producer);

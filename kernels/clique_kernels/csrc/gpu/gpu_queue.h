@@ -15,7 +15,8 @@ struct CollectiveKernels {
 };
 
 struct GpuQueue {
-  GpuQueue(nb::handle member, nb::handle inflight, nb::handle directory, nb::object exports, bool holds_arrays, u64 own_process);
+  GpuQueue(nb::handle member, nb::handle inflight, nb::handle directory, nb::object exports, bool holds_arrays, bool has_threads,
+           u64 own_process);
 
   // Before a call's first launch, with the GIL.
   void log(const Signature& call);
@@ -32,12 +33,16 @@ struct GpuQueue {
   // then never end. So while the process has such threads, calls wait for their peers on the host.
   static inline std::atomic<int> reasons_to_wait = 0;
 
+  // Set while this thread makes a call on tensors that torch frees in the order of its stream.
+  static inline thread_local bool frees_are_ordered = false;
+
   const nb::object owners, exports;
   Member& member;
   InflightOps& inflight;
   Directory& directory;
   const DeviceApi& api = inflight.api;
   const bool holds_arrays;  // or else their allocator frees them in the order of the call's stream
+  const bool has_threads;   // some process has several ranks, so that only holding will do
   const u64 own_process;    // its ranks, as a bit mask
   std::optional<GpuSetup> setup;
   std::map<std::pair<u8, u8>, CollectiveKernels> kernels;  // by type and op
@@ -78,6 +83,7 @@ class GpuCall {
   const CallDesc& call_;
   const u64 stream_;
   const u32 rank_, size_;
+  const bool holds_arrays_ = queue_.holds_arrays && (queue_.has_threads || !queue_.frees_are_ordered);
   const Array* const own_[2];  // the source and the target, which are sides 0 and 1
   Axes axes_[2];               // of those that have strides
   const CollectiveKernels* kernels_ = nullptr;
