@@ -140,6 +140,15 @@ class Bench:
         self.check_message(x)
         return Reading("host time of a send or recv", each, "µs", 15, "")
 
+    def warm_up(self, x: torch.Tensor) -> None:
+        """Until the peers have mapped its memory, for a second at most."""
+        for _ in range(200):
+            before = self.comm.stats()["staged_calls"]
+            self.comm.all_reduce(x, "max")
+            if not self.comm.all_reduce(np.array([self.comm.stats()["staged_calls"] - before]))[0]:
+                return
+            time.sleep(0.005)
+
     def allocators(self, staged_limit: float) -> list[Reading]:
         import cupy
 
@@ -151,6 +160,8 @@ class Bench:
         with torch.cuda.stream(torch.cuda.Stream()):  # whose memory is in new segments
             expandable = {name: self.values(count) for name, count in counts.items()}
         self.settle()
+        for x in expandable.values():
+            self.warm_up(x)
         rows = [(f"expandable segments, {n}", expandable[n], plain[n], 1.15) for n in counts]
         rows.append(("staged, 64 MiB", staged, plain["64 MiB"], staged_limit))
         readings = []

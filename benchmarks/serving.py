@@ -26,12 +26,6 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--hidden", type=counts, default="4096,8192", help="with commas")
     flags.add_sizes(parser, "4K,64K,256K,1M,4M,16M")
     parser.add_argument("--turns", type=flags.positive, default=9, help="samples of each figure")
-    parser.add_argument(
-        "--crowd",
-        action="store_true",
-        help="outside the block, also give FlashInfer grids that need ranks to share "
-        "multiprocessors. If they do not, it hangs",
-    )
     options = parser.parse_args()
     if any(hidden % 64 or hidden > 8192 for hidden in options.hidden):
         parser.error("the peers need hidden sizes that are multiples of 64, up to 8192")

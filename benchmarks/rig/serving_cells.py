@@ -123,7 +123,7 @@ class Cells:
             registered = self._vllm.x[: x.numel()].view_as(x)
             ways["vllm"] = way(registered, self._vllm.all_reduce(registered, out))
         if flashinfer:
-            for name, call in flashinfer.ways(x, out, None, crowd=self._options.crowd).items():
+            for name, call in flashinfer.ways(x, out, None).items():
                 ways[f"flashinfer:{name}"] = way(x, call)
         return ways
 
@@ -142,7 +142,7 @@ class Cells:
         ways = {}
         # Back to back, FlashInfer's would read a residual that the call before may still write.
         norm = Norm(residual, apart, weight, _EPS)
-        for name, call in self._tails(x, out, norm, self._options.crowd).items():
+        for name, call in self._tails(x, out, norm).items():
             got, want = (apart, once) if name.startswith("flashinfer") else (residual, last)
             checks = [(got, want), (out, _normalised(want, weight))]
             ways[name] = Way(refill, partial(_repeated, call), checks)
@@ -165,17 +165,17 @@ class Cells:
         refill()
         burst(lambda: x.copy_(_normalised(residual.add_(self._comm.all_reduce(x)), weight)))
         checks = [(x, x.clone()), (residual, residual.clone())]
-        tails = self._tails(x, x, Norm(residual, residual, weight, _EPS), False)
+        tails = self._tails(x, x, Norm(residual, residual, weight, _EPS))
         return {name: Way(refill, partial(burst, tail), checks) for name, tail in tails.items()}
 
-    def _tails(self, x: Any, out: Any, norm: Norm, crowd: bool) -> dict[str, Call]:
+    def _tails(self, x: Any, out: Any, norm: Norm) -> dict[str, Call]:
         comm, given = self._comm, None if out is x else out
         operands = (norm.residual, norm.weight, norm.eps)
         tails: dict[str, Call] = {"clique": partial(comm.all_reduce_norm, x, *operands, out=given)}
         if self._flashinfer:
             local = self._flashinfer.add_and_norm
             tails["unfused"] = lambda: local(comm.all_reduce(x, out=given), *operands)
-            for name, call in self._flashinfer.ways(x, out, norm, crowd=crowd).items():
+            for name, call in self._flashinfer.ways(x, out, norm).items():
                 tails[f"flashinfer:{name}"] = call
         return tails
 

@@ -88,11 +88,11 @@ class FlashInfer:
         self._all_reduce = partial(module.all_reduce, workspace, comm.rank, comm.size)
         self.add_and_norm = module.add_and_norm
 
-    def ways(self, x: Any, out: Any, norm: Norm | None, *, crowd: bool) -> dict[str, Call]:
+    def ways(self, x: Any, out: Any, norm: Norm | None) -> dict[str, Call]:
         """Each algorithm on the largest grid with which all ranks' blocks are surely resident.
 
-        Every block has a multiprocessor to itself, which leaves room for a late rank's matmul. With
-        `crowd`, the largest grid that fits by occupancy is there too.
+        Every block has a multiprocessor to itself, and a few stay free: its spins have no time limit,
+        and with none free a run between matmuls has hung.
         """
         algorithms = {"1-shot": (True, False)}
         if norm is None:  # the fused kernel reads the residual before it waits for its forerunner
@@ -105,14 +105,13 @@ class FlashInfer:
             call = partial(self._all_reduce, *operands, one_shot, early)
             # After an early signal the next call's blocks are resident too.
             grids = self._size * (2 if early else 1)
-            for crowded in {False, crowd}:
-                for planned in range(_multiprocessors(), 0, -1):
-                    blocks, threads, cluster, together = call(planned, True)
-                    room = _multiprocessors() * (together if crowded else 1)
-                    # A cluster needs its room in one part of the GPU.
-                    if 0 < grids * blocks <= (room * 3 // 4 if cluster > 1 else room):
-                        ways[f"{name} {blocks}x{threads}"] = partial(call, planned, False)
-                        break
+            room = _multiprocessors()
+            for planned in range(room, 0, -1):
+                blocks, threads, cluster, _ = call(planned, True)
+                # A cluster needs its room in one part of the GPU.
+                if 0 < grids * blocks <= (room * 3 // 4 if cluster > 1 else room - self._size):
+                    ways[f"{name} {blocks}x{threads}"] = partial(call, planned, False)
+                    break
         return ways
 
 

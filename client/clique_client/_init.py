@@ -13,6 +13,8 @@ from clique_client._communicator import Communicator
 from clique_client._core.errors import UnsupportedError
 from clique_client._engine import forming
 from clique_client._engine.dispatcher import Dispatcher
+from clique_client._gpu.preload import preload
+from clique_proto.v1.clique_pb2 import JoinRequest
 
 
 def init(
@@ -36,6 +38,8 @@ def init(
     """
     seconds = checks.seconds(timeout)
     place = find_place(name, rank, size, os.environ, rejoin)
+    if place.mode != JoinRequest.FORM:
+        preload()
     if place.store_address is None:
         try:
             comm = forming.join_clique(Dispatcher, Communicator, place, seconds)

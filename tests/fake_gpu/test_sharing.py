@@ -1,6 +1,7 @@
 """Expandable segments, staging that grows, and mappings that outlive their tensors."""
 
 import ctypes
+import threading
 import weakref
 
 import numpy as np
@@ -69,6 +70,37 @@ def test_a_piece_that_is_mapped_anew_is_not_taken_for_the_old(run, piece):
             gpu.map_piece(segment.starts[piece])
 
     run(rank)
+
+
+def test_a_piece_is_exported_only_in_a_call_on_an_array_that_lies_in_it(run):
+    """At any other time its allocator may be unmapping it, which crashes the driver."""
+
+    def rank(comm, gpu, stream):
+        from clique_client._gpu import exports
+
+        segment, real, caller = Segment(gpu), gpu.descriptor_of, threading.current_thread()
+        pieces, exported = range(PIECES), []
+
+        def descriptor_of(piece):
+            exported.append(
+                threading.current_thread() is caller and segment.starts.index(piece) in pieces
+            )
+            return real(piece)
+
+        def array(round):
+            return segment.array(comm, stream, 0, len(pieces) * PER_PIECE, round)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(gpu, "descriptor_of", descriptor_of)
+            patch.setattr(exports, "_OPEN_DESCRIPTORS", 3)
+            check(comm, comm.all_reduce(array(0)))
+            for count in (2, PIECES):
+                pieces = range(count)
+                until_in_place(comm, array)
+        return exported
+
+    for exported in run(rank)[1:]:
+        assert len(exported) >= PIECES and all(exported)
 
 
 def test_a_graph_keeps_its_export_when_another_of_its_pieces_is_freed(run):

@@ -4,12 +4,13 @@ import enum
 import os
 import struct
 import weakref
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from clique_client._bootstrap.connection import Descriptor
 from clique_client._bootstrap.lease import Check, Lease
-from clique_client._runtime.base import Runtime
+from clique_client._runtime.base import DeviceError, Runtime
 from clique_kernels._host import LONGEST_EXPORT, IpcTables
 
 # A row has room for this many of the daemon's handles, so longer runs of pieces go in turns.
@@ -63,6 +64,10 @@ class Memory:
     def covers(self, address: int, nbytes: int) -> bool:
         return self.base <= address <= self.base + self.nbytes - nbytes
 
+    def pieces_under(self, address: int, nbytes: int) -> range:
+        start = address - self.base
+        return range(start // self.piece_bytes, -(-(start + nbytes) // self.piece_bytes))
+
     def pieces_left(self, runtime: Runtime) -> int:
         """That have not been freed."""
         starts = range(self.base, self.base + self.nbytes, self.piece_bytes)
@@ -85,6 +90,8 @@ class Export:
     is_orphan: bool = False  # that has gone
     has_been_waited_for: bool = False
     offered: int = 0
+    descriptors: deque[Descriptor] = field(default_factory=deque)  # of the next pieces
+    described: int = 0  # the pieces that are offered, or among those
     handles: list[int] = field(default_factory=list)  # that the daemon is serving
 
     def use(self) -> Use:
@@ -101,28 +108,44 @@ class Export:
         return max(self.pieces_mapped(tables)) > 0
 
     def has_descriptors_to_pass(self) -> bool:
-        unfinished = bool(self.handles) or self.offered < len(self.memory.buffers)
-        return self.memory.kind is not Kind.IPC and self.is_usable and unfinished
+        return self.is_usable and bool(self.handles or self.descriptors)
+
+    def lacks_descriptors(self) -> range:
+        """The pieces that do."""
+        return range(self.described, len(self.memory.buffers) * (self.memory.kind is not Kind.IPC))
+
+    def make_descriptors(self, most: int) -> None:
+        """Only in a call on an array that lies in these pieces. The driver crashes on a piece that
+        an allocator is mapping or unmapping."""
+        memory = self.memory
+        try:
+            for piece in self.lacks_descriptors()[: max(most, 0) * self.is_usable]:
+                made = Descriptor(memory.descriptor_of(memory.base + piece * memory.piece_bytes))
+                self.descriptors.append(made)
+                self.described = piece + 1
+        except DeviceError:
+            self.is_usable = False
 
     def pass_descriptors(self, tables: IpcTables, lease: Lease, check: Check) -> None:
         """Offers the next pieces, once all importers have those before."""
-        memory, mapped = self.memory, min(self.pieces_mapped(tables))
+        mapped = min(self.pieces_mapped(tables))
         if 0 <= mapped < self.offered:
             return
         self.withdraw_descriptors(lease)
         self.is_usable &= mapped >= 0
-        pieces = range(self.offered, len(memory.buffers) * self.is_usable)[:PIECES_A_TURN]
+        turn = list(self.descriptors.copy())[: PIECES_A_TURN * self.is_usable]
         try:
-            for piece in pieces:
-                descriptor = memory.descriptor_of(memory.base + piece * memory.piece_bytes)
-                self.handles.append(lease.offer(Descriptor(descriptor), check))
+            self.handles.extend(lease.offer(each, check) for each in turn)
         except BaseException:
             self.withdraw_descriptors(lease)
             raise
-        if pieces:
-            self.offered = pieces.stop
-            padding = [0] * (PIECES_A_TURN - len(pieces))
-            tables.offer(self.name, self.offered, HANDLES.pack(*self.handles, *padding))
+        if turn:
+            handles = [0] * PIECES_A_TURN
+            for handle in self.handles:
+                handles[self.offered % PIECES_A_TURN] = handle
+                self.offered += 1
+                self.descriptors.popleft()
+            tables.offer(self.name, self.offered, HANDLES.pack(*handles))
 
     def withdraw_descriptors(self, lease: Lease) -> None:
         while self.handles:

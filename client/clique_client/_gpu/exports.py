@@ -17,11 +17,11 @@ from clique_client._core.errors import CliqueError
 from clique_client._gpu import small_allocations
 from clique_client._gpu.counters import GpuCounters
 from clique_client._gpu.export import Export, Kind, Memory, Use
-from clique_client._runtime.base import DeviceError, Runtime
+from clique_client._runtime.base import Runtime
 from clique_kernels import shapes
 from clique_kernels._host import Directory, IpcTables
 
-_PASSING_AT_ONCE = 4  # exports, each of which has a few descriptors open meanwhile
+_OPEN_DESCRIPTORS = 32  # that wait to be passed. Each takes a call 0.1 ms to make
 _MAPPING_SECONDS = 0.1  # that a capture gives the peers' threads
 _UNMAPPING_SECONDS = 0.1
 # A peer's mapping keeps memory alive after its owner has freed it. An allocator that is short of
@@ -75,8 +75,12 @@ class Exports:
             if export is None:
                 return None
             memory, use = export.memory, export.use()
-            if array is None and export.has_descriptors_to_pass():
-                export.pass_descriptors(self._tables, self._lease, self._session.check)
+            if array is None:
+                export.make_descriptors(1)
+                if export.has_descriptors_to_pass():
+                    export.pass_descriptors(self._tables, self._lease, self._session.check)
+            elif export.lacks_descriptors():
+                self._start_passing(export)
         if captured and not export.has_been_waited_for:
             # Or else every replay would look for the peers' answers, or be staged.
             export.has_been_waited_for = True
@@ -102,18 +106,17 @@ class Exports:
 
     def pass_descriptors(self, check: Check) -> None:
         """For the reclaimer. It waits for the daemon, so calls must be able to go on meanwhile."""
-        for export in self._passing[:_PASSING_AT_ONCE]:
+        for export in list(self._passing):
             try:
                 if export.is_usable and export.name in self._entries:
                     export.pass_descriptors(self._tables, self._lease, check)
-            except DeviceError:
-                export.is_usable = False
             except (CliqueError, OSError):
                 return  # until the daemon answers again, or there are descriptors to spare
-            if not (export.has_descriptors_to_pass() and export.name in self._entries):
-                export.withdraw_descriptors(self._lease)
-                self._passing.remove(export)
-                self._tables.wake_reclaimers(1 << self._session.rank)
+            with self._lock:
+                if not (export.has_descriptors_to_pass() and export.name in self._entries):
+                    export.withdraw_descriptors(self._lease)
+                    export.descriptors.clear()
+                    self._passing.remove(export)
 
     def sweep(self) -> None:
         with self._lock:
@@ -133,12 +136,16 @@ class Exports:
                 self._retire(export)
             for export in self._passing:
                 export.withdraw_descriptors(self._lease)
+                export.descriptors.clear()
             self._note_closed()
 
     def _look_up(self, address: int, nbytes: int, importers: int, array: Any) -> Export | None:
         for export in reversed(self._entries.values()):
             memory = export.memory
             if not memory.covers(address, nbytes) or not self._is_whole(memory):
+                continue
+            lacking, held = export.lacks_descriptors(), memory.pieces_under(address, nbytes)
+            if lacking and not (lacking[0] in held and lacking[-1] in held):
                 continue
             if not importers & ~export.importers:
                 self._entries.move_to_end(export.name)
@@ -162,9 +169,6 @@ class Exports:
         export = self._entries[name] = Export(found, row, name, importers)
         self._closing.pop(row, None)  # the answers to it will be overwritten
         small_allocations.count(export, 1)
-        if found.kind is not Kind.IPC and array is not None:
-            self._passing.append(export)
-            self._tables.wake_reclaimers(1 << self._session.rank)
         if hasattr(array, "untyped_storage"):
             on_death = (weakref.ref(self), weakref.ref(export), os.getpid())
             # It goes with the export, and is then never called.
@@ -172,6 +176,13 @@ class Exports:
                 array.untyped_storage(), partial(Exports._orphan, *on_death)
             )
         return export
+
+    def _start_passing(self, export: Export) -> None:
+        waiting = sum(len(each.descriptors) for each in self._passing)
+        export.make_descriptors(_OPEN_DESCRIPTORS - waiting)
+        if export not in self._passing:
+            self._passing.append(export)
+        self._tables.wake_reclaimers(1 << self._session.rank)
 
     def _note_closed(self) -> None:
         for export in list(self._closing.values()):

@@ -7,6 +7,7 @@ from clique_client._bootstrap.side_by_side import map_side_by_side
 from clique_client._bootstrap.symmetric_heap import out_of_memory
 from clique_client._gpu import frees
 from clique_client._gpu.launch_context import LaunchContext
+from clique_client._gpu.pinning import pin
 from clique_client._ops.experts.parts import Buffers, Outputs, Routing, pack_matrix
 from clique_client._runtime.host import address_of
 from clique_kernels import exchange, shapes
@@ -70,8 +71,7 @@ class OnGpu:
                 stride = nbytes
                 memory = session.share_memory(session.size * stride)
                 cleanup.callback(memory.close)
-                base = runtime.pin(address_of(memory), len(memory))
-                cleanup.callback(runtime.unpin, address_of(memory))
+                base = pin(runtime, address_of(memory), len(memory), cleanup)
             else:
                 stride = -(-nbytes // runtime.granularity()) * runtime.granularity()
                 mapped = map_side_by_side(session, runtime, stride, cleanup)
