@@ -91,8 +91,8 @@ class FlashInfer:
     def ways(self, x: Any, out: Any, norm: Norm | None) -> dict[str, Call]:
         """Each algorithm on the largest grid with which all ranks' blocks are surely resident.
 
-        Every block has a multiprocessor to itself, and a few stay free: its spins have no time limit,
-        and with none free a run between matmuls has hung.
+        Every block has a multiprocessor to itself, and a few stay free: its spins have no time
+        limit, and with none free a run between matmuls has hung.
         """
         algorithms = {"1-shot": (True, False)}
         if norm is None:  # the fused kernel reads the residual before it waits for its forerunner

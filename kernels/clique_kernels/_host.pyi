@@ -440,6 +440,7 @@ class Engine:
 class JobQueue:
     """Functions that one thread runs in order: see `bindings/engine.h`."""
 
+    is_eager: bool
     pushed: int
     finished: int
     def push(self, job: Callable[[], object] | None, /) -> int: ...

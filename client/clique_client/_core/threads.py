@@ -119,6 +119,10 @@ class Worker:
     def idle(self) -> bool:
         return not self._jobs.finished < self._jobs.pushed
 
+    def set_eager(self, is_eager: bool) -> None:
+        """Of the thread that is running: see `JobQueue` in `bindings/engine.h`."""
+        self._jobs.is_eager = is_eager
+
     def push(self, job: Callable[[], object]) -> Callable[..., bool]:
         """The job must not raise. The result waits for it, for ever or for some seconds, and says
         whether it has ended.

@@ -367,6 +367,7 @@ class MultinodeEngine(CommEngine):
         self._thread = threading.get_ident()
         torch.set_flush_denormal(False)  # this thread has its creator's setting
         node.join(self._daemon)
+        self._worker.set_eager(node.engine.host.plan.spins > 0)
         self._daemon = node.engine.session.membership.lease.daemon
         self._agreement = Agreement(self._topology, node.comm, self._link, self._detector)
 

@@ -165,13 +165,30 @@ u64 JobQueue::push(nb::object job) {
   return pushed;
 }
 
+namespace {
+
+constexpr u64 kShortJobNs = 50'000;  // yielding for that long spares a second wake-up
+constexpr u64 kEagerJobNs = 2'000'000;
+
+template <class Done>
+void yield_until(u64 longest_ns, Done done) {
+  for (const u64 start = now_ns(); !done() && now_ns() - start < longest_ns;) sched_yield();
+}
+
+}  // namespace
+
 void JobQueue::serve() {
   constexpr u64 kIdleNapNs = 999'999'999;
   for (;;) {
     if (jobs_.empty()) {
       store_release(server_bell_, 1);
-      without_gil([&] {
+      without_gil([&, eager = is_eager] {
         announce();
+        if (eager) {
+          yield_until(kYieldNs, [&] { return !load_acquire(server_bell_); });
+          // Asking for the GIL before the pusher has let go of it would be a sleep too.
+          yield_until(kShortJobNs, [&] { return load_acquire(awaited_) > announced_; });
+        }
         while (load_acquire(server_bell_)) futex_wait(server_bell_, 1, kIdleNapNs);
       });
     }
@@ -190,15 +207,17 @@ void JobQueue::serve() {
 }
 
 bool JobQueue::wait(u64 count, double seconds) {
-  constexpr u64 kShortJobNs = 50'000;  // yielding for that long spares a second wake-up
   if (finished >= count) return true;
+  const bool is_new = load_acquire(awaited_) < count;
+  const u64 yielding_ns = is_eager && is_new ? kEagerJobNs : kShortJobNs;
   LazyGilRelease gil;
   gil.before_blocking();
+  if (is_new) store_release(awaited_, count);
   const auto done = [&] { return load_acquire(announced_) >= count; };
   for (const u64 start = awake_ns(); !done();) {
     const u64 waited_ns = awake_ns() - start;
     if (waited_ns >= seconds * 1e9) return false;
-    if (waited_ns < kShortJobNs) {
+    if (waited_ns < yielding_ns) {
       sched_yield();
       continue;
     }

@@ -65,12 +65,16 @@ class JobQueue {
   bool wait(u64 count, double seconds);
 
   u64 pushed = 0, finished = 0;
+  // For a thread that makes blocking calls for others, where cores are free: both sides yield for a
+  // while before they sleep, which spares a short call two wake-ups.
+  bool is_eager = false;
 
  private:
   void announce() { store_release(announced_, finished), wake(waiters_bell_); }
 
   std::deque<nb::object> jobs_;
   u64 announced_ = 0;  // `finished`, for threads without the GIL
+  u64 awaited_ = 0;    // the latest `count` whose waiter has let go of the GIL
   u32 server_bell_ = 0, waiters_bell_ = 0;
 };
 

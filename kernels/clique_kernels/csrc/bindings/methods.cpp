@@ -178,6 +178,7 @@ void bind_calls(nb::module_& module) {
       .def("push", &JobQueue::push, nb::arg().none())
       .def("serve", &JobQueue::serve)
       .def("wait", &JobQueue::wait, nb::arg(), nb::arg() = HUGE_VAL)
+      .def_rw("is_eager", &JobQueue::is_eager)
       .def_ro("pushed", &JobQueue::pushed)
       .def_ro("finished", &JobQueue::finished);
 
