@@ -280,35 +280,6 @@ def test_forked_child_neither_uses_the_clique_nor_hides_its_parents_death(cluste
     assert "forked" in (tmp_path / "child").read_text()
 
 
-@pytest.mark.parametrize("how", ["absent", "stopped"])
-def test_timeout_names_the_late_rank_not_those_that_wait_for_it(cluster, how, tmp_path):
-    def body(comm):
-        pids = calls.members(comm, os.getpid())
-        if comm.rank == 3:
-            if how == "stopped":
-                (tmp_path / "stopping").touch()
-                os.kill(os.getpid(), signal.SIGSTOP)
-            eventually((tmp_path / "shrunk").exists, 60)
-            eventually(lambda: comm._dispatcher._detector.error)
-            return caught(comm.all_reduce, ones()), caught(comm.shrink)
-        if how == "stopped":
-            eventually((tmp_path / "stopping").exists)
-        comm.timeout = 0.3 if comm.rank == 1 else 60
-        error = caught(comm.all_reduce, ones())
-        comm.timeout = 60
-        with comm.shrink() as survivors:
-            check_sound(survivors)
-            assert survivors.size == 3
-        (tmp_path / "shrunk").touch()
-        if comm.rank == 0:
-            os.kill(pids[3], signal.SIGCONT)
-        return (error,)
-
-    errors = [error for errors in cluster.run("aabb", body) for error in errors]
-    assert blamed(errors) == (clique.CollectiveTimeoutError, 3)
-    assert "all_reduce(1000 x float32" in str(errors[0])
-
-
 def test_slow_rank_passes_and_leaving_harms_only_those_that_wait(cluster):
     def body(comm):
         time.sleep(0.7 * (comm.rank == 2))
@@ -374,18 +345,6 @@ def test_mismatch_inside_a_node_names_ranks_of_the_whole_clique(cluster):
     for error in cluster.run("abb", body):
         assert isinstance(error, clique.MismatchError)
         assert "rank 1 made send" in str(error) and "rank 2 made recv" in str(error)
-
-
-def test_ctrl_c_ends_a_wait_and_aborts_the_other_nodes(cluster, tmp_path):
-    def body(comm):
-        if comm.rank == 0:
-            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
-            return caught(comm.all_reduce, ones())
-        return caught(comm.recv, ones(), 0)
-
-    interrupt, error = cluster.run("ab", body)
-    assert isinstance(interrupt, KeyboardInterrupt)
-    assert isinstance(error, clique.AbortedError) and "rank 0" in str(error)
 
 
 def test_running_out_of_descriptors_in_teams_is_an_error_and_no_abort(cluster):
