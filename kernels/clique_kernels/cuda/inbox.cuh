@@ -76,10 +76,11 @@ class Push {
       sound = __all_sync(kWholeWarp, await_arrivals(comm_, from, epoch_));
       reload();
     }
-    start_next_kernel();
-    if (threadIdx.x % kWarp == 0) sound ? comm_.begin() : comm_.abandon();
-    return sound;
+    return arrived(sound);
   }
+
+  // The same without the long wait. If it is false, nothing has happened.
+  __device__ bool try_receive(Pack& own) const { return add_all(inboxes(comm_.rank), own) && arrived(true); }
 
   // After `receive`, when nothing is waiting for this thread any more.
   __device__ void clear() const {
@@ -92,6 +93,12 @@ class Push {
   }
 
  private:
+  __device__ bool arrived(bool sound) const {
+    start_next_kernel();
+    if (threadIdx.x % kWarp == 0) sound ? comm_.begin() : comm_.abandon();
+    return sound;
+  }
+
   __device__ Inbox* inboxes(u32 reader) const {
     return reinterpret_cast<Inbox*>(&comm_.space(reader) + 1) + (blockIdx.x * 2 + (epoch_ & 1)) * (comm_.size - 1);
   }

@@ -30,39 +30,52 @@ class ClusterTotal {
   u32 of_warps_[kWarp];
 };
 
-template <bool kAligned>
-__device__ inline void push_row(const NormArguments<Comm>& call, ClusterTotal& squares, ClusterTotal& largest) {
-  const NormRows& norm = call.norm;
-  const u32 row = blockIdx.x >> call.split, thread = (blockIdx.x - (row << call.split)) * blockDim.x + threadIdx.x;
-  const Place<kAligned> place(norm, row, thread);
-  squares.prepare(call.split), largest.prepare(call.split);
-  await_previous_kernel();
-  const Push push(call.comm);
-  Pack x = place.load(norm.source);
-  push.send(x);
-  Pack residual = place.load(norm.residual), weight = place.weight();
-  push.end_epoch();
-  if (call.split) meet_cluster();
-  push.receive(x, [&] { x = place.load(norm.source), residual = place.load(norm.residual), weight = place.weight(); });
+using NormCall = NormArguments<Comm>;
 
-  residual = add(x, residual);
+__shared__ ClusterTotal squares, largest;
+
+__device__ inline u32 thread_in_row(const NormCall& call) { return (blockIdx.x & (1 << call.split) - 1) * blockDim.x + threadIdx.x; }
+
+template <bool kAligned>
+__device__ inline Place<kAligned> own_place(const NormCall& call) { return {call.norm, blockIdx.x >> call.split, thread_in_row(call)}; }
+
+template <bool kAligned>
+__device__ inline void finish_row(const NormCall& call, const Push& push, Pack sum, Pack residual, Pack weight) {
+  const NormRows& norm = call.norm;
+  const Place<kAligned> place = own_place<kAligned>(call);
+  residual = add(sum, residual);
   place.store(norm.residual, residual);
-  x = scaled(norm, residual, factor_of(norm, squares.combine(sum_of_squares(residual), thread, call.split, Sum{})), weight);
-  place.store(norm.target, x);
+  const float factor = factor_of(norm, squares.combine(sum_of_squares(residual), thread_in_row(call), call.split, Sum{}));
+  const Pack result = scaled(norm, residual, factor, weight);
+  place.store(norm.target, result);
   push.clear();
-  if (norm.values) place.store_fp8(x, largest.combine(place.largest(x), thread, call.split, Largest{}));
+  if (norm.values) place.store_fp8(result, largest.combine(place.largest(result), thread_in_row(call), call.split, Largest{}));
 }
 
-__device__ __noinline__ void push_unaligned_row(const NormArguments<Comm>& call, ClusterTotal& squares, ClusterTotal& largest) {
-  push_row<false>(call, squares, largest);
+// For unaligned arrays and late peers. It starts afresh, so that the usual case keeps its registers.
+__device__ __noinline__ void receive_and_finish_row(const NormCall& call, Push push) {
+  const Place<false> place = own_place<false>(call);
+  Pack x = place.load(call.norm.source);
+  push.receive(x, [&] { x = place.load(call.norm.source); });
+  finish_row<false>(call, push, x, place.load(call.norm.residual), place.weight());
 }
 
 // After a failure it writes what it has, and the host marks the arrays as torn.
 extern "C" __global__ void __launch_bounds__(MOST_THREADS)
-push_norm(const __grid_constant__ NormArguments<Comm> call) {
-  __shared__ ClusterTotal squares, largest;
-  if (is_aligned(call.norm)) push_row<true>(call, squares, largest);
-  else push_unaligned_row(call, squares, largest);
+push_norm(const __grid_constant__ NormCall call) {
+  const NormRows& norm = call.norm;
+  const bool aligned = is_aligned(norm);
+  const Place<true> place = own_place<true>(call);
+  squares.prepare(call.split), largest.prepare(call.split);
+  await_previous_kernel();
+  const Push push(call.comm);
+  Pack x = aligned ? place.load(norm.source) : own_place<false>(call).load(norm.source), residual, weight;
+  push.send(x);
+  if (aligned) residual = place.load(norm.residual), weight = place.weight();
+  push.end_epoch();
+  if (call.split) meet_cluster();
+  if (aligned && push.try_receive(x)) finish_row<true>(call, push, x, residual, weight);
+  else receive_and_finish_row(call, push);
   complete(call.comm, call.serial);
 }
 
