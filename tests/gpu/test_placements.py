@@ -28,7 +28,7 @@ def test_ranks_meet_in_the_way_that_suits_their_placement(ranks):
         assert stats["device_bytes"] <= 64 << 20
         if ranks.kind == "mps":
             names = [path.split("; ")[1].split(" (")[0] for path in paths]
-            medium = "push" if ranks.size == 2 else "one-shot"
+            medium = {2: "push", 3: "one-shot", 4: "one-shot", 8: "two-shot"}[ranks.size]
             assert names == ["push", medium, "two-shot", "two-shot between two barriers"]
 
 
