@@ -12,6 +12,7 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from clique_daemon._servers.listener import Caller, listen
+from clique_daemon._state import across_nodes
 from clique_daemon._state.model import Lease, RefusedError
 from clique_daemon._state.registry import Registry
 from clique_proto import layout
@@ -102,6 +103,8 @@ class _Connection:
                 self._registry.resume(lease, request.resume, fds[0])
             except OSError:
                 raise _out_of_descriptors() from None
+        elif kind == "places" and lease.clique:
+            across_nodes.update(lease.clique, request.places)
         elif kind == "expire":
             self._registry.time_out(lease)
         elif kind == "goodbye":

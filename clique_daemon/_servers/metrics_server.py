@@ -79,9 +79,12 @@ class Metrics:
             self._cliques.labels(state).set(states[state])
         self._leases.set(sum(user.leases for user in users))
         self._handles.set(sum(len(user.handles) for user in users))
-        reduced = (c for c in self._registry.cliques() if c.formed.vacant or c.failure_told)
-        self._vacant.set(sum(len(clique.vacancies()) for clique in reduced))
-        self._newcomers.set(sum(len(each) for user in users for each in user.newcomers.values()))
+        cliques = list(self._registry.cliques())
+        across = [each for each in cliques if each.across and each.across.vacant]
+        reduced = [c for c in cliques if not c.across and (c.formed.vacant or c.failure_told)]
+        self._vacant.set(sum(len(clique.vacancies()) for clique in reduced + across))
+        here = sum(len(each) for user in users for each in user.newcomers.values())
+        self._newcomers.set(here + sum(len(c.wanted_since) for c in across if c.vacancies()))
         self._serving.set(not self._health.problem)
 
     def close(self) -> None:

@@ -14,6 +14,7 @@ from clique_daemon._state.handles import HandleCache
 from clique_proto.layout import Failure, Report, State
 from clique_proto.lease import places_of, printable
 from clique_proto.v1.clique_pb2 import Formed, JoinReply, JoinRequest
+from clique_proto.v1.lease_pb2 import Places
 
 if TYPE_CHECKING:
     from clique_daemon._state.regroup import Regrouping
@@ -56,6 +57,9 @@ class Clique:
     pids: dict[int, int] = field(default_factory=dict)  # kept after a member has gone
     regrouping: "Regrouping | None" = None
     since: float = field(default_factory=time.monotonic)
+    # If it is part of a clique across nodes: that one's places, and since when each process waits.
+    across: Places | None = None
+    wanted_since: dict[tuple[int, str], float] = field(default_factory=dict)
     # What the listeners have been told, so that they hear of each thing once.
     lost: set[int] = field(default_factory=set)
     failure_told: bool = False
@@ -92,6 +96,8 @@ class Clique:
         """None if a successor has taken over, or nobody is left to take a newcomer in."""
         if self.control.survivors() or not (held := self.held_places()):
             return []
+        if self.across:
+            return [] if self.failure_told else list(self.across.vacant)
         return [place for place in range(self.full_size) if place not in held]
 
     def catch_up(self, joiner: "Joiner") -> bool:

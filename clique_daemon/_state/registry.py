@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Iterator
 
+from clique_daemon._state import across_nodes
 from clique_daemon._state.control import ControlBlock, could_be_block
 from clique_daemon._state.events import Kind, Listener
 from clique_daemon._state.limits import Limits
@@ -140,6 +141,8 @@ class Registry:
             raise RefusedError(f"{size} ranks cannot have those vacant places")
         if not could_be_block(control_fd, size):
             raise RefusedError(f"that is not the control block of {size} ranks")
+        if place.HasField("places"):
+            across_nodes.check(place.places, size)
         clique = user.cliques.get(place.clique)
         if clique is None:
             if place.name not in user.forming and (excess := user.why_no_more()):
@@ -160,6 +163,8 @@ class Registry:
         ):
             raise RefusedError("that place is taken, or that is not the clique's control block")
         clique.add_rank(place.rank, lease)
+        if place.HasField("places"):
+            across_nodes.record(clique, place.places)
         waiting = user.forming.get(clique.name, {})
         for rank, joiner in list(waiting.items()):
             if clique.catch_up(joiner):

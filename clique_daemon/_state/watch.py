@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from clique_daemon._state import reading
+from clique_daemon._state import across_nodes, reading
 from clique_daemon._state.events import Kind
 from clique_daemon._state.model import Clique, Joiner, User
 from clique_daemon._state.registry import Registry
@@ -100,7 +100,8 @@ class Watch:
         blocks, rounds = clique.control.ranks(), clique.control.rounds()
         ranks = reading.read_ranks(blocks, _spinning(clique, blocks, now), now)
         earlier, clique.gpu_waits = clique.gpu_waits, {}
-        for status, block, place in zip(ranks, blocks, clique.places, strict=True):
+        places = clique.across.held if clique.across else clique.places
+        for status, block, place in zip(ranks, blocks, places, strict=True):
             status.place = place
             if lease := clique.members.get(status.rank):
                 status.attached, status.pid = True, lease.pid
@@ -113,6 +114,9 @@ class Watch:
 
 
 def _vacancies(clique: Clique) -> Iterator[Vacancy]:
+    if clique.across:
+        yield from across_nodes.vacancies(clique, clique.across)
+        return
     newcomers = clique.user.newcomers_of(clique)
     for place in clique.vacancies():
         if joiner := newcomers.get(place):

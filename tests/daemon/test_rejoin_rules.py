@@ -8,12 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rules
+from clique_daemon._state import across_nodes
 from clique_daemon._state.control import ControlBlock
 from clique_daemon._state.model import RefusedError
 from clique_daemon._state.rejoin import DOUBT_SECONDS, SETTLING_SECONDS
 from clique_proto.layout import Failure, Header, Slot, State, ranks_in
 from clique_proto.v1.clique_pb2 import JoinRequest, NotFormed, ShrinkRequest
-from clique_proto.v1.lease_pb2 import Resume
+from clique_proto.v1.lease_pb2 import Places, Resume
 from rules import fail, read, write_rank
 
 RESPAWNED = JoinRequest.REJOIN_OR_FORM
@@ -209,6 +210,24 @@ def test_impossible_vacancies_are_refused(node, vacant):
     control = node.form(2)[0].clique.control
     with pytest.raises(RefusedError, match="vacant"):
         node.registry.resume(node.lease(), Resume(processes=[1, 2], vacant=vacant), control.fd)
+
+
+@pytest.mark.parametrize("places", [Places(held=[5]), Places(held=[0, 1], vacant=range(2, 67))])
+def test_impossible_places_across_nodes_are_refused(node, places):
+    clique = node.form(2)[0].clique
+    with pytest.raises(RefusedError, match="places"):
+        across_nodes.update(clique, places)
+    with pytest.raises(RefusedError, match="places"):
+        resume = Resume(processes=[1, 2], places=places)
+        node.registry.resume(node.lease(), resume, clique.control.fd)
+    assert clique.across is None
+
+
+def test_a_newcomers_address_stays_text(node):
+    clique = node.form(1)[0].clique
+    across_nodes.update(clique, Places(held=[0], vacant=[1], wanted={1: "\x1b[2J\n"}))
+    (vacancy,) = across_nodes.vacancies(clique, clique.across)
+    assert vacancy.address == r"\x1b[2J\n"
 
 
 ACTIONS = ["kill", "rejoin", "rejoin", "give up", "regroup", "regroup", "restart"]

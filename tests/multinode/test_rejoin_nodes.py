@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -11,6 +12,7 @@ import pytest
 import calls
 import clique_client as clique
 import harness
+import node_tools
 import nodes
 import torch_ranks
 from calls import blamed, check_all, members
@@ -71,6 +73,67 @@ def test_newcomers_take_their_places_in_order(cluster, layout, victims, tmp_path
     results = run(cluster, layout, size, member, newcomer, tmp_path, deaths=victims)
     order = [size + victims.index(r) if r in victims else r for r in range(size)]
     assert [results[index] for index in order] == [order] * size
+
+
+def test_status_events_and_metrics_show_the_whole_cliques_places(cluster, tmp_path, capsys):
+    """On a node that has neither rank 0 nor the vacant place, and across its daemon's restart."""
+    directory = tmp_path / "daemon"
+    directory.mkdir()
+    flags = ["--metrics-address", "127.0.0.1:0", "--stall-seconds", "0.1"]
+
+    def member(comm):
+        comm = without(comm, 1)
+        eventually((tmp_path / "grow").exists, 60)
+        with grown(comm, 4) as whole:
+            eventually((tmp_path / "end").exists, 60)
+            whole.barrier()
+
+    def newcomer(index, rejoin):
+        if index == 4:
+            gave_up = caught(rejoin, 1, timeout=3)
+            return isinstance(gave_up, clique.CollectiveTimeoutError)
+        eventually((tmp_path / "again").exists, 60)
+        with rejoin(1) as comm:
+            comm.barrier()
+
+    def shown():
+        return [
+            ([rank["place"] for rank in each["ranks"]], [place["place"], place["wanted"]])
+            for each in node_tools.cliques().values()
+            for place in each["vacancies"]
+        ]
+
+    def counts(daemon, vacant, newcomers):
+        lines = {f"clique_vacant_places {vacant}.0", f"clique_newcomers {newcomers}.0"}
+        (port,) = node_tools.tcp_ports(daemon.pid)
+        eventually(lambda: lines <= set(node_tools.scrape(port).splitlines()), 30)
+
+    def next_of(feed):
+        event = next(each for each in feed if "join" in each["kind"] or each["kind"] == "vacant")
+        return event["kind"], event["ranks"]
+
+    two = nodes.Nodes([cluster.directories["b"], str(directory)])
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(1) as pool:
+        patch.setenv("CLIQUE_DIR", str(directory))
+        with harness.daemon(directory, *flags) as daemon, node_tools.following() as feed:
+            job = pool.submit(run, two, "aabb" + "aa", 4, member, newcomer, tmp_path, deaths=[1])
+            assert next_of(feed) == ("vacant", [1]) and shown() == [([2, 3], [1, False])]
+            counts(daemon, 1, 0)
+            (tmp_path / "vacant").touch()
+            assert [next_of(feed), next_of(feed)] == [("rejoining", [1]), ("not_rejoined", [1])]
+            (tmp_path / "again").touch()
+            assert next_of(feed) == ("rejoining", [1])
+        with harness.daemon(directory, *flags) as daemon, node_tools.following() as feed:
+            eventually(lambda: shown() == [([2, 3], [1, True])], 30)
+            counts(daemon, 1, 1)
+            assert node_tools.command("status") == 0
+            assert "place 1 is vacant: a process at 127.0.0.1:" in capsys.readouterr().out
+            (tmp_path / "grow").touch()
+            assert next(each for each in feed if each["kind"] == "rejoined")["ranks"] == [1]
+            eventually(lambda: shown() == [], 30)
+            counts(daemon, 0, 0)
+            (tmp_path / "end").touch()
+            assert job.result()[4] is True
 
 
 def test_wrong_newcomers_get_clear_errors_and_do_no_harm(cluster, tmp_path):

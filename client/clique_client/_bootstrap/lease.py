@@ -76,6 +76,16 @@ class Lease:
         """From now on, go back to the daemon whenever it restarts."""
         self._terms.place = (place, control)
 
+    def tell_places(self, places: messages.Places) -> None:
+        """To this daemon and later ones. It does not wait."""
+
+        def tell() -> None:
+            if self._terms.place:
+                self._terms.place[0].places.CopyFrom(places)
+            self._ask(LeaseRequest(places=places))
+
+        self._connection.submit(tell)
+
     def offer(self, memory: Descriptor, check: Check = nothing) -> int:
         """Have this daemon and later ones serve a descriptor until `withdraw`. Gives its handle."""
         handle = secrets.randbits(63) + 1

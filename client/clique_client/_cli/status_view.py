@@ -91,6 +91,7 @@ def _vacancy(vacancy: Vacancy) -> Text:
     line = Text(f"  place {vacancy.place} is vacant", "yellow")
     if vacancy.wanted:
         who = f"pid {vacancy.pid}" if vacancy.pid else "a process"
+        who += f" at {vacancy.address}" * bool(vacancy.address)
         line.append(f": {who} has waited {_span(vacancy.waiting_seconds)} for the ranks to grow")
     return line
 

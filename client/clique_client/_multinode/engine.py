@@ -40,7 +40,7 @@ from clique_client._multinode.node import Node, blame
 from clique_client._multinode.p2p import P2p
 from clique_client._multinode.shrink import find_survivors
 from clique_client._multinode.signatures import ANY, sign
-from clique_client._multinode.topology import Roster, Topology
+from clique_client._multinode.topology import Member, Roster, Topology
 from clique_kernels._host import Halted, awake_seconds, count_submission
 from clique_proto.layout import Collective
 
@@ -103,8 +103,9 @@ class MultinodeEngine(CommEngine):
     def start(self) -> None:
         def connect(_: int, confirm: Callable[[], None]) -> None:
             confirm()
+            self._show_places([])
             if self._door and self._has_vacancy:
-                self._room = rejoin.WaitingRoom(self._detector, self._door)
+                self._room = rejoin.WaitingRoom(self._detector, self._door, self._show_places)
 
         self._call(Call(Collective.INIT), connect, self._join_node)
         self._calls = 0
@@ -370,6 +371,10 @@ class MultinodeEngine(CommEngine):
         self._worker.set_eager(node.engine.host.plan.spins > 0)
         self._daemon = node.engine.session.membership.lease.daemon
         self._agreement = Agreement(self._topology, node.comm, self._link, self._detector)
+
+    def _show_places(self, waiting: list[Member]) -> None:
+        if self.rank == self._neighbours[0] and not self._successor:
+            self._node.tell_daemon(rejoin.places(self._detector.roster, self._neighbours, waiting))
 
     def _move_on(self, roster: Roster) -> "MultinodeEngine":
         mesh = self._detector.mesh

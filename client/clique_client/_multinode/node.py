@@ -30,6 +30,7 @@ from clique_client._multinode.failure_detector import (
 from clique_client._multinode.signatures import ANY, difference, sign
 from clique_kernels._host import Halted
 from clique_proto.layout import Collective, Device, Failure, Report, Signature, ranks_in
+from clique_proto.v1.lease_pb2 import Places
 
 # The failure detector knows better whom to blame, so the node's own timeout comes this much later.
 # It is needed for a GPU's stream that waits for a neighbour's message.
@@ -77,6 +78,9 @@ class Node:
     def follow_timeout(self) -> None:
         if self.is_joined:
             self.comm.timeout = self._detector.timeout + _LATER_SECONDS
+
+    def tell_daemon(self, places: Places) -> None:
+        self.engine.session.membership.lease.tell_places(places)
 
     def has_failed(self) -> bool:
         """If so, the failure detector is told, in the numbers of the whole clique."""

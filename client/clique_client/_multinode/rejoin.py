@@ -7,6 +7,7 @@ any one process. The answers go over the mesh.
 
 import contextlib
 import json
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import zmq
@@ -19,6 +20,7 @@ from clique_client._multinode.mesh import Mesh, endpoint
 from clique_client._multinode.topology import Member, Roster
 from clique_kernels._host import awake_seconds
 from clique_proto.layout import MAX_RANKS
+from clique_proto.v1.lease_pb2 import Places
 
 Address = tuple[str, int]
 _NEWCOMER = "newcomer"  # its name on the mesh
@@ -71,17 +73,23 @@ class _Relay:
 
 
 class WaitingRoom:
-    """A rank's part while its clique has vacant places. Rank 0 keeps the list."""
+    """A rank's part while its clique has vacant places. Every rank keeps a list of who waits,
+    and passes each change to `show`. Rank 0 answers them, and `grow` goes by its list."""
 
-    def __init__(self, detector: FailureDetector, address: Address) -> None:
-        self._detector = detector
+    def __init__(
+        self, detector: FailureDetector, address: Address, show: Callable[[list[Member]], None]
+    ) -> None:
+        self._detector, self._show = detector, show
         self._waiting: dict[int, tuple[Member, float]] = {}  # by place, with its last knock
         detector.mesh.post(self._open, address)
 
     def newcomers(self) -> str:
         """For `with_newcomers`. Empty if there are none."""
-        found = [member for member, _ in self._waiting.copy().values()]
-        return json.dumps(found) if found else ""
+        found = self._members()
+        return json.dumps(found) if found and self._detector.rank == 0 else ""
+
+    def _members(self) -> list[Member]:
+        return sorted(member for member, _ in self._waiting.copy().values())
 
     def _open(self, address: Address) -> None:
         if not self._detector.halted:
@@ -91,17 +99,20 @@ class WaitingRoom:
 
     def _tick(self) -> None:
         detector, mesh, now = self._detector, self._detector.mesh, awake_seconds()
+        answers, before = detector.rank == 0, self._members()
         for *words, size in [] if detector.halted else self._relay.trade():
-            if detector.rank == 0:
-                member = Member(*words)
+            member = Member(*words)
+            objection = self._objection(member, size)
+            if answers:
                 mesh.connect(member.address)
-                objection = self._objection(member, size)
                 mesh.send(member.address, _NEWCOMER, "objection", objection)
-                if not objection:
-                    self._waiting[member.place] = (member, now)
+            if not objection:
+                self._waiting[member.place] = (member, now)
         for place, (member, knocked) in list(self._waiting.items()):
-            if now - knocked > _SILENT_SECONDS or not mesh.reaches(member.address):
+            if now - knocked > _SILENT_SECONDS or (answers and not mesh.reaches(member.address)):
                 del self._waiting[place]
+        if not detector.halted and (after := self._members()) != before:
+            self._show(after)
 
     def _objection(self, member: Member, size: int) -> str:
         roster, place = self._detector.roster, member.place
@@ -115,6 +126,17 @@ class WaitingRoom:
         if sum(each.node == member.node for each in roster.members + others) >= MAX_RANKS:
             return f"a node takes at most {MAX_RANKS} ranks"
         return ""
+
+
+def places(roster: Roster, neighbours: list[int], waiting: Sequence[Member]) -> Places:
+    """What a node's daemon shows of the whole clique."""
+    held = [member.place for member in roster.members]
+    return Places(
+        held=[held[rank] for rank in neighbours],
+        vacant=sorted(set(range(roster.places)) - set(held))[:MAX_RANKS],
+        joined=[held[rank] for rank in roster.joined][:MAX_RANKS],
+        wanted={each.place: each.address.rpartition("/")[2] for each in waiting[:MAX_RANKS]},
+    )
 
 
 def with_newcomers(roster: Roster, newcomers: str) -> Roster:

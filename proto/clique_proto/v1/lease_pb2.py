@@ -15,31 +15,37 @@ _sym_db = _symbol_database.Default()
 from clique_proto.v1 import clique_pb2 as clique__proto_dot_v1_dot_clique__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63lique_proto/v1/lease.proto\x12\tclique.v1\x1a\x1c\x63lique_proto/v1/clique.proto\"\x99\x03\n\x0cLeaseRequest\x12!\n\x05hello\x18\x01 \x01(\x0b\x32\x10.clique.v1.HelloH\x00\x12#\n\x06\x61ttach\x18\x02 \x01(\x0b\x32\x11.clique.v1.AttachH\x00\x12#\n\x06resume\x18\x03 \x01(\x0b\x32\x11.clique.v1.ResumeH\x00\x12*\n\nput_handle\x18\x04 \x01(\x0b\x32\x14.clique.v1.PutHandleH\x00\x12*\n\nget_handle\x18\x05 \x01(\x0b\x32\x14.clique.v1.GetHandleH\x00\x12,\n\x0b\x64rop_handle\x18\x06 \x01(\x0b\x32\x15.clique.v1.DropHandleH\x00\x12#\n\x06\x65xpire\x18\x08 \x01(\x0b\x32\x11.clique.v1.ExpireH\x00\x12%\n\x07goodbye\x18\t \x01(\x0b\x32\x12.clique.v1.GoodbyeH\x00\x12*\n\x06shrink\x18\x0b \x01(\x0b\x32\x18.clique.v1.ShrinkRequestH\x00\x12\r\n\x05token\x18\n \x01(\x0c\x42\t\n\x07requestJ\x04\x08\x07\x10\x08\"9\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x16\n\x0elayout_version\x18\x02 \x01(\r\"\x08\n\x06\x41ttach\"m\n\x06Resume\x12\x0e\n\x06\x63lique\x18\x01 \x01(\x06\x12\x0c\n\x04name\x18\x02 \x01(\x0c\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x11\n\tprocesses\x18\x05 \x03(\x06\x12\x0e\n\x06vacant\x18\x06 \x01(\x06\x12\x0e\n\x06joined\x18\x07 \x01(\x06J\x04\x08\x04\x10\x05\"\x1b\n\tPutHandle\x12\x0e\n\x06handle\x18\x01 \x01(\x06\"\x1b\n\tGetHandle\x12\x0e\n\x06handle\x18\x01 \x01(\x06\"\x1c\n\nDropHandle\x12\x0e\n\x06handle\x18\x01 \x01(\x06\"\x08\n\x06\x45xpire\"\t\n\x07Goodbye\"Y\n\nLeaseReply\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\r\n\x05token\x18\x02 \x01(\x0c\x12\x15\n\rwatched_ranks\x18\x03 \x03(\r\x12\x10\n\x08\x61nswered\x18\x04 \x01(\x08J\x04\x08\x05\x10\x06\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63lique_proto/v1/lease.proto\x12\tclique.v1\x1a\x1c\x63lique_proto/v1/clique.proto\"\xbe\x03\n\x0cLeaseRequest\x12!\n\x05hello\x18\x01 \x01(\x0b\x32\x10.clique.v1.HelloH\x00\x12#\n\x06\x61ttach\x18\x02 \x01(\x0b\x32\x11.clique.v1.AttachH\x00\x12#\n\x06resume\x18\x03 \x01(\x0b\x32\x11.clique.v1.ResumeH\x00\x12*\n\nput_handle\x18\x04 \x01(\x0b\x32\x14.clique.v1.PutHandleH\x00\x12*\n\nget_handle\x18\x05 \x01(\x0b\x32\x14.clique.v1.GetHandleH\x00\x12,\n\x0b\x64rop_handle\x18\x06 \x01(\x0b\x32\x15.clique.v1.DropHandleH\x00\x12#\n\x06\x65xpire\x18\x08 \x01(\x0b\x32\x11.clique.v1.ExpireH\x00\x12%\n\x07goodbye\x18\t \x01(\x0b\x32\x12.clique.v1.GoodbyeH\x00\x12*\n\x06shrink\x18\x0b \x01(\x0b\x32\x18.clique.v1.ShrinkRequestH\x00\x12#\n\x06places\x18\x0c \x01(\x0b\x32\x11.clique.v1.PlacesH\x00\x12\r\n\x05token\x18\n \x01(\x0c\x42\t\n\x07requestJ\x04\x08\x07\x10\x08\"9\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x16\n\x0elayout_version\x18\x02 \x01(\r\"\x08\n\x06\x41ttach\"\x90\x01\n\x06Resume\x12\x0e\n\x06\x63lique\x18\x01 \x01(\x06\x12\x0c\n\x04name\x18\x02 \x01(\x0c\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x11\n\tprocesses\x18\x05 \x03(\x06\x12\x0e\n\x06vacant\x18\x06 \x01(\x06\x12\x0e\n\x06joined\x18\x07 \x01(\x06\x12!\n\x06places\x18\x08 \x01(\x0b\x32\x11.clique.v1.PlacesJ\x04\x08\x04\x10\x05\"\x94\x01\n\x06Places\x12\x0c\n\x04held\x18\x01 \x03(\r\x12\x0e\n\x06vacant\x18\x02 \x03(\r\x12\x0e\n\x06joined\x18\x03 \x03(\r\x12-\n\x06wanted\x18\x04 \x03(\x0b\x32\x1d.clique.v1.Places.WantedEntry\x1a-\n\x0bWantedEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x1b\n\tPutHandle\x12\x0e\n\x06handle\x18\x01 \x01(\x06\"\x1b\n\tGetHandle\x12\x0e\n\x06handle\x18\x01 \x01(\x06\"\x1c\n\nDropHandle\x12\x0e\n\x06handle\x18\x01 \x01(\x06\"\x08\n\x06\x45xpire\"\t\n\x07Goodbye\"Y\n\nLeaseReply\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\r\n\x05token\x18\x02 \x01(\x0c\x12\x15\n\rwatched_ranks\x18\x03 \x03(\r\x12\x10\n\x08\x61nswered\x18\x04 \x01(\x08J\x04\x08\x05\x10\x06\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'clique_proto.v1.lease_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
+  _globals['_PLACES_WANTEDENTRY']._options = None
+  _globals['_PLACES_WANTEDENTRY']._serialized_options = b'8\001'
   _globals['_LEASEREQUEST']._serialized_start=73
-  _globals['_LEASEREQUEST']._serialized_end=482
-  _globals['_HELLO']._serialized_start=484
-  _globals['_HELLO']._serialized_end=541
-  _globals['_ATTACH']._serialized_start=543
-  _globals['_ATTACH']._serialized_end=551
-  _globals['_RESUME']._serialized_start=553
-  _globals['_RESUME']._serialized_end=662
-  _globals['_PUTHANDLE']._serialized_start=664
-  _globals['_PUTHANDLE']._serialized_end=691
-  _globals['_GETHANDLE']._serialized_start=693
-  _globals['_GETHANDLE']._serialized_end=720
-  _globals['_DROPHANDLE']._serialized_start=722
-  _globals['_DROPHANDLE']._serialized_end=750
-  _globals['_EXPIRE']._serialized_start=752
-  _globals['_EXPIRE']._serialized_end=760
-  _globals['_GOODBYE']._serialized_start=762
-  _globals['_GOODBYE']._serialized_end=771
-  _globals['_LEASEREPLY']._serialized_start=773
-  _globals['_LEASEREPLY']._serialized_end=862
+  _globals['_LEASEREQUEST']._serialized_end=519
+  _globals['_HELLO']._serialized_start=521
+  _globals['_HELLO']._serialized_end=578
+  _globals['_ATTACH']._serialized_start=580
+  _globals['_ATTACH']._serialized_end=588
+  _globals['_RESUME']._serialized_start=591
+  _globals['_RESUME']._serialized_end=735
+  _globals['_PLACES']._serialized_start=738
+  _globals['_PLACES']._serialized_end=886
+  _globals['_PLACES_WANTEDENTRY']._serialized_start=841
+  _globals['_PLACES_WANTEDENTRY']._serialized_end=886
+  _globals['_PUTHANDLE']._serialized_start=888
+  _globals['_PUTHANDLE']._serialized_end=915
+  _globals['_GETHANDLE']._serialized_start=917
+  _globals['_GETHANDLE']._serialized_end=944
+  _globals['_DROPHANDLE']._serialized_start=946
+  _globals['_DROPHANDLE']._serialized_end=974
+  _globals['_EXPIRE']._serialized_start=976
+  _globals['_EXPIRE']._serialized_end=984
+  _globals['_GOODBYE']._serialized_start=986
+  _globals['_GOODBYE']._serialized_end=995
+  _globals['_LEASEREPLY']._serialized_start=997
+  _globals['_LEASEREPLY']._serialized_end=1086
 # @@protoc_insertion_point(module_scope)

@@ -75,16 +75,18 @@ class CliqueStatus(_message.Message):
     def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., uid: _Optional[int] = ..., state: _Optional[_Union[CliqueStatus.State, str]] = ..., age_seconds: _Optional[float] = ..., summary: _Optional[str] = ..., culprits: _Optional[_Iterable[int]] = ..., control_bytes: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., vacancies: _Optional[_Iterable[_Union[Vacancy, _Mapping]]] = ...) -> None: ...
 
 class Vacancy(_message.Message):
-    __slots__ = ("place", "wanted", "pid", "waiting_seconds")
+    __slots__ = ("place", "wanted", "pid", "waiting_seconds", "address")
     PLACE_FIELD_NUMBER: _ClassVar[int]
     WANTED_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     WAITING_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
     place: int
     wanted: bool
     pid: int
     waiting_seconds: float
-    def __init__(self, place: _Optional[int] = ..., wanted: bool = ..., pid: _Optional[int] = ..., waiting_seconds: _Optional[float] = ...) -> None: ...
+    address: str
+    def __init__(self, place: _Optional[int] = ..., wanted: bool = ..., pid: _Optional[int] = ..., waiting_seconds: _Optional[float] = ..., address: _Optional[str] = ...) -> None: ...
 
 class RankStatus(_message.Message):
     __slots__ = ("rank", "state", "attached", "pid", "gpu", "call", "step", "wait", "waiting_for", "waiting_seconds", "shared_bytes", "device_bytes", "export_hits", "export_misses", "symmetric_bytes", "place")
