@@ -1,10 +1,11 @@
 """Train a small network on handwritten digits, each batch shared out over the ranks.
 
-    clique run -n 4 -- python examples/digits.py [--device cpu|cuda]
+    clique run -n 4 examples/digits.py [--device cpu|cuda]
 
 Every rank computes the gradient of its share of a batch, and one all-reduce adds the shares up.
 At the end each rank repeats the training alone, and checks that the weights agree to rounding.
-Needs scikit-learn for the data, and for `--device cuda` CuPy with cuBLAS.
+It needs scikit-learn for the data, which the `test` and `examples` extras have. `--device cuda`
+needs the `cuda12` or `cuda13` extra.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Decode with a tensor-parallel Llama, whose layers end in the fused all-reduce and RMSNorm.
 
-    clique run -n 3 -- python examples/llama.py [--model NAME_OR_FOLDER] [--prompt TEXT]...
-    clique run -n 3 --mps -- python examples/llama.py --device cuda
+    clique run -n 3 examples/llama.py [--model NAME_OR_FOLDER] [--prompt TEXT]...
+    clique run -n 3 --mps examples/llama.py --device cuda
 
 Each rank keeps some of every layer's key-value heads and hidden units. On the GPU a decode step is
 one CUDA graph. The greedy tokens are compared with those of the unsplit model, and the rate with
@@ -161,6 +161,7 @@ def generate(comm: Any, decoder: Decoder, count: int) -> tuple[Tensor, float]:
         decoder.step()
     sequences = decoder.sequences.cpu()
     rate = len(sequences) * (count - 1) / (time.perf_counter() - start)
+    comm.synchronize()  # a GPU call may fail after it has returned
     return sequences.gather(1, decoder.ends.cpu() + 1 + torch.arange(count)), rate
 
 

@@ -1,6 +1,6 @@
 """Keep training after a rank is killed.
 
-    clique run -n 4 --grace inf -- python examples/recovery.py [--victim RANK] [--at STEP]
+    clique run -n 4 --grace inf examples/recovery.py [--victim RANK] [--at STEP]
 
 The ranks fit a logistic regression, each taking a share of every batch. One kills itself with
 SIGKILL. The others regroup, share the batches out afresh and finish, with the weights that one
@@ -67,7 +67,7 @@ def train(comm: clique.Communicator, dies_at: int | None) -> tuple[clique.Commun
 def main() -> None:
     parser = argparse.ArgumentParser(description="Keep training after a rank is killed.")
     parser.add_argument("--victim", type=int, default=0, help="the rank that is killed")
-    parser.add_argument("--at", type=int, default=STEPS // 2, help="the step before which it is")
+    parser.add_argument("--at", type=int, default=STEPS // 2, help="the step at which it dies")
     options = parser.parse_args()
 
     with clique.init() as first:

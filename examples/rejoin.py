@@ -3,7 +3,7 @@
     clique run -n 4 --respawn 20 examples/rejoin.py [--kills N] [--seed N] [--device cuda]
 
 The ranks fit a logistic regression. The survivors of each kill shrink and train on; `clique run`
-starts the dead rank again; and the `grow` at the top of each step takes it back in.
+starts the dead rank again; and the `grow` at the end of each step takes it back in.
 
 A batch is cut into a fixed number of shards, which are always added in the same order. So the
 weights do not depend on how many ranks there were at any step.
@@ -74,7 +74,7 @@ def train(comm: clique.Communicator, model: Model, size: int, deaths: set[int]) 
                 model.catch_up(comm)
                 synced, born = comm, model.step if born is None else born
                 if comm.joined and comm.rank == 0:
-                    print(f"step {model.step}: {comm.joined} came back", flush=True)
+                    print(f"step {model.step}: ranks {comm.joined} came back", flush=True)
             if model.step < STEPS:
                 rows = model.gradients(comm.rank, comm.size)
                 if model.step in deaths and model.step != born and comm.size > 1:
@@ -94,8 +94,8 @@ def train(comm: clique.Communicator, model: Model, size: int, deaths: set[int]) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train while ranks are killed at random.")
-    parser.add_argument("--kills", type=int, default=8, help="at most; a rank may be away then")
-    parser.add_argument("--seed", help="of who is killed when; by default each job differs")
+    parser.add_argument("--kills", type=int, default=8, help="how many deaths, at most")
+    parser.add_argument("--seed", help="fixes who is killed when; by default each job differs")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
     if "CLIQUE_RESPAWN_COUNT" not in os.environ or not 0 <= options.kills < STEPS:

@@ -1,6 +1,6 @@
 """Run distilgpt2 tensor-parallel on the CPU, exactly and with the LogFMT-10 codec.
 
-    clique run -n 2 -- python examples/tensor_parallel.py [--model NAME_OR_FOLDER] [--text FILE]
+    clique run -n 2 examples/tensor_parallel.py [--model NAME_OR_FOLDER] [--text FILE]
 
 Each rank keeps some of every layer's attention heads and hidden units, so a layer needs two
 all-reduces. The logits are compared with those of the whole model in one process. It needs the

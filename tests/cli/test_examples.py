@@ -13,8 +13,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_digits_ends_with_the_weights_of_one_process(device):
-    launcher = [sys.executable, "-m", "clique_client", "run", "-n", "4", "--"]
-    example = [sys.executable, str(EXAMPLES / "digits.py"), "--device", device]
+    launcher = [sys.executable, "-m", "clique_client", "run", "-n", "4"]
+    example = [str(EXAMPLES / "digits.py"), "--device", device]
     result = subprocess.run([*launcher, *example], capture_output=True, text=True, timeout=150)
     assert result.returncode == 0, result.stderr
     assert f"ranks: 4, device: {device}" in result.stdout
@@ -23,8 +23,8 @@ def test_digits_ends_with_the_weights_of_one_process(device):
 
 
 def test_recovery_trains_on_after_rank_0_is_killed():
-    launcher = [sys.executable, "-m", "clique_client", "run", "-n", "3", "--grace", "inf", "--"]
-    example = [sys.executable, str(EXAMPLES / "recovery.py")]
+    launcher = [sys.executable, "-m", "clique_client", "run", "-n", "3", "--grace", "inf"]
+    example = [str(EXAMPLES / "recovery.py")]
     result = subprocess.run([*launcher, *example], capture_output=True, text=True, timeout=150)
     assert result.returncode == 137 and "Traceback" not in result.stderr, result.stderr
     assert re.search(r"step \d+: rank 0 died.*going on with 2 ranks", result.stdout)
@@ -35,8 +35,8 @@ def test_recovery_trains_on_after_rank_0_is_killed():
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_rejoin_ends_with_the_bits_of_an_undisturbed_run(device):
-    launcher = [sys.executable, "-m", "clique_client", "run", "-n", "3", "--respawn", "9", "--"]
-    example = [sys.executable, str(EXAMPLES / "rejoin.py"), "--device", device, "--seed", "1"]
+    launcher = [sys.executable, "-m", "clique_client", "run", "-n", "3", "--respawn", "9"]
+    example = [str(EXAMPLES / "rejoin.py"), "--device", device, "--seed", "1"]
     result = subprocess.run([*launcher, *example], capture_output=True, text=True, timeout=150)
     assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
     assert result.stderr.count("killed by SIGKILL; starting it again") >= 2
@@ -50,8 +50,8 @@ def test_rejoin_ends_with_the_bits_of_an_undisturbed_run(device):
 def test_tensor_parallel_gives_the_logits_of_one_process():
     if not importlib.util.find_spec("transformers"):
         pytest.skip("needs the extra examples")
-    launcher = [sys.executable, "-m", "clique_client", "run", "-n", "2", "--"]
-    example = [sys.executable, str(EXAMPLES / "tensor_parallel.py")]
+    launcher = [sys.executable, "-m", "clique_client", "run", "-n", "2"]
+    example = [str(EXAMPLES / "tensor_parallel.py")]
     result = subprocess.run([*launcher, *example], capture_output=True, text=True, timeout=350)
     assert result.returncode == 0, result.stderr
     pattern = r"(\w+): logits' error (\S+), top-1 agreement (\S+)%, perplexity ([\d.]+)"
@@ -67,8 +67,8 @@ def test_tensor_parallel_gives_the_logits_of_one_process():
 def test_llama_gives_the_greedy_tokens_of_the_unsplit_model(device):
     if not importlib.util.find_spec("transformers"):
         pytest.skip("needs the extra examples")
-    launcher = [sys.executable, "-m", "clique_client", "run", "-n", "3", "--"]
-    example = [sys.executable, str(EXAMPLES / "llama.py"), "--tokens", "8", "--turns", "1"]
+    launcher = [sys.executable, "-m", "clique_client", "run", "-n", "3"]
+    example = [str(EXAMPLES / "llama.py"), "--tokens", "8", "--turns", "1"]
     example += ["--device", "cuda", "--seeded"] * (device == "cuda")
     result = subprocess.run([*launcher, *example], capture_output=True, text=True, timeout=350)
     assert result.returncode == 0, result.stderr
