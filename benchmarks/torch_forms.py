@@ -6,6 +6,7 @@ the host: all_to_all_single beside all_reduce.
 
 import argparse
 import itertools
+import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -39,6 +40,7 @@ def _driver() -> int:
     options = _options()
     if options.device == "cuda":
         job.require_gpu()
+        os.environ["CLIQUE_REPLACE"] = "gloo"  # as under --share-gpus, but NCCL stays a peer
     with job.own_daemon():
         return job.run_ranks(options.ranks, mps=options.mps)
 
@@ -67,6 +69,7 @@ class Forms:
             "async and wait": lambda: start().wait(),
             "get_future": lambda: start().get_future().wait(),
             "then": lambda: start().get_future().then(lambda done: done.value()).wait(),
+            "wait_all": lambda: torch.futures.wait_all([start().get_future()]),
             "async, then blocking": lambda: (start(), dist.all_reduce(x, _MAX, group)),
             "functional": lambda: functional.wait_tensor(functional.all_reduce(x, "max", group)),
             "all_gather of a list": lambda: dist.all_gather(gathered, pieces[0], group),

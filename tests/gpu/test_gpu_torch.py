@@ -144,6 +144,9 @@ def test_torchs_events_are_changed_only_when_asked_and_still_order_streams(ranks
                 (event := torch.cuda.Event()).record()
             event.wait()
             assert x.eq(4**round).all()
+        torch.cuda._sleep(5_000_000 * dist.get_rank())
+        futures = [dist.all_reduce(y, async_op=True).get_future() for y in (x + 1, x + 2)]
+        assert [y[-1].item() for (y,) in torch.futures.wait_all(futures)] == [260, 264]
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             side.wait_stream(torch.cuda.current_stream())
             x.neg_()

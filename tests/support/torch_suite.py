@@ -169,7 +169,7 @@ def run(name, backend="clique", ranks=None):
         part = torch_ranks.case("torch_suite", "_take_part", name, backend, device, directory)
         options = {
             "ranks": ranks,
-            "seconds": _SECONDS,
+            "seconds": max(_SECONDS, load()[0].CUSTOM_PG_TIMEOUT.get(name, 0)),
             "prepare": torch_ranks.case("torch_suite", "load"),
         }
         return all(torch_ranks.run(RANKS, part, **options))

@@ -1,16 +1,19 @@
 """Makes torch's own waits for CUDA events give up the time slice, where ranks share a GPU.
 
 FSDP orders its streams by events. A stream that waits for one keeps the GPU, for 2 ms, from the
-peer that the event is waiting for. So each event gets a marker, which is waited for first. This
-changes a class of torch's, and so is done only under CLIQUE_REPLACE.
+peer that the event is waiting for. So each event gets a marker, which is waited for first.
+`wait_all` waits for its futures' events in C++, so it too waits for their markers first. This
+changes torch, and so is done only under CLIQUE_REPLACE.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from clique_client._runtime import cuda_driver
+from clique_client._torch.streams import StreamFuture
 from clique_client._torch.untraced import untraced
 from clique_kernels._host import Marker
 
@@ -21,6 +24,20 @@ def yield_in_waits(device: int) -> None:
     if not markers:
         markers[device] = cuda_driver().runtime(device).native().mark
         _change_events()
+        _change_wait_all()
+
+
+def _change_wait_all() -> None:
+    wait_all = torch.futures.wait_all
+
+    @functools.wraps(wait_all)
+    def yield_and_wait_all(futures: list[Any]) -> Any:
+        for future in futures:
+            if isinstance(future, StreamFuture):
+                future.wait()
+        return wait_all(futures)
+
+    torch.futures.wait_all = untraced(yield_and_wait_all)
 
 
 def _change_events() -> None:
