@@ -1,4 +1,4 @@
-"""Collectives on the host: Clique beside Open MPI or MPICH (through mpi4py) and Gloo."""
+"""Collectives on the host: Clique beside Intel MPI, Open MPI or MPICH (through mpi4py) and Gloo."""
 
 import argparse
 import functools
@@ -39,9 +39,7 @@ def _rank() -> int:
         clique.init() as comm,
         comparison(comm, "cpu", options.sizes, others, options.json, options.collective) as contest,
     ):
-        if comm.size <= len(cores):
-            # Spread out, since neighbouring numbers are often two threads of one core.
-            os.sched_setaffinity(0, {cores[comm.rank * len(cores) // comm.size]})
+        job.pin(comm.rank, comm.size)
         method = HostCalls(comm, host_data(comm.rank, comm.size, max(options.sizes) // 4))
         aims = functools.partial(targets.host, cores=len(cores))
         contest.table(title, method, options.sizes, options.seconds, aims)

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -82,18 +81,23 @@ class Comparison:
         self._print(report.comparison_head(f"{title}; {self._comm.size} ranks", columns))
         rows: list[dict[str, Any]] = []
         self._tables.append({"title": title, "ranks": self._comm.size, "rows": rows})
-        for collective, size in itertools.product(self._collectives, sizes):
-            if not all(lengths(collective, size // 4, self._comm.size)):
-                continue  # too short to give each rank a piece
-            figures = self._measure(method, collective, size, seconds, cold=not rows)
-            target = targets(collective, size, self._comm.size)
-            row = report.Row(collective, size, figures, *dataclasses.astuple(target))
-            self._print(report.comparison_row(row, columns))
-            rows.append(row.record())
-            # After every row, so that a run cut short keeps what it had.
-            if self._comm.rank == 0:
-                document = {"tables": self._tables, "not_run": self._not_run}
-                report.write_json(self._json_file, document)
+        for collective in self._collectives:
+            ratios = []
+            for size in sizes:
+                if not all(lengths(collective, size // 4, self._comm.size)):
+                    continue  # too short to give each rank a piece
+                figures = self._measure(method, collective, size, seconds, cold=not rows)
+                aim = targets(collective, size, self._comm.size)
+                row = report.Row(collective, size, figures, aim.ratio, aim.floor, aim.host_us)
+                self._print(report.comparison_row(row, columns))
+                rows.append(row.record())
+                ratios += [row.ratio] if row.ratio else []
+                # After every row, so that a run cut short keeps what it had.
+                if self._comm.rank == 0:
+                    document = {"tables": self._tables, "not_run": self._not_run}
+                    report.write_json(self._json_file, document)
+            if ratios and aim.mean:
+                self._print(report.mean_line(collective, ratios, aim.mean))
 
     def _set_up(self, contender: str, kind: str) -> None:
         ways = self._attempt(contender, functools.partial(CONTENDERS[kind], self._setting))

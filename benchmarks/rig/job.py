@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -20,6 +21,8 @@ from clique_client._cli.sessions import Sessions
 
 _SCRATCH = "CLIQUE_BENCHMARK_SCRATCH"
 _DAEMON_WAIT = 30.0
+_LOOPBACK_ONLY = Path(__file__).with_name("loopback_only.py")
+_ISOLATED = ["unshare", "--net", "--map-root-user", sys.executable, "-P", str(_LOOPBACK_ONLY)]
 
 
 def main(driver: Callable[[], int], rank: Callable[[], int]) -> None:
@@ -90,21 +93,32 @@ def run_mpi_ranks(size: int, mpirun: str) -> int:
         OMPI_MCA_mpi_yield_when_idle=str(int(crowded)),
         OMP_NUM_THREADS="1",
     )
-    if "AuthenticAMD" in Path("/proc/cpuinfo").read_text():
-        # There memcpy's `rep movsb` crawls between arrays of some alignments.
+    if re.search(r"AuthenticAMD\ncpu family\s*: 25\n", Path("/proc/cpuinfo").read_text()):
+        # On Zen 3, memcpy's `rep movsb` crawls between arrays of some alignments.
         os.environ.setdefault("GLIBC_TUNABLES", f"glibc.cpu.x86_rep_movsb_threshold={1 << 30}")
     # Ranks pin only their main thread, since Gloo's helper threads need cores of their own.
     flags = ["-n", str(size), "--oversubscribe", "--bind-to", "none", "--allow-run-as-root"]
-    if mpi_name(mpirun) == "MPICH":
+    if (name := mpi_name(mpirun)) != "Open MPI":
         flags = ["-n", str(size), "-launcher", "fork", "-localhost", "127.0.0.1"]
         os.environ.update(MPIR_CVAR_ENABLE_HEAVY_YIELD=str(int(crowded)), UCX_TLS="self,sm")
         # mpi4py must load the library that belongs to this launcher.
-        library = Path(mpirun).resolve().parents[1] / "lib" / "libmpi.so.12"
+        programs = Path(shutil.which(mpirun) or mpirun).resolve().parent
+        library = programs.parent / "lib" / "libmpi.so.12"
         os.environ["MPI4PY_LIBMPI"] = str(library) if library.exists() else "libmpich.so.12"
+        if name == "Intel MPI":
+            os.environ.update(I_MPI_FABRICS="shm", I_MPI_PIN="0", I_MPI_WAIT_MODE=str(int(crowded)))
+            os.environ["PATH"] += f"{os.pathsep}{programs}"  # for its proxies
     with Sessions() as sessions:
-        pid = sessions.start([mpirun, *flags, *_this_script()], os.environ)
+        pid = sessions.start([*_ISOLATED, mpirun, *flags, *_this_script()], os.environ)
         os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         return 0 if sessions.returncode(pid) == 0 else 1
+
+
+def pin(rank: int, size: int) -> None:
+    """Give this thread a core of its own, if there is one for each rank."""
+    if size <= len(cores := sorted(os.sched_getaffinity(0))):
+        # Spread out, since neighbouring numbers are often two threads of one core.
+        os.sched_setaffinity(0, {cores[rank * len(cores) // size]})
 
 
 def find_mpirun() -> str | None:
@@ -117,6 +131,8 @@ def mpi_name(mpirun: str) -> str:
         version = subprocess.run([mpirun, "--version"], capture_output=True, text=True).stdout
     except OSError as error:
         raise CommandError(f"cannot run {mpirun}: {error.strerror}") from None
+    if "Intel" in version:
+        return "Intel MPI"
     return "MPICH" if "HYDRA" in version else "Open MPI"
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -139,6 +140,12 @@ def comparison_row(row: Row, columns: Sequence[str]) -> str:
     label = f"{row.collective:15}{format_size(row.size):>8}"
     host = f"  (host {number(row.host_us)})" if row.host_us else ""
     return f"{label}{line}{ratio:>8}{target:>8}  {row.verdict}{host}"
+
+
+def mean_line(collective: str, ratios: Sequence[float], target: float) -> str:
+    mean = statistics.geometric_mean(ratios)
+    verdict = "met" if mean >= target else "MISSED"
+    return f"{collective:15}geometric mean of the ratios {mean:.2f}, target {target:.2f}  {verdict}"
 
 
 def show_readings(title: str, readings: Sequence[Reading], json_file: Path | None) -> None:

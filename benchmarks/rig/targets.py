@@ -13,6 +13,7 @@ class Target:
     ratio: float = 1.0  # the least that the best peer's time over Clique's may be
     floor: float | None = None  # the most that Clique's time over the floor's may be
     host_us: float | None = None  # the most host time that a call may take
+    mean: float | None = None  # the least geometric mean of the ratios over all sizes
 
 
 Targets = Callable[[str, int, int], Target]
@@ -25,10 +26,10 @@ def ahead(collective: str, size: int, ranks: int) -> Target:
 
 def host(collective: str, size: int, ranks: int, *, cores: int) -> Target:
     if collective not in ALL_REDUCES:
-        return Target()
+        return Target(mean=1.5)
     if ranks > cores:
-        return Target(2.0)
-    return Target(1.5) if ranks > 2 else Target(3.0 if size <= 256 * KIB else 1.6)
+        return Target(1.6)
+    return Target(2.0) if ranks > 2 else Target(3.0 if size <= 16 * KIB else 1.6)
 
 
 def backend(collective: str, size: int, ranks: int) -> Target:

@@ -53,6 +53,7 @@ class HostCalls:
                 start = clock()
                 call()
                 end = clock()
+                self.comm.barrier()  # or the next refill takes a core from a rank that is timed
                 times.append((end - start) / 1e3)
             return Samples(times, _count_wrong(case.result, data.expected(count, case.collective)))
 
