@@ -63,6 +63,8 @@ template <class T, u8 op, int Vectors>
   for (int v = 0; v < Vectors; ++v) results[v] = T::narrow(finish<op>(totals[v], source_count));
   for (u32 target = 0; target < target_count; ++target) {
     u8* const out = targets[target] + offset;
+    // Or else the compiler makes this one copy from the stack, whose loads wait for narrower stores.
+#pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) std::memcpy(out + v * width, &results[v], width);
   }
 }
