@@ -184,4 +184,5 @@ def test_call_from_a_signal_handler_is_refused_in_the_middle_of_another(run):
         signal.setitimer(signal.ITIMER_REAL, 0.3)
         return caught(comm.barrier)
 
-    assert all("signal handler" in str(error) for error in run(2, member))
+    for error in run(2, member):
+        assert isinstance(error, clique.CliqueError) and "signal handler" in str(error)

@@ -176,8 +176,11 @@ class CudaRuntime(Runtime):
         self.free(self.allocate(1))  # a free waits for the device, and spoils no capture
 
     def load(self, program: compiler.Program) -> Kernels:
-        with _loading:
-            return _load(self.device, program, self.architecture)
+        try:
+            with _loading:
+                return _load(self.device, program, self.architecture)
+        except compiler.CompileError as error:
+            raise UnsupportedError(str(error)) from error
 
     def common_kernels(self) -> Kernels:
         return self.load(compiler.COMMON)

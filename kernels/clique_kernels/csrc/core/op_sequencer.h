@@ -2,8 +2,8 @@
 // whichever threads. Every method is called with the GIL, which guards the members.
 #pragma once
 
+#include <cstring>
 #include <set>
-#include <stdexcept>
 
 #include "core/gil.h"
 
@@ -30,8 +30,12 @@ class OpSequencer {
   void await(u64 call) {
     while (serving_ != call) {
       if (block_.halted()) throw Halted{};
-      if (runner_ == PyThread_get_thread_ident())
-        throw std::runtime_error("a signal handler made a call in the middle of another");
+      if (runner_ == PyThread_get_thread_ident()) {
+        Report report = blame(Failure::ABORTED, bit(block_.rank));
+        std::strcpy(report.text, "a signal handler made a call in the middle of another");
+        block_.fail(report);
+        throw Halted{};
+      }
       const u32 seen = bell_;
       sleepers_ = true;
       LazyGilRelease gil;
