@@ -1,4 +1,4 @@
-"""Collectives for the processes of one machine, through each other's memory.
+"""Collectives for the processes of a job, through each other's memory.
 
     import clique_client as clique
 

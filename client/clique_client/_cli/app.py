@@ -14,7 +14,7 @@ from clique_client._cli.run import run
 from clique_client._core.errors import DaemonError, ResourceError
 
 _app = typer.Typer(
-    help="Collectives for the processes of one machine, on the GPU or the host.",
+    help="Collectives for the processes of a job, on the GPU or the host.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

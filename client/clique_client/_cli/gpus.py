@@ -34,5 +34,5 @@ def why_no_gpu() -> str | None:
     if not driver.gpus:
         return "no GPU is visible"
     if importlib.util.find_spec("cupy") is None:
-        return "CuPy is not installed; install clique-daemon[cuda12] or clique-daemon[cuda13]"
+        return "CuPy is not installed; install Clique with its extra cuda12 or cuda13"
     return None

@@ -32,8 +32,8 @@ def run(
         bool,
         typer.Option(
             "--share-gpus",
-            help="Deal the ranks round the GPUs: LOCAL_RANK is the number of a rank's GPU. "
-            "Implies --replace.",
+            help="Assign the ranks to the GPUs round-robin: LOCAL_RANK is the number of a rank's "
+            "GPU. Implies --replace.",
         ),
     ] = False,
     grace: Annotated[

@@ -8,7 +8,7 @@ from clique_client._arrays import View
 from clique_client._calls.call import Call
 from clique_client._core import process_state
 from clique_client._core.dtypes import NumpyType
-from clique_client._core.errors import CliqueError, UnsupportedError
+from clique_client._core.errors import CliqueError
 from clique_client._core.limits import explained
 from clique_client._core.work import Work
 from clique_kernels._host import Member
@@ -56,9 +56,9 @@ class CommEngine(abc.ABC):
     def transfer(self, call: Call, stream: object, async_op: bool) -> Any:
         """Likewise for a send or recv, which takes no number."""
 
+    @abc.abstractmethod
     def recv_from_any(self, call: Call) -> Work[int]:
         """Starts a recv into a host array. Its `Work` gives the sender."""
-        raise UnsupportedError("a clique across nodes cannot receive from any source")
 
     @abc.abstractmethod
     def control(self, call: Call, run: Callable[[int], T]) -> T:
@@ -83,13 +83,13 @@ class CommEngine(abc.ABC):
     def has_newcomers(self) -> bool:
         """The collective with which `grow` starts, where there is no `member` to make it. All ranks
         get the same answer."""
-        raise UnsupportedError("a clique across nodes cannot grow")
+        raise NotImplementedError
 
+    @abc.abstractmethod
     def grow(self, own: Own[Owner], leave: Callable[[], None]) -> Owner | None:
         """After `has_newcomers`, on a thread of its own: the clique with them, or None if they have
         gone. `leave` is as for `shrink`. Once the ranks are committed to the new clique, a failure
         is that one's, and is left for its next call to raise."""
-        raise UnsupportedError("a clique across nodes cannot grow")
 
     @abc.abstractmethod
     def empty(self, call: Call, shape: tuple[int, ...], dtype: NumpyType) -> Any:
