@@ -14,39 +14,51 @@ void one_shot(const Job& job, size_t bytes) {
   job.steps.trade_boxes();
 }
 
-// Each rank combines its slice of a chunk, and the others copy the result. One step carries both
-// halves: in a rank's box, the place of peer p holds p's slice of the next chunk, and the rank's
-// own place holds its result for the chunk before. With one peer, the result is a reply instead.
+// Each rank combines its slice of a chunk. In a rank's box, the lane of peer p holds p's slice, and
+// p replies with the result in the same lane, whose cache lines it has just fetched. Two chunks are
+// under way at once, so there is one step for each.
 void two_shot(const Job& job, size_t bytes) {
   Steps& steps = job.steps;
   const u32 me = job.rank(), size = job.size();
   const size_t slice = job.tuning.slice_bytes, box = slice * size;
-  const bool pair = size == 2;
   const Copy deliver = job.target == job.source ? copy : copy_for(bytes * size);
-  Chunk before(0, 0, size);
-  for (size_t start = 0;; start = std::min(start + box, bytes)) {
-    const Chunk chunk(start, std::min(start + box, bytes), size);
+  const auto chunk_at = [&](size_t start) { return Chunk(std::min(start, bytes), std::min(start + box, bytes), size); };
+
+  const auto refill_lanes = [&](const Chunk& done, const Chunk& next) {
     for (u32 turn = 1; turn < size; ++turn) {
       const u32 peer = (me + turn) % size;
-      copy(steps.outbox(box) + peer * slice, job.source + chunk.start(peer), chunk.bytes(peer));
+      u8* const lane = steps.outbox(box) + peer * slice;
+      const u8* const from = job.source + next.start(peer);
+      size_t swapped = 0;
+      if (job.target) {
+        u8* const to = job.target + done.start(peer);
+        if (deliver == copy) swapped = swap_through(lane, to, from, std::min(done.bytes(peer), next.bytes(peer)));
+        deliver(to + swapped, lane + swapped, done.bytes(peer) - swapped);
+      }
+      copy(lane + swapped, from + swapped, next.bytes(peer) - swapped);
     }
+  };
+  const auto reply = [&](const Chunk& chunk) {
+    const u8* sources[kMaxRanks];
+    u8* targets[kMaxRanks];
+    for (u32 rank = 0; rank < size; ++rank) sources[rank] = targets[rank] = steps.reply_box(rank, box) + me * slice;
+    sources[me] = job.source + chunk.start(me);
+    u8* const own = job.target ? job.target + chunk.start(me) : nullptr;
+    const bool at_once = own && (deliver == copy || size == 1);
+    targets[me] = at_once ? own : targets[size - 1];
+    job.loop(sources, size, targets, at_once ? size : size - 1, chunk.bytes(me));
+    if (own && !at_once) deliver(own, targets[0], chunk.bytes(me));
+  };
+
+  Chunk before(0, 0, size);
+  refill_lanes(before, chunk_at(0));
+  for (size_t start = 0;; start += box) {
     job.step();
     job.wrote = job.target;
-    for (u32 turn = 1; job.target && turn < size; ++turn) {
-      const u32 peer = (me + turn) % size;
-      const u8* const results = pair ? steps.outbox(box) : steps.inbox(peer, box);
-      deliver(job.target + before.start(peer), results + peer * slice, before.bytes(peer));
-    }
-    if (start == bytes) return;
-
-    const u8* sources[kMaxRanks];
-    for (u32 rank = 0; rank < size; ++rank) sources[rank] = steps.inbox(rank, box) + me * slice;
-    sources[me] = job.source + chunk.start(me);
-    u8* targets[2] = {(pair ? steps.reply_box(1 - me, box) : steps.outbox(box)) + me * slice};
-    const bool at_once = job.target && deliver == copy;
-    if (at_once) targets[1] = job.target + chunk.start(me);
-    job.loop(sources, size, targets, at_once ? 2 : 1, chunk.bytes(me));
-    if (job.target && !at_once) deliver(job.target + chunk.start(me), targets[0], chunk.bytes(me));
+    const Chunk chunk = chunk_at(start);
+    if (start < bytes) reply(chunk);
+    refill_lanes(before, chunk_at(start + box));
+    if (start >= bytes) return;
     before = chunk;
   }
 }

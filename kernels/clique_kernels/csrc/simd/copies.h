@@ -1,4 +1,4 @@
-// The two ways of copying bytes.
+// The ways of copying bytes.
 #pragma once
 
 #include <cstring>
@@ -61,6 +61,19 @@ inline void copy(u8* to, const u8* from, size_t bytes) {
   copy(to + end, from + end, bytes - end);
 }
 #endif
+
+// Copies `lane` to `to`, and `from` to `lane`, in one pass. It does whole cache lines only, and
+// returns their length.
+inline size_t swap_through(u8* lane, u8* to, const u8* from, size_t bytes) {
+  typedef u8 Line __attribute__((vector_size(64), aligned(1), may_alias));
+  size_t done = 0;
+  for (; done + sizeof(Line) <= bytes; done += sizeof(Line)) {
+    Line* const place = reinterpret_cast<Line*>(lane + done);
+    const Line taken = *place, given = *reinterpret_cast<const Line*>(from + done);
+    *place = given, *reinterpret_cast<Line*>(to + done) = taken;
+  }
+  return done;
+}
 
 // For results of which all ranks together write `total` bytes. From 16 MiB, they would be out of
 // the caches by the end of the call in any case.
