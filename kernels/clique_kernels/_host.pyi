@@ -91,6 +91,9 @@ def forget_torn(origin: int, start: int, end: int, /) -> None: ...
 def instruction_sets() -> list[str]:
     """The sets of vector loops that this CPU runs. Calls use the first."""
 
+def read_process(pid: int, address: int, nbytes: int, /) -> bytes:
+    """Nothing if the system does not allow it."""
+
 def reduce_with(
     instruction_set: str, dtype: int, op: int, sources: Sequence[int], target: int, nbytes: int, /
 ) -> None:
@@ -157,6 +160,8 @@ class Member:
         self, arena: mmap, one_shot_bytes: int, slice_bytes: int, ring_bytes: int, spins: int, /
     ) -> None:
         """Give the arena: every rank's two boxes, and then every pair's ring."""
+    def read_directly(self, from_bytes: int, pids: Sequence[int], /) -> None:
+        """From now on, peers read a scatter's array of this length or more themselves."""
     def take(self) -> int:
         """The next call's number."""
     def skip(self, call: int, /) -> None:

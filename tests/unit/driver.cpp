@@ -21,14 +21,15 @@ namespace {
 
 constexpr u32 kMostRanks = 3, kRounds = 45;
 constexpr u64 kFirstStep = (1ull << 32) - 50;
-constexpr Tuning kTuning{4096, 2048};
+constexpr size_t kSliceBytes = 2048;
+const Tuning kTuning{4096, kSliceBytes};
 constexpr size_t kRingBytes = 4096, kLongest = 5000;
 constexpr size_t kCounts[] = {0, 1, 500, 501, 1024, 1025, 1536, 1537, kLongest};
 
 struct Shared {
   Header header;
   RankBlock ranks[kMostRanks];
-  u8 arena[2 * kMostRanks * kMostRanks * kTuning.slice_bytes];
+  u8 arena[2 * kMostRanks * kMostRanks * kSliceBytes];
   alignas(64) u8 rings[kMostRanks * kMostRanks * (P2pRing::kRingHeaderBytes + kRingBytes)];
   float symmetric[kMostRanks][kLongest];
 };

@@ -22,7 +22,8 @@ FLAGS = [
 SCENARIOS = ["all_reduce", "pieces", "symmetric", "mail"]
 PROTOCOL = ["driver.cpp", "simd/loops.cpp", "core/block.cpp", "core/steps.cpp", "core/call_log.cpp"]
 PROTOCOL += [
-    f"shm/{name}.cpp" for name in ["all_reduce", "direct_collectives", "symmetric", "p2p_ring"]
+    f"shm/{name}.cpp"
+    for name in ["all_reduce", "direct_collectives", "direct_reads", "symmetric", "p2p_ring"]
 ]
 ORDERS = ["ACQUIRE", "RELEASE"]
 

@@ -3,6 +3,7 @@
 import functools
 import operator
 import os
+import struct
 
 import numpy as np
 
@@ -11,10 +12,12 @@ from clique_client._calls.call import Call
 from clique_client._core.dtypes import has_gaps
 from clique_client._runtime.host import address_of
 from clique_client._shm.p2p_progress import P2pOp
-from clique_client._shm.plan import P2P_TABLE_BYTES, plan_host
+from clique_client._shm.plan import DIRECT_BYTES, P2P_TABLE_BYTES, plan_host
+from clique_kernels._host import read_process
 from clique_proto.layout import ANY_RANK
 
 _CORE_MASK_BYTES = 256
+_TOKEN = struct.Struct("QQ16s")  # a pid, an address, and what is there
 
 
 class HostEngine:
@@ -23,11 +26,14 @@ class HostEngine:
         self._member = session.member
         threads = len(set(session.processes)) < session.size
         cores = _count_cores(session) // session.busy_threads
-        self.plan = plan = plan_host(session.size, cores, threads)
+        pids, unreadable = _try_reading_peers(session)
+        self.plan = plan = plan_host(session.size, cores, threads, unreadable)
         arena = session.share_memory(session.size * plan.arena_bytes_per_rank)
         self._member.configure(
             arena, plan.one_shot_bytes, plan.slice_bytes, plan.ring_bytes, plan.spins
         )
+        if not unreadable:
+            self._member.read_directly(DIRECT_BYTES, pids)
         self.p2p_tables = address_of(arena) + plan.tables_offset
         self.ipc_tables = self.p2p_tables + session.size * P2P_TABLE_BYTES
         self.shared_bytes = plan.arena_bytes_per_rank + len(session.control) // session.size
@@ -93,3 +99,18 @@ def _count_cores(session: Session) -> int:
     mine = sum({1 << core % (8 * _CORE_MASK_BYTES) for core in os.sched_getaffinity(0)})
     masks = session.exchange(mine.to_bytes(_CORE_MASK_BYTES))
     return int(functools.reduce(operator.or_, map(int.from_bytes, masks)).bit_count())
+
+
+def _try_reading_peers(session: Session) -> tuple[list[int], str | None]:
+    """The ranks' pids, and why they cannot read each other's memory, if so. In another PID
+    namespace a peer's pid names a stranger, which lacks its random token."""
+    token = np.frombuffer(os.urandom(16), np.uint8)
+    own = _TOKEN.pack(os.getpid(), token.ctypes.data, token.tobytes())
+    offers = [_TOKEN.unpack(each) for each in session.exchange(own)]
+    readable = bytes(read_process(pid, at, len(want)) == want for pid, at, want in offers)
+    obstacles = (
+        f"rank {reader} may not read the memory of rank {row.index(False)}"
+        for reader, row in enumerate(session.exchange(readable))
+        if not all(row)
+    )
+    return [pid for pid, *_ in offers], next(obstacles, None)

@@ -9,6 +9,8 @@ from clique_proto.layout import INLINE_BYTES, Collective, P2pTable
 KIB = 1024
 _PAGE = 64 * KIB  # the largest in use; GPUs pin whole pages
 P2P_TABLE_BYTES = -(-ctypes.sizeof(P2pTable) // _PAGE) * _PAGE
+# Reading a peer's array pins its pages, which only a long array repays.
+DIRECT_BYTES = 4096 * KIB
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class HostPlan:
     slice_bytes: int  # above, a rank combines this much in each step
     ring_bytes: int  # of each ordered pair of ranks, for send and recv
     spins: int
+    unreadable: str | None  # why the ranks cannot read each other's own arrays
 
     @property
     def arena_bytes_per_rank(self) -> int:
@@ -38,6 +41,11 @@ class HostPlan:
         chunks = f"in chunks of up to {self.size * self.slice_bytes} B through shared memory"
         if collective in (Collective.SEND, Collective.RECV):
             return f"streamed through a ring of {self.ring_bytes} B that the two ranks share"
+        if collective is Collective.SCATTER:
+            if nbytes >= DIRECT_BYTES and not self.unreadable:
+                return f"peers read the root's own array, because it has {DIRECT_BYTES} B or more"
+            reason = self.unreadable or f"the array is under {DIRECT_BYTES} B"
+            return f"the root copies each piece, {chunks}, because {reason}"
         if collective not in (Collective.ALL_REDUCE, Collective.ALL_REDUCE_NORM, Collective.REDUCE):
             return f"each piece goes straight to the ranks that want it, {chunks}"
         if symmetric and nbytes > INLINE_BYTES:
@@ -54,7 +62,7 @@ def ipc_bytes_per_rank(size: int) -> int:
     return -(-ipc_table_bytes(size) // _PAGE) * _PAGE
 
 
-def plan_host(size: int, cores: int, threads: bool) -> HostPlan:
+def plan_host(size: int, cores: int, threads: bool, unreadable: str | None) -> HostPlan:
     """`cores` is how many the ranks may use between them; `threads`, whether any share a GIL."""
     crowded = size > cores
     # A chunk and its copies should stay in a core's L2 cache. Crowded ranks pay a context switch
@@ -64,4 +72,5 @@ def plan_host(size: int, cores: int, threads: bool) -> HostPlan:
     one_shot_bytes = max((128 if crowded else 32) * KIB // size, INLINE_BYTES)
     ring_bytes = min(1024 // size, 256) * KIB
     # A spinning rank keeps its core and the GIL, either of which a peer may be waiting for.
-    return HostPlan(size, one_shot_bytes, slice_bytes, ring_bytes, 0 if crowded or threads else 256)
+    spins = 0 if crowded or threads else 256
+    return HostPlan(size, one_shot_bytes, slice_bytes, ring_bytes, spins, unreadable)

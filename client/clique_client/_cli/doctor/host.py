@@ -2,6 +2,8 @@
 
 import os
 import resource
+import subprocess
+import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -16,11 +18,17 @@ from clique_client._core.errors import CliqueError, DaemonError
 _RANK_FILES = 1024
 # One user at the default limits takes about half of this.
 _DAEMON_FILES = 1 << 17
+_READ_PARENT = """
+import os, sys
+from clique_kernels._host import read_process
+sys.exit(not read_process(os.getppid(), int(sys.argv[1]), 1))
+"""
 
 
 def findings() -> Iterator[Finding]:
     yield from _daemon(Daemon.find())
     yield _pidfds()
+    yield _direct_reads()
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if most < _RANK_FILES:
         detail = f"a rank may open {most} files, too few for large cliques"
@@ -70,3 +78,12 @@ def _pidfds() -> Finding:
         remedy = "use Linux 5.3 or later, and a seccomp profile that allows pidfd_open"
         return Finding("kernel", "warning", detail, remedy)
     return Finding("kernel", "ok", f"Linux {os.uname().release}, with pidfds")
+
+
+def _direct_reads() -> Finding:
+    """Yama lets a process read its children only, so here a child reads its parent."""
+    byte = np.zeros(1)
+    if subprocess.run([sys.executable, "-Pc", _READ_PARENT, str(byte.ctypes.data)]).returncode:
+        detail = "ranks may not read each other's memory, so a scatter's root copies every piece"
+        return Finding("direct reads", "absent", detail)
+    return Finding("direct reads", "ok", "ranks read a long scatter's pieces from the root's array")

@@ -64,6 +64,11 @@ NB_MODULE(_host, module) {
   bind_codec(module);
   bind_experts(module);
   module.def("row_code", [](Lengths lengths) { return row_code<size_t>(lengths); });
+  module.def("read_process", [](int pid, u64 address, size_t bytes) {
+    std::vector<u8> found(bytes);
+    const bool allowed = read_process(pid, found.data(), reinterpret_cast<const u8*>(address), bytes);
+    return nb::bytes(found.data(), allowed ? bytes : 0);
+  });
   module.def("reduce_with", reduce_with);
   module.def("normalize_with", [](const std::string& name, u8 dtype, nb::bytes rows) {
     for (const InstructionSet& set : instruction_sets())
@@ -80,6 +85,7 @@ NB_MODULE(_host, module) {
   nb::class_<Member>(module, "Member")
       .def(nb::init<nb::handle, u32, u32, u64>())
       .def("configure", &Member::configure)
+      .def("read_directly", &Member::read_directly)
       .def("take", [](Member& self) { return self.sequencer.take(); })
       .def("skip", [](Member& self, u64 call) { self.sequencer.skip(call); })
       .def("begin", [](Member& self, nb::bytes call) { self.begin(signature(call)); })

@@ -15,6 +15,8 @@ namespace clique {
 struct Tuning {
   size_t one_shot_bytes = kInlineBytes;
   size_t slice_bytes = 0;  // a box holds one slice for each rank
+  size_t direct_bytes = ~0ull;  // from this length on, peers read a scatter's array themselves
+  std::vector<int> pids{};      // the ranks', for those reads
 };
 
 // One rank's part in a call. A rank that gives or takes nothing has a null array.
@@ -95,6 +97,12 @@ void broadcast(const Job& job, size_t bytes);
 void all_gather(const Job& job, const Partition& pieces);  // likewise a gather
 void scatter(const Job& job, const Partition& pieces);
 void all_to_all(const Job& job, const Partition& sends, const Partition& receives);
+
+// direct_reads.cpp. Whether all of it was read.
+bool read_process(int pid, u8* to, const u8* from, size_t bytes);
+
+// Returns false on all ranks if a read fails on any.
+bool scatter_directly(const Job& job, const Partition& pieces);
 
 // Words an all_to_all's mismatch of lengths.
 void describe_lengths(Report& report, u32 from, u32 to, size_t given, size_t expected);

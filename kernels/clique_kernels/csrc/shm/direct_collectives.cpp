@@ -161,6 +161,7 @@ void all_gather(const Job& job, const Partition& pieces) {
 }
 
 void scatter(const Job& job, const Partition& pieces) {
+  if (pieces.start(job.size()) >= job.tuning.direct_bytes && scatter_directly(job, pieces)) return;
   const u32 me = job.rank();
   const Partition wanted = only(job.call.root, job.size(), pieces.bytes(me));
   Relay relay(job, Relay::kPersonal, pieces.longest);

@@ -51,6 +51,9 @@ class Member {
 
   void configure(nb::handle arena, size_t one_shot_bytes, size_t slice_bytes, size_t ring_bytes,
                  u32 spins);
+  void read_directly(size_t from_bytes, const std::vector<int>& pids) {
+    tuning_.direct_bytes = from_bytes, tuning_.pids = pids;
+  }
   void begin(const Signature& call);
   const Signature& call() const { return call_; }
   // One step of the current call. Every rank's message can then be read until the next.
