@@ -18,7 +18,7 @@ from rig import flags, job, summary
 from rig.collectives import BFLOAT16
 
 _PLACES = ("host", "shared", "mps", "each", "growth")
-_COLLECTIVES = f"all_reduce,{BFLOAT16},all_gather,reduce_scatter,broadcast,all_to_all"
+_IN_BURSTS = f"all_reduce,{BFLOAT16},all_gather,reduce_scatter,broadcast,all_to_all"
 _HOST_SIZES = "8,1K,4K,16K,64K,256K,1M,4M,16M,64M"
 _GPU_SIZES = "1K,4K,16K,64K,256K,1M,4M,16M,64M,256M"
 
@@ -55,17 +55,17 @@ def _jobs(options: argparse.Namespace) -> Iterator[tuple[str, str, int, list[str
     """Each job's place, script, ranks and flags."""
     cores, gpus = len(os.sched_getaffinity(0)), job.count_gpus()
     has_mps = gpus > 0 and shutil.which("nvidia-cuda-mps-control") is not None
-    calls = ["--collective", _COLLECTIVES]
+    calls = ["--collective", "all"]
     for ranks in (2, 8) if cores >= 16 else (2, 4):
         for mpirun in options.mpirun or _launchers() or [""]:
             if ranks > cores and mpirun and job.mpi_name(mpirun) == "MPICH":
                 continue  # its waits keep their core, and a call takes milliseconds to minutes
-            peers = ["--peers", "mpi,gloo", "--mpirun", mpirun] if mpirun else ["--peers", "gloo"]
+            peers = ["--peers", "mpi", "--mpirun", mpirun] if mpirun else ["--peers", "gloo"]
             yield "host", "host.py", ranks, [*calls, *peers, "--sizes", _HOST_SIZES]
     sliced = [*calls, "--peers", "gloo,nccl,symm", "--sizes", "4K,1M,16M,64M"]
     for ranks in (2, 4) if gpus else ():
         yield "shared", "gpu_shared.py", ranks, sliced
-    bursts = [*calls, "--peers", "symm,nccl", "--sizes", _GPU_SIZES]
+    bursts = ["--collective", _IN_BURSTS, "--peers", "symm,nccl", "--sizes", _GPU_SIZES]
     for ranks in (2, 4, 8) if has_mps else ():
         yield "mps", "gpu_mps.py", ranks, bursts
     for ranks in sorted({count for count in (2, 4, gpus) if 2 <= count <= gpus}):

@@ -69,7 +69,9 @@ def plan_host(size: int, cores: int, threads: bool, unreadable: str | None) -> H
     # for each step, and take fewer, longer ones.
     chunk_bytes = 1024 * KIB if crowded else 256 * KIB
     slice_bytes = max(chunk_bytes // size // (4 * KIB) * 4 * KIB, 32 * KIB)
-    one_shot_bytes = max((128 if crowded else 32) * KIB // size, INLINE_BYTES)
+    # Where each rank has a core, two-shot wins early, unless there is one peer to read from.
+    few_steps = 128 * KIB // size if crowded else 16 * KIB if size <= 2 else 0
+    one_shot_bytes = max(few_steps, INLINE_BYTES)
     ring_bytes = min(1024 // size, 256) * KIB
     # A spinning rank keeps its core and the GIL, either of which a peer may be waiting for.
     spins = 0 if crowded or threads else 256

@@ -62,17 +62,23 @@ inline void copy(u8* to, const u8* from, size_t bytes) {
 }
 #endif
 
-// Copies `lane` to `to`, and `from` to `lane`, in one pass. It does whole cache lines only, and
-// returns their length.
-inline size_t swap_through(u8* lane, u8* to, const u8* from, size_t bytes) {
-  typedef u8 Line __attribute__((vector_size(64), aligned(1), may_alias));
-  size_t done = 0;
-  for (; done + sizeof(Line) <= bytes; done += sizeof(Line)) {
-    Line* const place = reinterpret_cast<Line*>(lane + done);
-    const Line taken = *place, given = *reinterpret_cast<const Line*>(from + done);
-    *place = given, *reinterpret_cast<Line*>(to + done) = taken;
+#if defined(__x86_64__)
+[[gnu::target("avx")]] inline void swap_vectors(u8* lane, u8* to, const u8* from, size_t bytes) {
+  for (size_t at = 0; at < bytes; at += sizeof(__m256i)) {
+    auto* const place = reinterpret_cast<__m256i_u*>(lane + at);
+    const __m256i taken = *place, given = *reinterpret_cast<const __m256i_u*>(from + at);
+    *place = given, *reinterpret_cast<__m256i_u*>(to + at) = taken;
   }
-  return done;
+}
+#endif
+
+// Copies `lane` to `to`, and `from` to `lane`, in one pass. Returns how much of that it has done.
+inline size_t swap_through([[maybe_unused]] u8* lane, [[maybe_unused]] u8* to, [[maybe_unused]] const u8* from,
+                           [[maybe_unused]] size_t bytes) {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx")) return swap_vectors(lane, to, from, bytes -= bytes % 64), bytes;
+#endif
+  return 0;
 }
 
 // For results of which all ranks together write `total` bytes. From 16 MiB, they would be out of
