@@ -72,7 +72,7 @@ def plan_host(size: int, cores: int, threads: bool, unreadable: str | None) -> H
     # Where each rank has a core, two-shot wins early, unless there is one peer to read from.
     few_steps = 128 * KIB // size if crowded else 16 * KIB if size <= 2 else 0
     one_shot_bytes = max(few_steps, INLINE_BYTES)
-    ring_bytes = min(1024 // size, 256) * KIB
+    ring_bytes = min(2048 // size, 512) * KIB
     # A spinning rank keeps its core and the GIL, either of which a peer may be waiting for.
     spins = 0 if crowded or threads else 256
     return HostPlan(size, one_shot_bytes, slice_bytes, ring_bytes, spins, unreadable)

@@ -45,9 +45,10 @@ class Relay {
   }
 
  private:
-  // Short steps let a reader start early. Ranks that take turns on a core gain nothing from that.
+  // Short steps let a reader start early. Ranks that take turns on a core gain nothing from that,
+  // and with one writer a whole box still fits the cache.
   size_t room() const {
-    const bool whole_box = !personal_ && !job_.steps.block.spins;
+    const bool whole_box = job_.call.collective == Collective::BROADCAST && !job_.steps.block.spins;
     return job_.tuning.slice_bytes * (whole_box ? job_.size() : 1);
   }
   // Two ranks use the same place, so that a box that they trade is written where it was read.

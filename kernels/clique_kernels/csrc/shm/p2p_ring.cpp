@@ -204,9 +204,10 @@ bool P2pRing::progress(bool reads_all) {
   return any;
 }
 
-// A small part of the ring at a time, so that writer and reader work side by side.
-size_t P2pRing::stretch(size_t at, size_t available) const {
-  return std::min({available, ring_bytes_ - at, ring_bytes_ / 8});
+// A small part of the ring and of the message at a time, so that writer and reader work side by side.
+size_t P2pRing::stretch(const Request& request, size_t at, size_t available) const {
+  const size_t whole = request.message.bytes, part = whole > (256 << 10) ? 64 << 10 : 32 << 10;
+  return std::min({whole - request.moved, available, ring_bytes_ - at, ring_bytes_ / 8, part});
 }
 
 bool P2pRing::write(u32 rank) {
@@ -225,7 +226,7 @@ bool P2pRing::write(u32 rank) {
     peer.written += kLine, room -= kLine;
   }
   const size_t at = peer.written % ring_bytes_;
-  const size_t bytes = std::min(stretch(at, room), message.bytes - request.moved);
+  const size_t bytes = stretch(request, at, room);
   copy(out.data + at, message.data + request.moved, bytes);
   store_release(out.written, peer.written += padded(bytes));
   if ((request.moved += bytes) == message.bytes) {
@@ -251,7 +252,7 @@ bool P2pRing::read(u32 rank, bool unasked) {
   Request& request = *peer.arriving;
   const Message& message = request.message;
   const size_t at = peer.read % ring_bytes_;
-  const size_t bytes = std::min(stretch(at, ready), message.bytes - request.moved);
+  const size_t bytes = stretch(request, at, ready);
   copy_for(2 * message.bytes)(message.data + request.moved, in.data + at, bytes);
   store_release(in.read, peer.read += padded(bytes));
   if ((request.moved += bytes) == message.bytes) {

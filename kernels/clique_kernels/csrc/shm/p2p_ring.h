@@ -85,7 +85,7 @@ class P2pRing {
   void start(const Shared& request);
   bool take_set_aside(const Shared& request, u32 rank);
   bool progress(bool reads_all = false);
-  size_t stretch(size_t at, size_t available) const;
+  size_t stretch(const Request& request, size_t at, size_t available) const;
   bool write(u32 rank);
   bool read(u32 rank, bool unasked);
   Shared match(u32 rank, const Message& sent);
