@@ -10,6 +10,9 @@ void one_shot(const Job& job, size_t bytes) {
   const u8* sources[kMaxRanks];
   for (u32 rank = 0; rank < job.size(); ++rank) sources[rank] = job.steps.inbox(rank, bytes);
   sources[job.rank()] = job.source;
+  // A loop with much arithmetic has few cache misses in flight, so a lone peer's lines are asked for first.
+  if (job.size() == 2 && job.steps.block.spins)
+    for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch(sources[1 - job.rank()] + at);
   if (job.target) job.loop(sources, job.size(), &job.target, 1, bytes);
   job.steps.trade_boxes();
 }
