@@ -15,7 +15,7 @@ from pathlib import Path
 
 import posix_ipc
 
-from clique_proto import layout
+from clique_proto import layout, linux
 from clique_proto.layout import Failure, Header, RankBlock, Report, Slot, State
 from clique_proto.lease import mask_of
 
@@ -58,7 +58,7 @@ def could_be_block(fd: int, size: int) -> bool:
     """Whether it is shared memory of the right length, from which reads can never fail."""
     try:
         # First, as it asks no file system: one that a user serves could keep us waiting for ever.
-        fcntl.fcntl(fd, fcntl.F_GET_SEALS)
+        fcntl.fcntl(fd, linux.F_GET_SEALS)
     except OSError:
         return False
     mode = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from clique_kernels import shapes
-from clique_proto import layout
+from clique_proto import layout, linux
 from clique_proto.layout import DType, Op
 
 
@@ -78,7 +78,7 @@ def cubin_path(program: Program, architecture: int) -> str:
     except (OSError, RuntimeError) as error:
         if isinstance(error, CompileError):
             raise
-    fd = os.memfd_create(name)  # never closed: CuPy loads it by path, once for each device
+    fd = linux.memfd_create(name)  # never closed: CuPy loads it by path, once for each device
     with open(fd, "wb", closefd=False) as file:
         file.write(compile_program(program, architecture))
     return f"/proc/self/fd/{fd}"

@@ -1,8 +1,10 @@
 """`install.sh` picks the CUDA packages that the driver and the GPUs can use."""
 
+import json
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -42,3 +44,23 @@ def test_extra_suits_the_machine(tmp_path, banner, capabilities, requirement):
     said = subprocess.check_output([script], env=env, text=True)
     assert said.splitlines()[-1] == f"-m pip install {requirement}"
     assert ("host only" in said) == (requirement == ".")
+
+
+OLD_GLIBC = """
+import fcntl, os
+for module in (fcntl, os):
+    for name in dir(module):
+        if name.startswith(("memfd_", "MFD_", "pidfd_")) or "SEAL" in name:
+            delattr(module, name)
+"""
+
+
+def test_a_python_built_against_an_old_glibc_serves(tmp_path):
+    """Conda's is one, and its standard library has no memfds, seals or pidfds."""
+    (tmp_path / "sitecustomize.py").write_text(OLD_GLIBC)
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    env = {**os.environ, "PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "clique_client", "doctor", "--json"]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    outcomes = {found["check"]: found["outcome"] for found in json.loads(done.stdout)}
+    assert [outcomes["host"], outcomes["kernel"]] == ["ok", "ok"], done.stdout

@@ -19,6 +19,7 @@ import harness
 from clique_client._bootstrap.connection import Descriptor
 from clique_daemon._state.handles import CAPACITY
 from clique_proto import lease as wire
+from clique_proto import linux
 from clique_proto.v1.clique_pb2 import JoinRequest
 from clique_proto.v1.clique_pb2_grpc import CliqueStub
 from clique_proto.v1.lease_pb2 import Attach, LeaseReply, LeaseRequest
@@ -81,7 +82,7 @@ def test_handle_cache_is_bounded_and_emptied_with_its_lease(shared_daemon):
         return sum("memfd:handle" in name for name in holdings(shared_daemon.pid))
 
     with ExitStack() as stack:
-        memory = Descriptor(os.memfd_create("handle"))
+        memory = Descriptor(linux.memfd_create("handle"))
         peer, owner = lease(stack), lease(stack)
         handles = [owner.offer(memory) for _ in range(CAPACITY + 100)]
         assert held() == CAPACITY

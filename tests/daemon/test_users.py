@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import clique_client as clique
 import node_tools as node
 from clique_client._bootstrap.connection import Descriptor
-from clique_proto import layout
+from clique_proto import layout, linux
 from clique_proto import lease as wire
 from clique_proto.v1 import lease_pb2 as messages
 from clique_proto.v1.clique_pb2 import ShrinkRequest
@@ -83,7 +83,7 @@ def test_another_user_cannot_map_or_fail_a_clique(daemon, users):
 
     def form(stack):
         node.comm = stack.enter_context(clique.init("mine", rank=0, size=1))
-        return stack.enter_context(node.new_lease()).offer(Descriptor(os.memfd_create("owned")))
+        return stack.enter_context(node.new_lease()).offer(Descriptor(linux.memfd_create("owned")))
 
     handle = owner(form)
     clique_id = int(node.cliques()["mine"]["id"], 16)
@@ -99,7 +99,7 @@ def test_another_user_cannot_map_or_fail_a_clique(daemon, users):
             shrink = ShrinkRequest(token=token, old_token=token)
             assert "in no clique" in ask(sock, LeaseRequest(token=token, shrink=shrink)).error
             resume = messages.Resume(clique=clique_id, name=b"mine", processes=[1])
-            os.ftruncate(block := os.memfd_create("own"), layout.block_bytes(1))
+            os.ftruncate(block := linux.memfd_create("own"), layout.block_bytes(1))
             ask(sock, LeaseRequest(token=token, resume=resume), [block])
             wire.send(sock, LeaseRequest(token=token, attach=messages.Attach()).SerializeToString())
             return os.path.sameopenfile(wire.receive(sock)[1][0], block)
@@ -257,11 +257,11 @@ def packets(draw):
 def test_fuzzed_lease_requests_harm_nobody_and_leak_nothing():
     with node.own_daemon() as daemon, ExitStack() as stack:
         bystander = stack.enter_context(clique.init("bystander", rank=0, size=1))
-        block = os.memfd_create("fuzz")
+        block = linux.memfd_create("fuzz")
         os.ftruncate(block, layout.block_bytes(2))
-        kinds = [block, os.open(f"/proc/self/fd/{block}", os.O_WRONLY), os.memfd_create("fuzz")]
+        kinds = [block, os.open(f"/proc/self/fd/{block}", os.O_WRONLY), linux.memfd_create("fuzz")]
         kinds += [os.open("/", os.O_PATH), os.open(os.devnull, os.O_RDWR), *os.pipe()]
-        kinds += [socket.socket(socket.AF_UNIX).detach(), os.pidfd_open(os.getpid())]
+        kinds += [socket.socket(socket.AF_UNIX).detach(), linux.pidfd_open(os.getpid())]
         stack.callback(wire.close_all, kinds)
         fds = st.just([block]) | st.lists(st.sampled_from(kinds), max_size=2) | st.just(kinds * 9)
         fds = st.just([]) | fds

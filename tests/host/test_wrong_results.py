@@ -19,6 +19,7 @@ import clique_client as clique
 import reference
 from clique_client._calls import failure_report
 from clique_kernels._host import row_code
+from clique_proto import linux
 from harness import caught
 from reference import BFLOAT16, FLOATS, REDUCTIONS, assert_same_bits, data, expected
 
@@ -244,7 +245,7 @@ def test_array_of_over_2_to_the_31_bytes(run):
         """2 GiB of addresses over little memory: all tiles but the last few are one."""
         whole = mmap.mmap(-1, tile * tiles)
         array = np.frombuffer(whole, np.uint8).reshape(tiles, tile)
-        libc, fd, map_fixed = ctypes.CDLL(None), os.memfd_create("tile"), 0x10
+        libc, fd, map_fixed = ctypes.CDLL(None), linux.memfd_create("tile"), 0x10
         libc.mmap.restype = ctypes.c_void_p
         os.ftruncate(fd, tile)
         for row in array[:-own_tiles]:

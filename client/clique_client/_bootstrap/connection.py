@@ -19,7 +19,7 @@ from clique_client._bootstrap.daemon import Daemon
 from clique_client._core.errors import DaemonError
 from clique_client._core.threads import Task, start_thread
 from clique_kernels._host import awake_seconds
-from clique_proto import layout
+from clique_proto import layout, linux
 from clique_proto import lease as wire
 from clique_proto.v1 import lease_pb2 as messages
 from clique_proto.v1.lease_pb2 import LeaseReply, LeaseRequest
@@ -148,8 +148,8 @@ class Connection:
         if self._sock:
             return self._exchange(LeaseRequest(hello=hello))[0].token
         self._sock, pidfds = self._daemon.connect(), []
-        with contextlib.suppress(OSError, AttributeError):  # no pidfds before Linux 5.3
-            pidfds.append(Descriptor(os.pidfd_open(os.getpid())))
+        with contextlib.suppress(OSError):  # no pidfds before Linux 5.3
+            pidfds.append(Descriptor(linux.pidfd_open(os.getpid())))
         try:
             return self._exchange(LeaseRequest(hello=hello), pidfds)[0].token
         except DaemonError:

@@ -8,6 +8,7 @@ import os
 
 from clique_client._core.limits import explained
 from clique_client._runtime.base import DeviceError, MappableMemory
+from clique_proto import linux
 
 _MAP_FIXED = 0x10
 _POPULATE_WRITE = 23
@@ -49,10 +50,10 @@ class HostMemory(MappableMemory):
 
 def sealed_memfd(nbytes: int) -> int:
     """It takes no room in /dev/shm, and no rank can shrink it under the others' mappings."""
-    fd = os.memfd_create("clique", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    fd = linux.memfd_create("clique", linux.MFD_ALLOW_SEALING)
     try:
         os.ftruncate(fd, nbytes)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        fcntl.fcntl(fd, linux.F_ADD_SEALS, linux.F_SEAL_SHRINK | linux.F_SEAL_GROW)
     except BaseException:
         os.close(fd)
         raise

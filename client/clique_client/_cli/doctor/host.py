@@ -13,6 +13,7 @@ from clique_client._cli import monitor
 from clique_client._cli.doctor.finding import Finding
 from clique_client._cli.doctor.trial import sums_exactly
 from clique_client._core.errors import CliqueError, DaemonError
+from clique_proto import linux
 
 # A rank holds one for each clique and each peer, and more while it maps the peers' memory.
 _RANK_FILES = 1024
@@ -72,8 +73,8 @@ def _daemon(daemon: Daemon) -> Iterator[Finding]:
 
 def _pidfds() -> Finding:
     try:
-        os.close(os.pidfd_open(os.getpid()))
-    except (OSError, AttributeError) as error:
+        os.close(linux.pidfd_open(os.getpid()))
+    except OSError as error:
         detail = f"no pidfds ({error}), so a rank's death may be noticed later"
         remedy = "use Linux 5.3 or later, and a seccomp profile that allows pidfd_open"
         return Finding("kernel", "warning", detail, remedy)
