@@ -8,13 +8,17 @@ namespace clique {
 
 // An interpreter that is exiting ends a daemon thread when it takes the GIL, by unwinding it. That
 // would abort the process on reaching a destructor, so the thread sleeps instead.
+// It takes a destructor: catching that unwinding inside another handler aborts too.
 template <class Work>
 void or_sleep_at_exit(Work work) {
-  try {
-    work();
-  } catch (...) {
-    for (;;) pause();
-  }
+  struct Sleeper {
+    bool unwinding = true;
+    ~Sleeper() {
+      while (unwinding) pause();
+    }
+  } sleeper;
+  work();
+  sleeper.unwinding = false;
 }
 
 // Holds on to the GIL until a wait turns out to be long, and takes it back at the end of its scope.
