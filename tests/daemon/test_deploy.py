@@ -175,7 +175,10 @@ def test_sandbox_forbids_nothing_that_the_daemon_does(tmp_path, monkeypatch):
     families = set(re.findall(r" socket(?:pair)?\((AF_\w+)", text))
     assert "AF_UNIX" in families and families <= set(setting("RestrictAddressFamilies")[0].split())
     # MemoryDenyWriteExecute=, RestrictNamespaces=, RestrictRealtime= and LockPersonality=.
-    assert not re.search(r"PROT_WRITE\|PROT_EXEC|mprotect\(.*PROT_EXEC", text)
+    # Python 3.14's ctypes asks for such memory as it is imported, and does without.
+    plain = subprocess.run(["strace", sys.executable, "-c", "import ctypes"], capture_output=True)
+    executable = re.compile(r"PROT_WRITE\|PROT_EXEC|mprotect\(.*PROT_EXEC")
+    assert len(executable.findall(text)) == len(executable.findall(plain.stderr.decode()))
     assert not re.search(r"CLONE_NEW|SCHED_(FIFO|RR)| personality\(", text)
     # ProtectSystem= and PrivateDevices=.
     changes = re.compile(r"(mkdir|unlink|rename|chmod|fchmodat|link|symlink|mknod|truncate).*")

@@ -9,7 +9,7 @@ import pytest
 
 import clique_client as clique
 import harness
-from clique_client._core.process_state import present
+from clique_client._core import process_state
 from clique_client._runtime.base import DeviceError
 from clique_proto.layout import P2P_SLOTS
 from stand_in_tools import mine
@@ -139,7 +139,7 @@ def test_a_closed_rank_with_an_unmatched_send_sees_that_its_peer_has_left(run):
             team.send(mine(team, stream), 1, async_op=True)
             engine._told = True
         comm.barrier(), team.close()
-        harness.eventually(lambda: engine not in present, 3)
+        harness.eventually(lambda: engine not in process_state.present, 3)
 
     run(rank)
 

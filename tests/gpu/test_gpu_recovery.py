@@ -16,7 +16,7 @@ import gpu_tools as gpu
 import harness
 import reference
 from calls import members
-from interrupting import interrupting_at
+from interrupting import interrupting_at, require_whole_with_statements
 
 pytestmark = gpu.on(("processes", 3), ("mps", 3), ("threads", 3))
 
@@ -227,6 +227,7 @@ def test_time_spent_suspended_does_not_count_on_the_gpu(ranks, tmp_path):
 
 
 def test_interrupt_at_points_all_through_gpu_calls_and_then_shrink(ranks):
+    require_whole_with_statements()
     if ranks.kind == "threads":
         pytest.skip("signals go to the main thread")
 

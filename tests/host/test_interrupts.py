@@ -16,7 +16,7 @@ import clique_client as clique
 import harness
 from clique_client._core import process_state
 from harness import caught, eventually
-from interrupting import interrupting_at
+from interrupting import interrupting_at, require_whole_with_statements
 from reference import assert_same_bits, data, expected
 
 
@@ -131,6 +131,8 @@ CALLS = {
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.slow_on_two_nodes
 def test_interrupt_at_every_point_of_a_call_and_then_shrink(run, call):
+    require_whole_with_statements()
+
     def member(comm):
         comm = comm.shrink()
         process = psutil.Process()
@@ -157,6 +159,8 @@ def test_interrupt_at_every_point_of_a_call_and_then_shrink(run, call):
 
 
 def test_interrupt_at_every_point_of_init_and_close_leaves_no_rank_behind():
+    require_whole_with_statements()
+
     def member(_):
         gc.freeze()  # which makes the collections quick
         for point in itertools.count():

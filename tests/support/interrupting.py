@@ -1,8 +1,12 @@
 """Raises KeyboardInterrupt at a chosen one of the points where Python runs signals' handlers."""
 
 import _thread
+import contextlib
 import signal
 import sys
+import threading
+
+import pytest
 
 
 class _Raiser:
@@ -38,3 +42,20 @@ class interrupting_at:
             self._landed.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
             raise KeyboardInterrupt(self._landed[0])
         self._raiser[number]
+
+
+def _with_leaks_a_lock(point):
+    lock = threading.Lock()
+    # Code in this file is never interrupted.
+    code = compile("with lock: pass", "probe", "exec")
+    with contextlib.suppress(KeyboardInterrupt), interrupting_at(point):
+        exec(code, {"lock": lock})
+    return lock.locked()
+
+
+def require_whole_with_statements():
+    before = signal.getsignal(signal.SIGUSR1)
+    leaks = any(map(_with_leaks_a_lock, range(8)))
+    signal.signal(signal.SIGUSR1, before)
+    if leaks:
+        pytest.skip("in this Python an interrupt can land between `with`'s __enter__ and its body")

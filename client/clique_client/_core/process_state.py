@@ -6,6 +6,7 @@ import multiprocessing.util
 import os
 import sys
 import threading
+import traceback
 import weakref
 from typing import Protocol
 
@@ -74,10 +75,19 @@ def _leave_child() -> None:
     error = sys.exception()
     threading._shutdown()  # type: ignore[attr-defined]  # its next step: they may be ranks too
     uncaught, status = (None, error.code) if isinstance(error, SystemExit) else (error, error)
-    if _leave_all(uncaught) and not status:
+    if _leave_all(uncaught) and not (status or _child_status()):
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
         os._exit(1)
+
+
+def _child_status() -> object:
+    """From Python 3.13 the hooks run after the child's exception has become a status, which only
+    the frame that is about to call `os._exit` has."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    names = ("multiprocessing.popen_fork", "multiprocessing.forkserver")
+    starter = next((f for f in frames if f.f_globals.get("__name__") in names), None)
+    return starter.f_locals.get("code") if starter and sys.version_info >= (3, 13) else None
 
 
 def _hook_into_child(_: object = None) -> None:
