@@ -167,6 +167,18 @@ void symmetric(Rank& r) {
   r.rounds([&](size_t count) {
     require(reduce_own_copy(r, count), "the arrays were not found");
     expect(r.shared.symmetric[r.me], r.sums(count), "a symmetric sum");
+    if (count * sizeof(float) <= kInlineBytes) return;
+    // With an ordinary array on one rank or on all. A reduce has an algorithm of its own.
+    const std::vector<Region> regions{{1, bytes(r.shared.symmetric[0]), kLongest * sizeof(float)}};
+    for (const bool to_all : {true, false}) {
+      Floats ordinary = r.values(r.me, count);
+      float* const x = r.round % 2 || r.me == r.round / 2 % r.size ? ordinary.data() : r.shared.symmetric[r.me];
+      std::copy_n(r.values(r.me, count).begin(), count, x);
+      const Job job = r.job(to_all ? Collective::ALL_REDUCE : Collective::REDUCE, x, to_all || !r.me ? x : nullptr);
+      require(!reduce_symmetric(job, regions, count * sizeof(float)), "an ordinary array went unnoticed");
+      (to_all ? all_reduce : reduce)(job, count * sizeof(float));
+      if (job.target) expect(x, r.sums(count), "a mixed sum");
+    }
   });
 }
 

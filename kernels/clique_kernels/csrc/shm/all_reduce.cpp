@@ -7,6 +7,7 @@ namespace {
 void one_shot(const Job& job, size_t bytes) {
   copy(job.steps.outbox(bytes), job.source, bytes);
   job.step();
+  if (must_post_again(job)) return one_shot(job, bytes);
   const u8* sources[kMaxRanks];
   for (u32 rank = 0; rank < job.size(); ++rank) sources[rank] = job.steps.inbox(rank, bytes);
   sources[job.rank()] = job.source;
@@ -57,6 +58,7 @@ void two_shot(const Job& job, size_t bytes) {
   refill_lanes(before, chunk_at(0));
   for (size_t start = 0;; start += box) {
     job.step();
+    if (must_post_again(job)) return two_shot(job, bytes);
     job.wrote = job.target;
     const Chunk chunk = chunk_at(start);
     if (start < bytes) reply(chunk);

@@ -30,6 +30,7 @@ struct Job {
   u8* target;
   mutable bool wrote = false;  // peers' data into the target
   mutable bool lent = false;   // peers may write the target themselves, once all have posted
+  mutable bool posted_places = false;  // for the next step: see `must_post_again`
 
   u32 rank() const { return steps.block.rank; }
   u32 size() const { return steps.block.size; }
@@ -116,6 +117,10 @@ struct Region {
 
 // Reduces on the arrays themselves if every rank's are in regions, and says whether it did.
 bool reduce_symmetric(const Job& job, const std::vector<Region>& regions, size_t bytes);
+
+// A rank with ordinary arrays spends no step on that question: it says so beside the first data that
+// it posts. Call this after that step. If true, a peer has posted no data in it, and all start again.
+bool must_post_again(const Job& job);
 
 // Puts private pages in the place of an array in a region, so that no peer reaches it any more. Its
 // elements are lost, and the bytes around it are kept.

@@ -130,6 +130,7 @@ void reduce_scatter(const Job& job, const Partition& pieces) {
   do {
     deal(job, relay, pieces);
     job.step();
+    if (must_post_again(job)) return reduce_scatter(job, pieces);
     const size_t bytes = relay.bytes(pieces.bytes(me));
     if (!bytes) continue;
     const u8* sources[kMaxRanks];

@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 
 #include <new>
+#include <utility>
 
 #include "shm/collectives.h"
 
@@ -33,13 +34,25 @@ u8* address_of(const std::vector<Region>& regions, u32 rank, Place place) {
   return nullptr;
 }
 
+bool are_symmetric(const Place* places) { return places[0].region && places[1].region; }
+
+const Place* places_of(const Job& job, u32 rank) { return reinterpret_cast<const Place*>(job.steps.inbox(rank, 0)); }
+
 }  // namespace
+
+bool must_post_again(const Job& job) {
+  if (!std::exchange(job.posted_places, false)) return false;
+  for (u32 rank = 0; rank < job.size(); ++rank)
+    if (are_symmetric(places_of(job, rank))) return true;
+  return false;
+}
 
 bool reduce_symmetric(const Job& job, const std::vector<Region>& regions, size_t bytes) {
   const Place own[] = {place_of(regions, job.rank(), job.source, bytes),
                        place_of(regions, job.rank(), job.target, bytes)};
   std::memcpy(job.steps.outbox(sizeof own), own, sizeof own);
-  job.lent = own[1].region && own[1].region != kNothing;
+  if (!are_symmetric(own)) return job.posted_places = true, false;
+  job.lent = own[1].region != kNothing;
   job.step();
 
   const Chunk whole(0, bytes, job.size());
@@ -48,8 +61,8 @@ bool reduce_symmetric(const Job& job, const std::vector<Region>& regions, size_t
   u8* targets[kMaxRanks];
   u32 target_count = 0;
   for (u32 rank = 0; rank < job.size(); ++rank) {
-    const auto* places = reinterpret_cast<const Place*>(job.steps.inbox(rank, sizeof own));
-    if (!places[0].region || !places[1].region) return job.lent = false;
+    const Place* const places = places_of(job, rank);
+    if (!are_symmetric(places)) return job.lent = false;
     sources[rank] = address_of(regions, rank, places[0]) + start;
     if (places[1].region != kNothing)
       targets[target_count++] = address_of(regions, rank, places[1]) + start;
