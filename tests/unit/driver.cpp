@@ -245,13 +245,20 @@ void check_halves() {
 void check_streaming() {
   std::vector<u8> from(30000), to;
   for (size_t i = 0; i < from.size(); ++i) from[i] = i % 251 + 1;
-  for (size_t offset = 0; offset < 70; ++offset) {
-    const size_t length = 7000 + 311 * offset;  // a copy under 8 KiB does not stream
-    std::vector<u8> want(from.size() + 100);
-    to = want;
-    std::copy_n(&from[3], length, &want[offset]);
-    copy_for(SIZE_MAX)(&to[offset], &from[3], length);
-    require(to == want, "a streaming copy");
+  std::vector<Copy> copies{copy_for(SIZE_MAX)};
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f")) copies = {stream, stream_lines};
+#endif
+  for (const Copy streaming : copies) {
+    for (size_t offset = 0; offset < 70; ++offset) {
+      for (const size_t length : {3 * offset, 7000 + 311 * offset}) {  // `stream` starts at 8 KiB
+        std::vector<u8> want(from.size() + 100);
+        to = want;
+        std::copy_n(&from[3], length, &want[offset]);
+        streaming(&to[offset], &from[3], length);
+        require(to == want, "a streaming copy");
+      }
+    }
   }
 }
 
