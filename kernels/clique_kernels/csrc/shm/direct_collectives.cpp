@@ -45,11 +45,12 @@ class Relay {
   }
 
  private:
-  // Short steps let a reader start early. Ranks that take turns on a core gain nothing from that,
-  // and with one writer a whole box still fits the cache.
+  // Short steps let a reader start early. Ranks that take turns on a core pay a switch for each, so
+  // a broadcast, which fills one lane only, has a longer one there.
   size_t room() const {
-    const bool whole_box = job_.call.collective == Collective::BROADCAST && !job_.steps.block.spins;
-    return job_.tuning.slice_bytes * (whole_box ? job_.size() : 1);
+    const size_t slice = job_.tuning.slice_bytes;
+    if (job_.call.collective != Collective::BROADCAST || job_.steps.block.spins) return slice;
+    return std::min<size_t>(slice * job_.size(), 256 << 10);
   }
   // Two ranks use the same place, so that a box that they trade is written where it was read.
   size_t place(u32 reader) const { return personal_ && job_.size() > 2 ? reader * width_ : 0; }
