@@ -16,6 +16,7 @@ from clique_client._calls.call import RankInfo
 from clique_client._calls.codec_options import LogFMT10
 from clique_client._calls.refusals import Refusing, address_of_message, collective
 from clique_client._core.errors import CLOSED, FORKED, CliqueError
+from clique_client._core.process_state import Finalizer
 from clique_client._core.work import Work
 from clique_client._engine import forming, glue, teams
 from clique_client._engine.base import CommEngine, abort_reason
@@ -52,8 +53,7 @@ class Communicator:
         self._dispatcher: CommEngine | None = engine
         self._engine: Engine | None = Engine(engine, engine.rank, engine.size, engine.member)
         # The engine must not keep this object alive, which closes it when the program drops it.
-        self._on_drop = weakref.finalize(self, engine.close)
-        self._on_drop.atexit = False
+        self._on_drop = Finalizer(self, engine.close)
         engine.on_fork = functools.partial(_after_fork, weakref.ref(self))
 
     @property
@@ -405,7 +405,7 @@ class Communicator:
 
     def _let_go(self) -> None:
         """The shared memory is unmapped when the last call in progress lets go of it too."""
-        self._on_drop.detach()
+        self._on_drop.cancel()
         self._engine = self._dispatcher = None
 
 

@@ -10,6 +10,7 @@ import pytest
 import harness
 import reference
 import stand_in
+from clique_client._core.process_state import Finalizer
 from stand_in import PIECE_BYTES
 from stand_in_tools import check, mine
 
@@ -23,7 +24,7 @@ class Segment:
         self.starts = range(self.base, self.base + PIECES * PIECE_BYTES, PIECE_BYTES)
         for start in self.starts:
             gpu.map_piece(start)
-        self.free = weakref.finalize(self, list, map(gpu.unmap_piece, self.starts))
+        self.free = Finalizer(self, list, map(gpu.unmap_piece, self.starts))
 
     def array(self, comm, stream, start, count, round):
         host = np.frombuffer(

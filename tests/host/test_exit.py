@@ -291,3 +291,17 @@ def test_exit_waits_until_background_threads_have_let_go_of_their_arrays(call):
         {call}
     """)
     assert (done.returncode, done.stdout) == (0, "freeing freed"), done.stderr
+
+
+def test_no_thread_of_ours_can_upset_the_programs_finalizers_at_exit():
+    """`weakref.finalize` skips them all if its table changes while it is being read."""
+    source = """
+        import weakref, clique_client as clique
+        clique.init(rank=0, size=1).close()  # whatever gRPC and imports register, they have now
+        before = set(weakref.finalize._registry)
+        with clique.init(rank=0, size=1) as comm:
+            x = comm.empty(5, "int8")
+            assert set(weakref.finalize._registry) <= before
+    """
+    done = harness.script(source)
+    assert done.returncode == 0, done.stderr

@@ -13,13 +13,13 @@ import sys
 import threading
 import time
 import traceback
-import weakref
 from ctypes import c_int, c_uint32, c_uint64
 from types import SimpleNamespace
 
 import numpy as np
 
 import stand_in_kernels as kernels
+from clique_client._core.process_state import Finalizer
 from clique_client._runtime.base import Capability, DeviceError
 from clique_client._runtime.host import address_of
 from clique_kernels import _host, compiler
@@ -193,7 +193,7 @@ class Gpu(Streams):
                 self._freed[nbytes].append(base)
 
         owner = (ctypes.c_uint8 * nbytes).from_address(base)
-        weakref.finalize(owner, free).atexit = False
+        Finalizer(owner, free)
         return owner
 
     def allocate(self, nbytes):

@@ -10,13 +10,13 @@ import queue
 import select
 import socket
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from clique_client._bootstrap.daemon import Daemon
 from clique_client._core.errors import DaemonError
+from clique_client._core.process_state import Finalizer
 from clique_client._core.threads import Task, start_thread
 from clique_kernels._host import awake_seconds
 from clique_proto import layout, linux
@@ -34,8 +34,7 @@ class Descriptor:
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
-        self.close = weakref.finalize(self, os.close, fd)
-        self.close.atexit = False
+        self.close = Finalizer(self, os.close, fd)
 
 
 @dataclass(eq=False)

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import math
 import mmap
-import weakref
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from clique_client._calls import checks
 from clique_client._calls.call import Call, RankInfo, digest
 from clique_client._core import dtypes
 from clique_client._core.errors import CliqueError
+from clique_client._core.process_state import Finalizer
 from clique_client._runtime.host import HOST
 from clique_proto.layout import Collective, DType
 
@@ -44,7 +44,7 @@ class Region:
 
 class _Mapping:
     def __init__(self, cleanup: contextlib.ExitStack) -> None:
-        weakref.finalize(self, cleanup.close).atexit = False
+        Finalizer(self, cleanup.close)
 
 
 class SymmetricHeap:

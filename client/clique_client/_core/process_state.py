@@ -2,13 +2,15 @@
 
 import atexit
 import contextlib
+import functools
 import multiprocessing.util
 import os
 import sys
 import threading
 import traceback
 import weakref
-from typing import Protocol
+from collections.abc import Callable
+from typing import ClassVar, Protocol
 
 from clique_kernels import _host
 
@@ -35,6 +37,28 @@ queues: set[Resident] = set()
 ending = weakref.WeakSet[threading.Thread]()
 # For each rank that has left: the failure of its queued calls, until the program has been told.
 unreported: dict[object, Exception] = {}
+
+
+class Finalizer:
+    """Runs a function once: when it is called, or when its owner goes. At exit it does nothing.
+
+    `weakref.finalize` walks its table at exit. If a thread of ours changed that table meanwhile,
+    the walk would raise, and the program's own finalizers would be skipped.
+    """
+
+    exiting = False
+    _pending: ClassVar[dict["Finalizer", Callable[[], object]]] = {}
+
+    def __init__(self, owner: object, function: Callable[..., object], *arguments: object) -> None:
+        self._owner = weakref.ref(owner, self)
+        self._pending[self] = functools.partial(function, *arguments)
+
+    def __call__(self, _: object = None) -> None:
+        if (function := self._pending.pop(self, None)) and not self.exiting:
+            function()
+
+    def cancel(self) -> None:
+        self._pending.pop(self, None)
 
 
 def warn(text: str) -> None:
@@ -66,6 +90,7 @@ def _leave_all(uncaught: BaseException | None) -> bool:
 
 @atexit.register
 def _leave() -> None:
+    Finalizer.exiting = True
     if _leave_all(getattr(sys, "last_value", None)):
         _host.fail_at_exit()
 

@@ -9,9 +9,9 @@ import contextlib
 import os
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterator
 
+from clique_client._core.process_state import Finalizer
 from clique_client._runtime.base import Runtime
 from clique_kernels import _host
 
@@ -71,7 +71,7 @@ class Lifetime:
     """When the last reference to this goes, and the GPU's queued work has run, `cleanup` runs."""
 
     def __init__(self, runtime: Runtime, cleanup: contextlib.ExitStack) -> None:
-        weakref.finalize(self, _start_cleanup, runtime, cleanup, os.getpid()).atexit = False
+        Finalizer(self, _start_cleanup, runtime, cleanup, os.getpid())
 
 
 def _start_cleanup(runtime: Runtime, cleanup: contextlib.ExitStack, pid: int) -> None:

@@ -2,7 +2,6 @@
 
 import math
 import mmap
-import weakref
 from collections import deque
 
 import numpy as np
@@ -13,6 +12,7 @@ from clique_client._arrays.blank import blank, packed
 from clique_client._bootstrap.session import Session
 from clique_client._bootstrap.symmetric_heap import SymmetricHeap
 from clique_client._core.dtypes import NumpyType
+from clique_client._core.process_state import Finalizer
 from clique_client._ops.experts.parts import Buffers, Outputs, Routing, agree, pack_matrix
 from clique_client._runtime.host import address_of
 from clique_kernels import _host, exchange
@@ -38,7 +38,7 @@ class OnHost:
         except IndexError:
             memory = mmap.mmap(-1, 2 * math.prod(shape), mmap.MAP_PRIVATE)
         loan = _Loan(memory)
-        weakref.finalize(loan, self._spare.append, memory).atexit = False
+        Finalizer(loan, self._spare.append, memory)
         array = View(loan, address_of(memory), shape, None, dtype).wrap()
         return _arrays.view(_arrays.like(blank(x, (0,), dtype).owner, array))
 
