@@ -305,3 +305,18 @@ def test_no_thread_of_ours_can_upset_the_programs_finalizers_at_exit():
     """
     done = harness.script(source)
     assert done.returncode == 0, done.stderr
+
+
+def test_exit_is_not_upset_by_threads_that_start_meanwhile():
+    source = """
+        import sys, threading
+        from clique_client._core import process_state
+        sys.setswitchinterval(1e-6)
+        threads = [threading.Thread(target=process_state.join_at_exit) for _ in range(500)]
+        starter = threading.Thread(target=lambda: [thread.start() for thread in threads])
+        starter.start()
+        while starter.is_alive():
+            assert not process_state._leave_all(None)
+    """
+    done = harness.script(source)
+    assert done.returncode == 0, done.stderr

@@ -32,9 +32,7 @@ class Resident(Protocol):
 present: set[Resident] = set()
 # Queues of calls that those ranks have yet to be given.
 queues: set[Resident] = set()
-# Threads that end when their rank has left, and on the way out free what it held. The process
-# would abort if the interpreter ended one in a destructor of the extension's or of torch's.
-ending = weakref.WeakSet[threading.Thread]()
+_ending = weakref.WeakKeyDictionary[threading.Thread, None]()
 # For each rank that has left: the failure of its queued calls, until the program has been told.
 unreported: dict[object, Exception] = {}
 
@@ -61,6 +59,12 @@ class Finalizer:
         self._pending.pop(self, None)
 
 
+def join_at_exit() -> None:
+    """For a thread that ends when its rank has left, and on the way out frees what it held. The
+    process would abort if the interpreter ended it in a destructor of ours or of torch's."""
+    _ending[threading.current_thread()] = None
+
+
 def warn(text: str) -> None:
     with contextlib.suppress(OSError, ValueError):  # it has been closed
         print(f"clique: {text}", file=sys.stderr, flush=True)
@@ -79,8 +83,9 @@ def _leave_all(uncaught: BaseException | None) -> bool:
             resident.close_at_exit()
         for resident in leaving:
             resident.finish_at_exit()
-    for thread in list(ending):
-        thread.join(_LAST_THREAD_SECONDS)
+    for reference in _ending.keyrefs():  # a copy made at once, since threads may still be added
+        if thread := reference():
+            thread.join(_LAST_THREAD_SECONDS)
     failures = list(unreported.values())
     unreported.clear()
     for failure in failures:

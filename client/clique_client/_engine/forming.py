@@ -4,7 +4,6 @@ That happens on a thread of its own, where no signal's handler can land in gRPC 
 """
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -107,7 +106,7 @@ def sheltered(work: Callable[[], T], check: Check = nothing, task: Task[T] | Non
     task = task or Task[T]()
 
     def run() -> None:
-        process_state.ending.add(threading.current_thread())
+        process_state.join_at_exit()
         task.run(work)
 
     with naming_limits():

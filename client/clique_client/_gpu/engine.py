@@ -357,7 +357,7 @@ class GpuEngine:
                         self._cleanup.close()
                 if allowed and is_over and on_closed:
                     self._executor = self.p2p = self._on_closed = None
-                    process_state.ending.add(threading.current_thread())
+                    process_state.join_at_exit()
                     return on_closed()
 
     def _sweep(self, closing: bool) -> None:

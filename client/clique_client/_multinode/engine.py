@@ -330,7 +330,7 @@ class MultinodeEngine(CommEngine):
 
     def close(self) -> None:
         def leave() -> None:
-            process_state.ending.add(threading.current_thread())
+            process_state.join_at_exit()
             self._leave_once()
 
         self.close_at_exit()

@@ -54,7 +54,7 @@ class Link:
         detector, gloo = self._detector, dist.ProcessGroupGloo
 
         def connect() -> Any:
-            process_state.ending.add(threading.current_thread())
+            process_state.join_at_exit()
             options = gloo._Options()
             options._threads, options._timeout = 1, _CONNECTING
             # Gloo's threads inherit this policy. Without it, they preempt the thread whose lock

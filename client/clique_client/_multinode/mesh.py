@@ -14,7 +14,6 @@ import math
 import os
 import socket
 import stat
-import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -146,7 +145,7 @@ class Mesh:
                             os.dup2(nothing.fileno(), fd, inheritable=False)
 
     def _run(self) -> None:
-        process_state.ending.add(threading.current_thread())
+        process_state.join_at_exit()
         assert self._bell
         bell, poller = self._bell.fd, zmq.Poller()
         for source in (self._out, self._in, self._ends, bell):

@@ -91,7 +91,7 @@ class P2pProgress:
             self._runner = runner
 
     def _run(self, runner: object) -> None:
-        process_state.ending.add(threading.current_thread())
+        process_state.join_at_exit()
         with self._lock:
             if self._runner is not runner:  # its start was interrupted
                 return

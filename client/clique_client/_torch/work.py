@@ -269,7 +269,7 @@ class Awaited(Finished):
         return self._done
 
     def _wait_to_the_end(self) -> None:
-        process_state.ending.add(threading.current_thread())
+        process_state.join_at_exit()
         if device := next((tensor.device for tensor in self.tensors if tensor.is_cuda), None):
             torch.cuda.set_device(device)  # or this new thread would make a context on GPU 0
             with torch.cuda.stream(stream := torch.cuda.Stream(device)):
