@@ -1,5 +1,6 @@
 """A lost rank comes back, on whichever node."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -12,6 +13,7 @@ import pytest
 import calls
 import clique_client as clique
 import harness
+import lifetimes
 import node_tools
 import nodes
 import torch_ranks
@@ -224,7 +226,7 @@ def test_rank_that_was_stopped_finds_its_place_taken_when_it_wakes(cluster, tmp_
     assert blamed(errors) == (clique.CollectiveTimeoutError, 1)
 
 
-def test_rounds_of_kill_and_rejoin_leave_nothing_behind(cluster):
+def test_rounds_of_kill_and_rejoin_leave_nothing_behind(cluster, tmp_path):
     name, rounds = nodes.unique_id(), int(os.environ.get("CLIQUE_TEST_ROUNDS", 6))
 
     def live(is_newcomer):
@@ -235,25 +237,33 @@ def test_rounds_of_kill_and_rejoin_leave_nothing_behind(cluster):
     def body(rank):
         if rank == 0:
             for round in range(rounds + 1):
+                eventually((tmp_path / str(round)).exists, 30)
                 process = multiprocessing.get_context("fork").Process(
                     target=live, args=(round > 0,)
                 )
                 process.start(), process.join()
             return None
-        process, held = psutil.Process(), []
+        gc.disable()
+        (tmp_path / "0").touch()
+        process, memory, first = psutil.Process(), [], None
         comm = clique.init(name, rank=1, size=2, timeout=30)
         for round in range(rounds + 1):
             caught(lambda comm=comm: (comm.barrier(), comm.barrier()))
             comm = comm.shrink()
             comm.barrier()
-            eventually(lambda: "clique-leaving" not in [t.name for t in threading.enumerate()])
-            held.append(
-                (len(harness.holdings()), threading.active_count(), process.memory_info().rss)
-            )
+            eventually(has_settled)
+            first = first or lifetimes.held()
+            lifetimes.await_no_more_than(first, after=f"round {round}")
+            memory.append(process.memory_info().rss)
+            (tmp_path / str(round + 1)).touch()
             comm = grown(comm, 2) if round < rounds else comm.close()
-        return held
+        return memory
 
-    held = torch_ranks.run(2, body, env=cluster.env("ab"), seconds=30 + rounds)[1]
-    early, late = map(max, zip(*held[:3], strict=True)), map(min, zip(*held[-2:], strict=True))
-    growth = [after - before for before, after in zip(early, late, strict=True)]
-    assert growth[0] <= 0 and growth[1] <= 0 and growth[2] < 8 << 20, held
+    def has_settled():
+        """The last thing that a rank opens is a connection to its own relay."""
+        ends = {(each.laddr, each.raddr) for each in psutil.Process().net_connections("tcp")}
+        is_leaving = any(each.name == "clique-leaving" for each in threading.enumerate())
+        return not is_leaving and any((far, near) in ends for near, far in ends)
+
+    memory = torch_ranks.run(2, body, env=cluster.env("ab"), seconds=30 + rounds)[1]
+    assert min(memory[-2:]) - max(memory[:3]) < 8 << 20, memory

@@ -10,7 +10,7 @@ import pytest
 
 import clique_client as clique
 import harness
-from torch_ranks import in_group, needs_torch, needs_torch_2_14, run
+from torch_ranks import case, in_group, needs_torch, needs_torch_2_14, run
 
 pytestmark = needs_torch
 
@@ -195,3 +195,8 @@ def test_doctor_checks_the_backend(variables, outcome, text, monkeypatch):
         monkeypatch.setenv(name, value)
     (found,) = torch_findings()
     assert found.outcome == outcome and text in found.detail
+
+
+@pytest.mark.parametrize("layout", ["aa", "ab"])
+def test_a_destroyed_group_leaves_the_cycle_collector_nothing_of_value(cluster, layout):
+    cluster.in_group(layout, case("torch_lifetimes", "check_nothing_stays"))

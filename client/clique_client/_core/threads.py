@@ -7,6 +7,7 @@ thread runs here uses only locks and queues that are written in C, and waits in 
 
 import _thread
 import contextlib
+import copy
 import functools
 import math
 import mmap
@@ -15,7 +16,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from clique_kernels._host import JobQueue, awake_seconds
+from clique_client._core.errors import CliqueError
+from clique_kernels._host import Halted, JobQueue, awake_seconds
 
 T = TypeVar("T")
 NAP_SECONDS = 0.01
@@ -48,7 +50,7 @@ class Task(Generic[T]):
 
     def fail(self, error: BaseException) -> None:
         if not self.done:
-            self._error = error
+            self._error = _without_frames(error)
             self._end()
 
     def wait(self, seconds: float = math.inf) -> bool:
@@ -66,7 +68,7 @@ class Task(Generic[T]):
             assert check
             check()
         if self._error:
-            raise self._error
+            raise _without_frames(self._error)
         return self._result
 
     def then(self, callback: Callable[[], object]) -> None:
@@ -84,6 +86,12 @@ class Task(Generic[T]):
         while self._callbacks:
             with contextlib.suppress(IndexError):  # another thread has taken it
                 self._callbacks.popleft()()
+
+
+def _without_frames(error: BaseException) -> BaseException:
+    """A traceback's frames have the task, so they would form a cycle, which keeps their arrays and
+    shared memory until the collector finds it. Only an unforeseen error is worth that."""
+    return copy.copy(error) if isinstance(error, CliqueError | Halted) else error
 
 
 def start_thread(function: Callable[[], object], name: str) -> threading.Thread:

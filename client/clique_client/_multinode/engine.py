@@ -515,6 +515,7 @@ class MultinodeEngine(CommEngine):
         if not was_joined:
             self._node.close(False)
         self._worker.stop()
+        self._room = None  # which refers to this engine
         self._p2p.remote.close()
         self._link.close()
         for memory in filter(None, (self._host, self._gpu)):
