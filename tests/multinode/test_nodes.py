@@ -635,3 +635,17 @@ def test_ctrl_c_ends_init_and_frees_the_port(cluster):
         return eventually(lambda: not psutil.Process().net_connections("tcp") or gc.collect() < 0)
 
     assert torch_ranks.run(1, body) == torch_ranks.run(1, lambda _: body(1)) == [True]
+
+
+@pytest.mark.parametrize("quitter", [0, 1])
+def test_abort_keeps_its_reason_when_the_rank_closes_at_once(cluster, quitter):
+    def body(comm):
+        comm.barrier()
+        if comm.rank != quitter:
+            return repr(caught(comm.recv, ones(), quitter))
+        comm._dispatcher._detector.mesh.post(time.sleep, 0.3)  # as on a busy machine
+        time.sleep(0.05)
+        comm.abort("the loss is NaN")
+
+    told = repr(clique.AbortedError(f"rank {quitter} aborted the clique: the loss is NaN"))
+    assert set(cluster.run("aab", body)) == {None, told}

@@ -506,6 +506,8 @@ class MultinodeEngine(CommEngine):
         detector, was_joined = self._detector, self._node.is_joined
         self._await(self._last_queued)
         self._p2p.drain()
+        if detector.failing:  # or a neighbour might blame its leaving before it hears the cause
+            detector.failure()
         self._node.close(self._p2p.exit_time is not None)
         if detector.failing:
             detector.failure()
