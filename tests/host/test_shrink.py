@@ -147,16 +147,21 @@ def test_another_rank_dies_meanwhile(run, when):
 
 
 def test_another_rank_stalls_meanwhile(ranks, tmp_path):
-    def lose_patience():
+    def set_timeouts(seconds):
+        for engine in list(process_state.present):
+            engine.set_timeout(seconds)
+
+    def lose_patience(kind):
         eventually((tmp_path / "here").exists)
         time.sleep(0.3)
-        for dispatcher in list(process_state.present):
-            dispatcher.set_timeout(0.01)
+        calls.before_next(kind, "shrink", lambda: set_timeouts(30))  # which the successor inherits
+        set_timeouts(0.01)
 
     def member(comm):
         comm.barrier()
         if comm.rank == 1:
-            calls.before_next(Dispatcher, "start", threading.Thread(target=lose_patience).start)
+            thread = threading.Thread(target=lose_patience, args=(type(comm._dispatcher),))
+            calls.before_next(Dispatcher, "start", thread.start)
         if comm.rank == 2:
             calls.before_next(Dispatcher, "start", (tmp_path / "here").touch)
         if comm.rank == 0:
