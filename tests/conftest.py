@@ -5,6 +5,7 @@ import os
 import signal
 import tempfile
 import zlib
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -75,6 +76,13 @@ def shared_daemon():
         # The fork server finds the modules that it preloads through this.
         patch.setenv("PYTHONPATH", os.path.dirname(harness.__file__), prepend=os.pathsep)
         yield process
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    """`init` reads the launchers' variables, so those that a test sets must not reach the next."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(scope="session")

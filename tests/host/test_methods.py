@@ -128,7 +128,13 @@ def test_a_waiting_call_learns_why_another_thread_aborted_though_that_closed_too
         if comm.rank == 1:
             harness.eventually(comm._dispatcher.session.member.halted)
             return None
-        threading.Timer(0.05, lambda: (comm.abort("stuck"), comm.close())).start()
+
+        def abort_and_close():
+            harness.eventually(lambda: comm.stats()["calls"])
+            comm.abort("stuck")
+            comm.close()
+
+        threading.Thread(target=abort_and_close).start()
         return repr(harness.caught(comm.all_reduce, data(0, 4)))
 
     assert harness.run(2, rank)[0] == "AbortedError('rank 0 aborted the clique: stuck')"
