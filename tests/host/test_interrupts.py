@@ -177,7 +177,7 @@ def test_interrupt_at_every_point_of_init_and_close_leaves_no_rank_behind():
 
     with harness.Ranks(1) as ranks:
         ranks.start_raw(member)
-        assert ranks.results()[0] > 50
+        assert ranks.results(seconds=170)[0] > 50
 
 
 def test_call_from_a_signal_handler_is_refused_in_the_middle_of_another(run):

@@ -289,7 +289,7 @@ def test_slow_rank_passes_and_leaving_harms_only_those_that_wait(cluster):
 
     *errors, _ = cluster.run("abb", body)
     assert blamed(errors) == (clique.PeerLostError, 2)
-    assert all("left the clique before" in str(error) for error in errors)
+    assert all("left the clique before" in str(error) for error in errors), errors
 
 
 MISMATCHES = {
