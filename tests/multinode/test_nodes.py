@@ -27,6 +27,7 @@ import reference
 import torch_ranks
 from calls import blamed
 from clique_client._bootstrap.launcher import StoreAddress, find_place
+from clique_client._bootstrap.session import Session
 from clique_client._multinode.failure_detector import Activity, find_culprits
 from clique_client._multinode.topology import Topology
 from harness import caught, eventually
@@ -285,7 +286,9 @@ def test_slow_rank_passes_and_leaving_harms_only_those_that_wait(cluster):
         time.sleep(0.7 * (comm.rank == 2))
         x = comm.broadcast(reference.data(comm.rank, 3_000_000), 2)
         reference.assert_same_bits(x, reference.data(2, 3_000_000))
-        return None if comm.rank == 2 else caught(comm.barrier)
+        if comm.rank == 2:  # so that it sees its neighbour blame it
+            return calls.before_next(Session, "leave", lambda: time.sleep(0.3))
+        return caught(comm.barrier)
 
     *errors, _ = cluster.run("abb", body)
     assert blamed(errors) == (clique.PeerLostError, 2)

@@ -44,7 +44,7 @@ class Node:
 
     def __init__(self, detector: FailureDetector, ranks: list[int]) -> None:
         self.ranks, self._detector = ranks, detector
-        self.is_joined = self._has_failed = False
+        self.is_joined = self._has_failed = self._has_left = False
         detector.on_tick.append(self.has_failed)
         detector.on_halt.append(self._halt)
 
@@ -91,7 +91,9 @@ class Node:
         report, detector = Report.from_buffer_copy(raw), self._detector
         culprits = [self.ranks[rank] for rank in ranks_in(report.ranks)]
         is_message = report.mine.collective in (Collective.SEND, Collective.RECV)
-        if report.kind == Failure.MISMATCH and is_message:
+        if report.kind == Failure.LOST and self._has_left and detector.rank in culprits:
+            pass  # it is about to tell all ranks that it has left
+        elif report.kind == Failure.MISMATCH and is_message:
             mine, theirs = (sign(c, c.tag) for c in map(self._call, (report.mine, report.theirs)))
             text = difference(self.ranks[report.reporter], mine, culprits[0], theirs)
             detector.fail(MismatchError(text))
@@ -131,6 +133,7 @@ class Node:
     def close(self, exiting: bool) -> None:
         if not self.is_joined:
             return
+        self._has_left = True
         self.engine._told = True  # its errors have the wrong numbers
         if exiting:
             self.engine.start_exit(None)
