@@ -77,7 +77,7 @@ def test_cut_link_is_ridden_out_if_short_and_else_each_side_names_the_other(clus
     assert sides == ([0, 1], [0, 1], [2, 3], [2, 3])
 
 
-def test_node_with_the_meeting_address_dies_whole_and_comes_back(cluster, tmp_path):
+def test_node_with_the_rendezvous_address_dies_whole_and_comes_back(cluster, tmp_path):
     def body(index):
         if index == 2:
             eventually((tmp_path / "shrunk").exists, 30)

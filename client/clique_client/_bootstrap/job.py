@@ -71,7 +71,7 @@ def find_job(env: Variables, rank: int | None, size: int | None) -> Job | None:
 
 
 def shared_identity(env: Variables) -> str:
-    """What tells this job from another at the same meeting address. Unlike `Job.identity`, it is
+    """What tells this job from another at the same rendezvous address. Unlike `Job.identity`, it is
     the same on all nodes, and may be empty."""
     size = next((each.size for each in _launchers(env) if each.size), None)
     return "/".join(each.shared for each in _launchers(env) if each.size == size)

@@ -22,12 +22,12 @@ def resolve(host: str) -> str:
     return address
 
 
-def own_address(meeting_host: str | None) -> str:
-    """That of the interface which the user has chosen, or else reaches the meeting address."""
+def own_address(rendezvous_host: str | None) -> str:
+    """That of the interface which the user has chosen, or else reaches the rendezvous address."""
     if chosen := _chosen():
         return chosen
     try:
-        target = resolve(meeting_host or socket.gethostname())
+        target = resolve(rendezvous_host or socket.gethostname())
     except socket.gaierror:
         return _by_default_route() or "127.0.0.1"
     family = socket.AF_INET6 if ":" in target else socket.AF_INET

@@ -54,19 +54,19 @@ _OWNER = "clique/owner"
 
 def meet(store: Any, rank: int, size: int, timeout: float) -> Communicator:
     """Whoever can read the store belongs to the job."""
-    meeting = _Meeting(Place(b"", rank, size), timeout)
-    return meeting.hold(meeting.in_store, store)
+    rendezvous = _Rendezvous(Place(b"", rank, size), timeout)
+    return rendezvous.run(rendezvous.in_store, store)
 
 
 def init_at(at: StoreAddress, place: Place, timeout: float) -> Communicator:
     job = at.prefix if at.is_ours else f"{os.geteuid()}/{shared_identity(os.environ)}"
-    meeting = _Meeting(place, timeout, f"{job}/{at.port}/{at.prefix}")
+    rendezvous = _Rendezvous(place, timeout, f"{job}/{at.port}/{at.prefix}")
     if place.mode == JoinRequest.FORM:
-        return meeting.hold(meeting.at_address, at, _digest("owner", job))
-    return meeting.hold(meeting.rejoin, at)
+        return rendezvous.run(rendezvous.at_address, at, _digest("owner", job))
+    return rendezvous.run(rendezvous.rejoin, at)
 
 
-class _Meeting:
+class _Rendezvous:
     def __init__(self, place: Place, timeout: float, secret: str = "") -> None:
         self._place, self._timeout, self._secret = place, timeout, secret
         self._server: Any = None  # of the store, if this rank has it
@@ -75,7 +75,7 @@ class _Meeting:
         self._asked = math.inf  # when it last turned to the store, while it needs one
         self._is_given_up = False
 
-    def hold(self, how: Callable[..., Communicator], *arguments: object) -> Communicator:
+    def run(self, how: Callable[..., Communicator], *arguments: object) -> Communicator:
         """On a thread of its own, since torch's store heeds neither Ctrl-C nor the timeout."""
 
         def check_store() -> None:
@@ -174,8 +174,8 @@ class _Meeting:
             raise
 
     @contextlib.contextmanager
-    def _mesh(self, meeting_host: str | None) -> Iterator[Mesh]:
-        mesh = Mesh(own_address(meeting_host), self._secret)
+    def _mesh(self, rendezvous_host: str | None) -> Iterator[Mesh]:
+        mesh = Mesh(own_address(rendezvous_host), self._secret)
         try:
             yield mesh
         finally:

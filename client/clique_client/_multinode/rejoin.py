@@ -1,8 +1,8 @@
 """How a newcomer finds a running clique across nodes.
 
-All it knows is the meeting address. While a place is vacant, every rank and every newcomer tries to
-listen there, and whoever succeeds passes each knock on to all the others. So the address outlasts
-any one process. The answers go over the mesh.
+All it knows is the rendezvous address. While a place is vacant, every rank and every newcomer tries
+to listen there, and whoever succeeds passes each knock on to all the others. So the address
+outlasts any one process. The answers go over the mesh.
 """
 
 import contextlib
