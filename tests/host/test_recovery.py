@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import threading
+import time
 
 import numpy as np
 import psutil
@@ -179,7 +180,14 @@ def test_rank_that_wakes_after_shrink_writes_into_no_survivors_array(ranks):
         whole[:] = 5
         x[:] = 1
         name, woken = comm.rank, comm.split(0)
-        comm.timeout = 0.2
+
+        def lose_patience():
+            eventually(lambda: sleeper.status() == psutil.STATUS_STOPPED)
+            time.sleep(0.3)  # for the other survivor to catch up
+            comm.timeout = 0.01
+
+        if name == 0:
+            threading.Thread(target=lose_patience).start()
         if name == 2:
             threading.Timer(0.03, os.kill, (os.getpid(), signal.SIGSTOP)).start()
         with pytest.raises(clique.CollectiveTimeoutError):
