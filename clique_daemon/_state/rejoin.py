@@ -105,7 +105,7 @@ class WaitingRoom:
         if earlier:
             _publish(earlier)
         waited = self.clock() - joiner.homeless_since >= DOUBT_SECONDS
-        is_final |= waited and self.is_settled()
+        is_final |= waited and self.is_settled() and (bool(running) or not _is_promised(joiner))
         may_form = request.mode == JoinRequest.REJOIN_OR_FORM
         is_over = (user.uid, request.name) in self._finished
         if may_form and (request.name in user.forming or (is_final and not (running or is_over))):
@@ -118,6 +118,14 @@ class WaitingRoom:
 def _running(user: User, name: bytes) -> list[Clique]:
     named = (clique for clique in user.cliques.values() if clique.name == name)
     return [each for each in named if not each.control.survivors() and each.held_places()]
+
+
+def _is_promised(joiner: Joiner) -> bool:
+    """Whether a `grow` has chosen its place. If the daemon died before it told anybody, the ranks
+    decide again, and until then their clique does not count as running."""
+    request, cliques = joiner.request, joiner.lease.user.cliques.values()
+    named = (each for each in cliques if each.name == request.name and each.held_places())
+    return request.again and any(each.control.newcomers() >> request.rank & 1 for each in named)
 
 
 def _find(joiner: Joiner, running: list[Clique]) -> Clique | str:

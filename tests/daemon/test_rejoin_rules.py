@@ -136,6 +136,17 @@ def test_new_daemon_waits_for_the_clique_before_it_refuses(node):
         assert wanted(later.take_back(survivor)) == [0] and not later.answers
 
 
+def test_newcomer_outlasts_a_grow_of_which_the_last_daemon_told_nobody(node):
+    (survivor,) = node.without(2, 0)
+    node.rejoin(0, 2)
+    node.grow(survivor)
+    with Node() as later:
+        newcomer = later.rejoin(0, 2, again=True)  # which is reviewed first
+        later.grow(later.take_back(survivor))
+        later.wait()
+        assert newcomer.clique and newcomer.clique.places == (0, 1), later.answers
+
+
 def test_new_daemon_forgets_a_newcomer_that_does_not_ask_again(node):
     (survivor,) = node.without(2, 0)
     node.rejoin(0, 2)
