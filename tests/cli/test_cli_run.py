@@ -122,9 +122,10 @@ def test_ranks_get_torchruns_variables(run, monkeypatch):
     assert other["OMP_NUM_THREADS"] == "5"
 
 
-def test_the_master_port_is_free(run):
+def test_the_master_port_is_free_and_linux_gives_it_to_no_other_socket_meanwhile(run):
     script = """
         import socket
+        assert int(os.environ["MASTER_PORT"]) < 32768
         socket.socket().bind((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
     """
     assert run("-n", "1", *python(script)).returncode == 0

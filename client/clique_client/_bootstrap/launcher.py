@@ -45,8 +45,8 @@ class Place:
 
 _ID_WITH_ADDRESS = re.compile(r"(?P<id>clique-[0-9a-f]{32})@(?P<host>.+):(?P<port>\d{1,5})")
 
-# The port must be free again whenever a place is vacant. Linux gives none of these to a socket
-# that names no port, and neither torch nor Kubernetes takes one by default.
+# A rendezvous port must stay free until rank 0 listens, and again whenever a place is vacant. Linux
+# gives none of these to a socket that names no port, and neither torch nor Kubernetes takes one.
 _PORTS, _PORTS_TRIED = range(16384, 29000), 100
 
 # Counted for each rank, because threads of one process may be different ranks.
@@ -109,16 +109,23 @@ def new_name(host: object) -> str:
         raise TypeError(f"host must be a string, got {host!r}")
     if host in ("", "0.0.0.0", "::"):
         raise ValueError(f"host must be an address that the other nodes can reach, got {host!r}")
+    try:
+        return f"{name}@{host}:{free_port(host)}"
+    except OSError as error:
+        raise ValueError(
+            f"host must be an address of this machine, got {host!r}: {error}"
+        ) from None
+
+
+def free_port(host: str) -> int:
     for port in secrets.SystemRandom().sample(_PORTS, _PORTS_TRIED):
         try:
             listen(host, port).close()
+            return port
         except OSError as error:
-            cause = str(error)
             if error.errno != errno.EADDRINUSE:
-                break
-        else:
-            return f"{name}@{host}:{port}"
-    raise ValueError(f"host must be an address of this machine, got {host!r}: {cause}")
+                raise
+    raise OSError(errno.EADDRINUSE, f"{_PORTS_TRIED} ports were tried, and all are taken")
 
 
 def listen(host: str, port: int) -> socket.socket:

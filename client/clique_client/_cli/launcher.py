@@ -4,12 +4,11 @@ import contextlib
 import math
 import os
 import signal
-import socket
 import time
 import uuid
 from collections.abc import Callable, Sequence
 
-from clique_client._bootstrap.launcher import RESPAWN_COUNT
+from clique_client._bootstrap.launcher import RESPAWN_COUNT, free_port
 from clique_client._calls.failure_report import name_ranks
 from clique_client._cli.messages import say
 from clique_client._cli.mps import private_mps
@@ -63,7 +62,7 @@ def _job_variables(size: int) -> dict[str, str]:
         "GROUP_RANK": "0",
         "GROUP_WORLD_SIZE": "1",
         "MASTER_ADDR": _LOOPBACK,
-        "MASTER_PORT": str(_free_port()),
+        "MASTER_PORT": str(free_port(_LOOPBACK)),
         "TORCHELASTIC_RUN_ID": str(uuid.uuid4()),
         "TORCHELASTIC_RESTART_COUNT": "0",
         # The launcher hosts no store, so torch.distributed's rank 0 has to.
@@ -76,12 +75,6 @@ def _job_variables(size: int) -> dict[str, str]:
 
 def _rank_variables(rank: int, devices: int) -> dict[str, str]:
     return {"RANK": str(rank), "ROLE_RANK": str(rank), "LOCAL_RANK": str(rank % devices)}
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((_LOOPBACK, 0))
-        return int(probe.getsockname()[1])
 
 
 class _Supervisor:
