@@ -179,6 +179,7 @@ def test_rank_that_wakes_after_shrink_writes_into_no_survivors_array(ranks):
         x, sleeper = whole[3:-3], psutil.Process(members(comm, os.getpid())[2])
         whole[:] = 5
         x[:] = 1
+        comm.all_reduce(x, "max")  # the first call is slow, and more so on some ranks
         name, woken = comm.rank, comm.split(0)
 
         def lose_patience():
