@@ -153,7 +153,7 @@ def test_interrupt_at_every_point_of_a_call_and_then_shrink(run, call):
         eventually(lambda: not process_state.present)
         return point, process.num_fds() - before
 
-    for points, leaked in run(2, member, timeout=20):
+    for points, leaked in run(2, member, timeout=20, seconds=170):
         # A descriptor is lost if the interrupt lands between its making and its owner's.
         assert points > 10 and leaked < (25 if call == "symmetric" else 5)
 
