@@ -5,13 +5,13 @@ import importlib.util
 import io
 import os
 import runpy
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from clique_client._bootstrap.launcher import free_port
 from clique_client._cli.gpus import find_driver
 from torch_ranks import ENV, run
 
@@ -47,8 +47,7 @@ def _launched(name, flag):
 
 def _forked(name, flag):
     """Where there is no GPU. It is far quicker, since these ranks have torch imported already."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port("127.0.0.1"))}
 
     def body(rank):
         from _clique_autoload.replace import replace_backends
@@ -57,7 +56,8 @@ def _forked(name, flag):
         if flag:
             replace_backends("nccl,gloo")
         with contextlib.redirect_stdout(io.StringIO()) as output:
-            runpy.run_path(str(FOLDER / f"train_{name}.py"))
+            # Freeing a Gloo group joins its threads with the GIL held, and one may be wanting that.
+            sys.kept_globals = runpy.run_path(str(FOLDER / f"train_{name}.py"))
         assert ("clique_client._torch.group" in sys.modules) == bool(flag)
         return output.getvalue()
 
