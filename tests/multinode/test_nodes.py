@@ -26,7 +26,7 @@ import norm_checks
 import reference
 import torch_ranks
 from calls import blamed
-from clique_client._bootstrap.launcher import StoreAddress, find_place
+from clique_client._bootstrap.launcher import StoreAddress, find_place, free_port
 from clique_client._bootstrap.session import Session
 from clique_client._multinode.failure_detector import Activity, find_culprits
 from clique_client._multinode.topology import Topology
@@ -138,8 +138,7 @@ def test_group_that_replaces_gloo_still_crosses_nodes_on_the_real_one(cluster, t
 
 @pytest.mark.parametrize("served", [False, True])
 def test_init_meets_where_the_launcher_says_again_and_again(cluster, served):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port("127.0.0.1")
     launcher = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     launcher["TORCHELASTIC_USE_AGENT_STORE"] = str(served)
 
