@@ -34,6 +34,11 @@ def failed_in_the_background(group, new):
         dist.all_reduce(new(1 + group.rank()), group=group, async_op=True).wait()
 
 
+def refused_in_the_background(group, new):
+    with raising(TypeError):
+        dist.all_reduce(new(), dist.ReduceOp.BAND, group=group, async_op=True).wait()
+
+
 def failed_future(group, new):
     with raising(RuntimeError):
         dist.all_reduce(new(1 + group.rank()), group=group, async_op=True).get_future().wait()
@@ -56,5 +61,5 @@ def in_a_new_group(use):
 
 def check_nothing_stays():
     uses = [blocking, queued, messages, mismatched]
-    uses += [failed_in_the_background, failed_future, failed_recv]
+    uses += [failed_in_the_background, refused_in_the_background, failed_future, failed_recv]
     lifetimes.check_nothing_stays(dist, torch.ones, [in_a_new_group(use) for use in uses])

@@ -12,6 +12,7 @@ import functools
 import math
 import mmap
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -89,9 +90,15 @@ class Task(Generic[T]):
 
 
 def _without_frames(error: BaseException) -> BaseException:
-    """A traceback's frames have the task, so they would form a cycle, which keeps their arrays and
-    shared memory until the collector finds it. Only an unforeseen error is worth that."""
-    return copy.copy(error) if isinstance(error, CliqueError | Halted) else error
+    """A copy. A traceback's frames have the task, so they would form a cycle, which keeps their
+    arrays and shared memory until the collector finds it. They stay as text, in a note."""
+    try:
+        bare = copy.copy(error)
+        if error.__traceback__ and not isinstance(error, CliqueError | Halted):
+            bare.add_note("On Clique's thread:\n" + "".join(traceback.format_exception(error)))
+    except Exception:  # it cannot be copied, and the task must still end
+        return error
+    return bare
 
 
 def start_thread(function: Callable[[], object], name: str) -> threading.Thread:
