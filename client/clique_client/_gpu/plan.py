@@ -21,7 +21,7 @@ ROUND_BYTES = 256 * MIB
 LINK_BLOCKS = 36
 _PUSH_BLOCK_BYTES = 2 * KIB
 _CLUSTER_BLOCKS = 8  # the most that every GPU with clusters allows
-_INBOXES_BYTES = 3840 * KIB  # with the rest of the workspace, three pages of the GPU's
+_INBOXES_BYTES = 3776 * KIB  # with the rest of the workspace, three pages of the GPU's
 
 
 class Barrier(enum.Enum):

@@ -14,7 +14,7 @@ extern "C" __global__ void barrier_only(const __grid_constant__ BarrierCall call
   if (__syncthreads_or(comm.stopped())) return comm.abandon();
   // It may have written peers' memory, which over a link only a release orders before the flag.
   if (!comm.one_gpu) __threadfence_system();
-  barrier<Purpose::kBeforePeerWrites>(comm, epoch);
+  barrier(comm, Purpose::kBeforePeerWrites, epoch);
 }
 
 // The same, before a `move`, whose table it makes.

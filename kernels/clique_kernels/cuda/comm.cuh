@@ -22,9 +22,10 @@ struct Workspace {
   u32 abandoned;  // the first that they gave up
   u32 completed;  // the last that this rank has carried out for peers at gates
   u32 lending[MAX_BLOCKS];  // peers know this rank's arrays, and it may be writing theirs
+  u32 readers_done;         // see `last_reader`
   alignas(2048) u64 tally[3];  // encoded by this rank: bytes before, groups, and groups cast
   alignas(4096) u64 flags[2][MAX_BLOCKS][kMaxRanks];
-  Pack locators[MAX_BLOCKS][kMaxRanks];  // a reader clears them
+  Pack locators[2][MAX_BLOCKS][kMaxRanks];
   ArrayTable tables[kMaxRanks];
   Pack pads[2][MAX_BLOCKS][PACKS][THREADS];
   // Then the inboxes: see inbox.cuh.

@@ -31,7 +31,7 @@ one_shot(const __grid_constant__ LocalCall call) {
   for (u32 pack = 0; pack < PACKS; ++pack)
     if (offset(pack) < call.bytes) store_data(pad(comm.rank, pack), packs[pack]);
 
-  if (barrier<Purpose::kAfterWrites>(comm, epoch)) {
+  if (barrier(comm, Purpose::kAfterWrites, epoch)) {
     combine(comm.size, packs, [&](u32 rank, u32 pack) {
       return offset(pack) < call.bytes ? load_data(pad(rank, pack)) : Pack{};
     });

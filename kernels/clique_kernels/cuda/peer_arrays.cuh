@@ -44,6 +44,12 @@ __device__ __noinline__ void refuse_lengths(const Comm& comm, u32 giver, u32 tak
   });
 }
 
+// Where `giver` leaves the locators of the call that it enters in this epoch. The reader clears them
+// with no fence before its last flag, so the next call, which is two epochs on, uses another copy.
+__device__ inline Pack* locators(Workspace& reader, u32 epoch, u32 channel, u32 giver) {
+  return &reader.locators[epoch >> 1 & 1][channel][giver];
+}
+
 // Thread r meets the block of this channel on rank r, and gets that rank's arrays. Several blocks may
 // share a channel, of which one `leads`. False, in some thread, if the clique has failed.
 __device__ inline bool trade_locators(const Moves& call, u32 epoch, u32 channel, bool leads, u64 (&arrays)[2]) {
@@ -61,13 +67,13 @@ __device__ inline bool trade_locators(const Moves& call, u32 epoch, u32 channel,
       sound = source && target;
     }
     if (sound && leads) {
-      store_relaxed(&comm.space(peer).locators[channel][comm.rank], to_pack(source, target));
+      store_relaxed(locators(comm.space(peer), epoch, channel, comm.rank), to_pack(source, target));
       // What earlier kernels of the stream wrote on this GPU is visible already, and needs no release.
       store_relaxed(&comm.space(peer).flags[epoch & 1][channel][comm.rank], flag);
       store_relaxed(&mine.lending[channel], 1u);
     }
     for (SpinTimeout timeout; sound;) {
-      const Pack theirs = load_relaxed(&mine.locators[channel][peer]);
+      const Pack theirs = load_relaxed(locators(mine, epoch, channel, peer));
       sound = !comm.stopped();
       const bool came = load_acquire(&mine.flags[epoch & 1][channel][peer], comm.one_gpu) == flag;
       source = half_of(theirs, 0), target = half_of(theirs, 1);
@@ -110,9 +116,10 @@ __device__ __noinline__ void withdraw(const Moves& call, u32 channel) {
 __device__ inline void leave(const Moves& call, u32 epoch, u32 channel, bool sound) {
   const Comm& comm = call.comm;
   Workspace& mine = comm.space(comm.rank);
-  if (threadIdx.x < comm.size) store_relaxed(&mine.locators[channel][threadIdx.x], Pack{});
+  if (threadIdx.x < comm.size) store_relaxed(locators(mine, epoch - 1, channel, threadIdx.x), Pack{});
+  const Purpose purpose = call.work.ends[1].count ? Purpose::kAfterWrites : Purpose::kAfterReads;
   // Peers would take the flag for proof that this rank has written its part.
-  if (!sound || !barrier<Purpose::kAfterWrites>(comm, epoch, channel)) return withdraw(call, channel);
+  if (!sound || !barrier(comm, purpose, epoch, channel)) return withdraw(call, channel);
   if (threadIdx.x == 0) store_relaxed(&mine.lending[channel], 0u);
 }
 

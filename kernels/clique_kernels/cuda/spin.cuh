@@ -103,17 +103,17 @@ __device__ inline bool sound_lately(const Comm& comm) {
 
 enum class Purpose {
   kAfterWrites,      // peers will read what this block has written
+  kAfterReads,       // it has only read peers' arrays, and has stored what it read, so its loads are over
   kBeforePeerWrites  // this block has written nothing, and goes on to write peers' arrays
 };
 
 // Meets the block of this channel on every rank. False, in all threads, if the clique has failed.
 // Flags are compared for equality, so epochs may wrap.
-template <Purpose purpose>
-__device__ inline bool barrier(const Comm& comm, u32 epoch, u32 channel = blockIdx.x) {
+__device__ __forceinline__ bool barrier(const Comm& comm, Purpose purpose, u32 epoch, u32 channel = blockIdx.x) {
   Workspace& mine = comm.space(comm.rank);
   const u32 peer = threadIdx.x;
   bool sound = true;
-  if (purpose == Purpose::kAfterWrites) __syncthreads();
+  if (purpose != Purpose::kBeforePeerWrites) __syncthreads();
   if (peer < comm.size && peer != comm.rank) {
     const u64 word = u64(epoch) << 32 | comm.tag;
     u64* const theirs = &comm.space(peer).flags[epoch & 1][channel][comm.rank];

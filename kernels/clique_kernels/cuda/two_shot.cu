@@ -158,12 +158,8 @@ two_shot(const __grid_constant__ Moves call) {
   } else {
     comm.abandon();
   }
-  if (call.work.exchanges && gridDim.x > 1) {
-    if (!last_block(comm)) return;
-    sound = !comm.has_abandoned();
-  }
-  leave(call, epoch + 1, channel, sound);
-  call.work.exchanges ? announce(comm, call.serial) : complete(comm, call.serial);
+  if (!call.work.exchanges || last_reader(comm, sound)) leave(call, epoch + 1, channel, sound);
+  complete(comm, call.serial);
 }
 
 // For ranks that have met already. At most its last block spins, so it may fill the GPU.
