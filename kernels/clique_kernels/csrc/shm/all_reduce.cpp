@@ -48,6 +48,8 @@ void two_shot(const Job& job, size_t bytes) {
     for (u32 rank = 0; rank < size; ++rank) sources[rank] = targets[rank] = steps.reply_box(rank, box) + me * slice;
     sources[me] = job.source + chunk.start(me);
     u8* const own = job.target ? job.target + chunk.start(me) : nullptr;
+    if (job.call.collective == Collective::REDUCE)
+      return job.loop(sources, size, own ? &own : &targets[job.call.root], 1, chunk.bytes(me));
     const bool at_once = own && (deliver == copy || size == 1);
     targets[me] = at_once ? own : targets[size - 1];
     job.loop(sources, size, targets, at_once ? size : size - 1, chunk.bytes(me));
