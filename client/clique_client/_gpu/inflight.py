@@ -165,9 +165,10 @@ class Inflight:
 
 
 def poll_until(is_done: Callable[[], bool], sweep: Callable[[], object]) -> None:
-    """The driver's waits would ignore Ctrl-C."""
+    """The driver's waits would ignore Ctrl-C. The sleeps are short, since the GPU may idle through
+    the last one."""
     start = time.monotonic()
     while not is_done():
         if (waited := time.monotonic() - start) > 1e-3:
-            time.sleep(min(waited / 16, 5e-3))
+            time.sleep(min(waited / 64, 5e-4))
         sweep()

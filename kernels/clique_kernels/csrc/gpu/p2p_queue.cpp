@@ -97,7 +97,7 @@ P2pQueue::Op P2pQueue::post(nb::handle owner, const CallDesc& call, u64 stream, 
 template <class Done>
 void P2pQueue::poll_until(const Signature& call, Done done) {
   for (const u64 start = awake_ns(); !done();) {
-    without_gil([&] { usleep(std::min<u64>(50 + (awake_ns() - start) / 16'000, 5000)), check_peer(call, awake_ns() - start); });
+    without_gil([&] { usleep(std::min<u64>(50 + (awake_ns() - start) / 64'000, 500)), check_peer(call, awake_ns() - start); });
     if (PyErr_CheckSignals()) throw nb::python_error();
   }
 }
