@@ -78,6 +78,15 @@ class Spread:
         pass
 
 
+def ones():
+    return np.ones(1000, "float32")
+
+
+def check_sound(comm):
+    total = comm.all_reduce(np.full(1000, comm.rank + 1))
+    assert (total == comm.size * (comm.size + 1) // 2).all()
+
+
 def unique_id():
     return clique.unique_id(host="127.0.0.1")
 
