@@ -1,8 +1,11 @@
 // What the extension keeps for the whole process. `_host.pyi` describes it.
+#include <pthread.h>
+
 #include <cstdio>
 #include <cstdlib>
-#include <future>
-#include <thread>
+#include <mutex>
+#include <shared_mutex>
+#include <system_error>
 
 #include "core/clock.h"
 #include "shm/member.h"
@@ -24,11 +27,23 @@ void fail_at_exit() {
       nullptr);
 }
 
+// A std::thread would free its own state, for which malloc makes an arena. Under CUDA, that many
+// arenas at once take 20 ms.
 void try_threads(size_t count) {
-  std::vector<std::jthread> threads;
-  std::promise<void> over;  // its end releases them, also after an exception
-  const std::shared_future<void> ending = over.get_future().share();
-  while (threads.size() < count) threads.emplace_back([ending] { ending.wait(); });
+  std::shared_mutex gate;
+  const auto pass = [](void* gate) -> void* {
+    const std::shared_lock passing(*static_cast<std::shared_mutex*>(gate));
+    return nullptr;
+  };
+  std::vector<pthread_t> threads(count);
+  size_t started = 0;
+  int error = 0;
+  {
+    const std::lock_guard shut(gate);
+    while (started < count && !(error = pthread_create(&threads[started], nullptr, pass, &gate))) ++started;
+  }
+  while (started) pthread_join(threads[--started], nullptr);
+  if (error) throw std::system_error(error, std::generic_category());
 }
 
 }  // namespace
