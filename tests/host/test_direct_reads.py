@@ -9,10 +9,9 @@ import clique_client as clique
 import harness
 from clique_client._cli.doctor import host
 from clique_client._shm import engine
-from clique_client._shm.plan import plan_host
+from clique_client._shm.plan import DIRECT_BYTES
 from reference import assert_same_bits, data
 
-DIRECT_BYTES = plan_host(2, 2, False, None).direct_bytes  # the most of any clique
 LONG = DIRECT_BYTES // 4 + 1
 
 
@@ -41,22 +40,6 @@ def test_results_are_right_whenever_the_system_refuses_a_rank(refused):
     for path, system_refuses in harness.run(3, rank):
         assert ("own array" in path) == (refused != "at set-up" and not system_refuses)
         assert "own array" in path or "may not read" in path
-
-
-def test_several_peers_with_a_core_each_read_shorter_arrays():
-    def rank(comm):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(engine, "_count_cores", lambda _: 4)
-            team = comm.split(0)
-        with team:
-            for root, piece in enumerate([(1 << 14) - 1, 1 << 14, (1 << 14) + 1]):
-                x, out = data(root, 4 * piece), np.empty(piece, "float32")
-                team.scatter(x if team.rank == root else None, root, out=out)
-                assert_same_bits(out, np.split(x, 4)[team.rank])
-                direct = root > 0 and not team._dispatcher.host.plan.unreadable
-                assert ("own array" in team.explain(x, "scatter")) == direct
-
-    harness.run(4, rank)
 
 
 def test_doctor_says_what_ranks_find():

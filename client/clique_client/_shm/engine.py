@@ -12,7 +12,7 @@ from clique_client._calls.call import Call
 from clique_client._core.dtypes import has_gaps
 from clique_client._runtime.host import address_of
 from clique_client._shm.p2p_progress import P2pOp
-from clique_client._shm.plan import P2P_TABLE_BYTES, plan_host
+from clique_client._shm.plan import DIRECT_BYTES, P2P_TABLE_BYTES, plan_host
 from clique_kernels._host import read_process
 from clique_proto.layout import ANY_RANK
 
@@ -33,7 +33,7 @@ class HostEngine:
             arena, plan.one_shot_bytes, plan.slice_bytes, plan.ring_bytes, plan.spins
         )
         if not unreadable:
-            self._member.read_directly(plan.direct_bytes, pids)
+            self._member.read_directly(DIRECT_BYTES, pids)
         self.p2p_tables = address_of(arena) + plan.tables_offset
         self.ipc_tables = self.p2p_tables + session.size * P2P_TABLE_BYTES
         self.shared_bytes = plan.arena_bytes_per_rank + len(session.control) // session.size

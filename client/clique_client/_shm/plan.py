@@ -9,6 +9,9 @@ from clique_proto.layout import INLINE_BYTES, Collective, P2pTable
 KIB = 1024
 _PAGE = 64 * KIB  # the largest in use; GPUs pin whole pages
 P2P_TABLE_BYTES = -(-ctypes.sizeof(P2pTable) // _PAGE) * _PAGE
+# Reading a peer's array pins its pages. That is cheap on huge pages, which NumPy asks for from this
+# length on. On small pages, 8 ranks that read 1 MiB took a fifth longer than with copies.
+DIRECT_BYTES = 4096 * KIB
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,6 @@ class HostPlan:
     one_shot_bytes: int  # up to here every rank reads everything, in one step
     slice_bytes: int  # above, a rank combines this much in each step
     ring_bytes: int  # of each ordered pair of ranks, for send and recv
-    direct_bytes: int  # from here on, peers read a scatter's array themselves
     spins: int
     unreadable: str | None  # why the ranks cannot read each other's own arrays
 
@@ -41,10 +43,9 @@ class HostPlan:
         if collective in (Collective.SEND, Collective.RECV):
             return f"streamed through a ring of {self.ring_bytes} B that the two ranks share"
         if collective is Collective.SCATTER:
-            least = f"{self.direct_bytes} B"
-            if nbytes >= self.direct_bytes and not self.unreadable:
-                return f"peers read the root's own array, because it has {least} or more"
-            reason = self.unreadable or f"the array is under {least}"
+            if nbytes >= DIRECT_BYTES and not self.unreadable:
+                return f"peers read the root's own array, because it has {DIRECT_BYTES} B or more"
+            reason = self.unreadable or f"the array is under {DIRECT_BYTES} B"
             return f"the root copies each piece, {chunks}, because {reason}"
         if collective not in (Collective.ALL_REDUCE, Collective.ALL_REDUCE_NORM, Collective.REDUCE):
             return f"each piece goes straight to the ranks that want it, {chunks}"
@@ -73,8 +74,6 @@ def plan_host(size: int, cores: int, threads: bool, unreadable: str | None) -> H
     few_steps = 128 * KIB // size if crowded else 16 * KIB if size <= 2 else 0
     one_shot_bytes = max(few_steps, INLINE_BYTES)
     ring_bytes = min(2048 // size, 512) * KIB
-    # Reading a peer's array pins its pages. That is repaid early if several peers read at once.
-    direct_bytes = 4096 * KIB if crowded or size <= 2 else 256 * KIB
     # A spinning rank keeps its core and the GIL, either of which a peer may be waiting for.
     spins = 0 if crowded or threads else 256
-    return HostPlan(size, one_shot_bytes, slice_bytes, ring_bytes, direct_bytes, spins, unreadable)
+    return HostPlan(size, one_shot_bytes, slice_bytes, ring_bytes, spins, unreadable)
