@@ -9,8 +9,8 @@ from clique_proto.layout import INLINE_BYTES, Collective, P2pTable
 KIB = 1024
 _PAGE = 64 * KIB  # the largest in use; GPUs pin whole pages
 P2P_TABLE_BYTES = -(-ctypes.sizeof(P2pTable) // _PAGE) * _PAGE
-# Reading a peer's array pins its pages. That is cheap on huge pages, which NumPy asks for from this
-# length on. On small pages, 8 ranks that read 1 MiB took a fifth longer than with copies.
+# Reading a peer's array pins its pages. Below this length NumPy asks for no huge pages, and 8 ranks
+# that read 1 MiB take up to a fifth longer than with copies.
 DIRECT_BYTES = 4096 * KIB
 
 
